@@ -1,0 +1,2 @@
+deepgemm:
+  _target_: gemmexp.providers.deepgemm.DeepGemm

@@ -1,0 +1,2 @@
+gemmexp:
+  _target_: gemmexp.providers.own.Gemmexp

@@ -1,0 +1,2 @@
+reference:
+  _target_: gemmexp.providers.reference.Reference

@@ -1,0 +1,2 @@
+torch:
+  _target_: gemmexp.providers.pytorch.Torch

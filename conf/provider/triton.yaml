@@ -1,0 +1,2 @@
+triton:
+  _target_: gemmexp.providers.own.Triton

@@ -1,0 +1,3 @@
+# The kernels alone, with their operands in DRAM.
+name: cold
+cache: cold

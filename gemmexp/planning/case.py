@@ -1,0 +1,32 @@
+"""A case: one piece of work that every provider is given, free of labels."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gemmexp.config.recipe import RecipeConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """y[m, n] = x[m, k] w[n, k]^T, or one of its gradients. Expert g has its own w and `splits[g]` rows of x.
+
+    A field that does not apply to the variant is None.
+    """
+
+    op: str
+    variant: str
+    m: int
+    n: int
+    k: int
+    splits: tuple[int, ...]
+    recipe: RecipeConfig
+    microbatches: int | None = None
+    bias: bool = False
+    out_dtype: Literal["bf16", "fp16"] = "bf16"
+    grad_dtype: Literal["fp32", "bf16"] | None = None
+    data: str = "normal"
+    seed: int = 0
+
+    @property
+    def groups(self) -> int:
+        return len(self.splits)
