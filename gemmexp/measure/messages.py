@@ -87,3 +87,11 @@ class Outcome:
     accuracy: Accuracy | None = None
     sm_mhz: int | None = None
     throttle: str | None = None
+
+
+class DeviceLost(Exception):
+    """A provider left the CUDA context unusable: the worker must be replaced. `outcome` is that provider's."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome)
+        self.outcome = outcome
