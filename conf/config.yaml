@@ -1,0 +1,33 @@
+# Every key is described in docs/configuration.md.
+defaults:
+  - _self_
+  - model: square
+  - recipe: fp8_block
+  - provider: [gemmexp, torch]
+  - timing: cold
+
+# What to measure. From `variant` to `routing`, a key takes one value or a list.
+op: grouped
+variant: null # the op's first
+shapes: null # NAME:N:K, in place of the model's layers
+layers: null # all of them
+m: 4096
+tp: 1
+ep: 1
+groups: null # the model's experts over ep
+routing: uniform
+splits: null # the rows of each expert, in place of m, groups and routing
+microbatches: 1
+bias: false
+out_dtype: null # bf16, or the recipe's own 16-bit type
+grad_dtype: fp32
+data: normal
+seed: 0
+
+# How to run it.
+baseline: true
+cpu_only: [] # providers to leave out when there is a GPU
+device: auto
+timeout_s: 300
+output_dir: outputs
+resume: null

@@ -1,0 +1,30 @@
+"""The command line. A subcommand's module is imported only when it runs, so that `--help` answers at once."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from gemmexp.cli.arguments import parse
+from gemmexp.config.errors import InputError
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        options = parse(sys.argv[1:] if arguments is None else arguments)
+        status: int = import_module(f"{__name__}.{options.command}").execute(options)
+        sys.stdout.flush()
+        return status
+    except InputError as error:
+        print(f"gemmexp: {error}", file=sys.stderr)
+        return EXIT_BAD_INPUT
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:
+        # As in `gemmexp plan | head`. Python flushes stdout again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_FAILED

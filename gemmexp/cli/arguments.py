@@ -1,0 +1,80 @@
+"""The subcommands and their flags. Flags may stand anywhere among the overrides."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from gemmexp import __version__
+from gemmexp.config.errors import InputError, choose
+from gemmexp.config.library import GROUPS, Library
+
+_EXAMPLES = """\
+other commands (each has its own --help):
+  gemmexp plan [KEY=VALUE ...]   list the cases without measuring them
+  gemmexp report [RUN ...]       show earlier results
+
+examples:
+  gemmexp +experiment=smoke
+  gemmexp +experiment=deepseek_moe recipe=fp8_block
+  gemmexp -m +experiment=deepseek_moe recipe=bf16,fp8_block
+  gemmexp 'shapes=[up:2048:7168]' 'm=[512,4096]' groups=8 routing=zipf
+  gemmexp resume=last
+
+keys: op variant shapes layers m tp ep groups routing splits microbatches bias
+  out_dtype grad_dtype data seed baseline cpu_only device timeout_s output_dir
+  resume, and these config groups:
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, description=description, epilog=epilog, formatter_class=formatter, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see {self.prog} --help")
+
+    def add_config_arguments(self) -> None:
+        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, in Hydra's override syntax")
+        self.add_argument("-m", "--multirun", action="store_true", help="one job for each combination of a=1,2 b=3,4")
+        self.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help="a folder of your own config files")
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The result's `command` names the module of this package that executes it."""
+    command = "run"
+    if arguments and arguments[0].isalpha():
+        try:
+            command, arguments = choose("command", arguments[0], _PARSERS), arguments[1:]
+        except InputError as error:
+            raise InputError(f"{error} (settings are written KEY=VALUE)") from None
+    return _PARSERS[command]().parse_intermixed_args(arguments, argparse.Namespace(command=command))
+
+
+def _run_parser() -> _Parser:
+    groups = "".join(f"  {group}: {' '.join(Library().names(group))}\n" for group in GROUPS)
+    parser = _Parser("gemmexp", "Check and time matrix multiplications, and keep the results.", _EXAMPLES + groups)
+    parser.add_config_arguments()
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config instead of running it")
+    parser.add_argument("--version", action="version", version=f"gemmexp {__version__}")
+    return parser
+
+
+def _plan_parser() -> _Parser:
+    parser = _Parser("gemmexp plan", "List the cases at full size, without measuring or writing anything.")
+    parser.add_config_arguments()
+    parser.add_argument("--format", type=str.lower, choices=["table", "json"], default="table")
+    return parser
+
+
+def _report_parser() -> _Parser:
+    parser = _Parser("gemmexp report", "Show earlier results. Only their Parquet files are needed.")
+    runs = "a run id, a sweep id, a Parquet file, a folder, or last (the default)"
+    parser.add_argument("runs", nargs="*", metavar="RUN", help=runs)
+    parser.add_argument("--format", type=str.lower, choices=["table"], default="table")
+    parser.add_argument("--output-dir", default="outputs", metavar="DIR", help="where ids are looked up (outputs)")
+    return parser
+
+
+_PARSERS = {"run": _run_parser, "plan": _plan_parser, "report": _report_parser}

@@ -1,0 +1,77 @@
+"""Progress on stderr: a bar on a terminal or in a notebook, and one plain line per case in a log."""
+
+import contextlib
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Column
+
+from gemmexp.measure.messages import Outcome
+from gemmexp.planning.plan import PlannedCase
+from gemmexp.report.text import make_console, plain, setting, work
+from gemmexp.results.schema import FAILURES
+from gemmexp.runner.runs import Run
+
+
+class ProgressDisplay:
+    """The supervisor's observer. Its first failure of each kind is shown at once, so that a user can stop early."""
+
+    def __init__(self, bar: Progress) -> None:
+        self._bar = bar
+        self._task = bar.add_task("starting", total=None)
+        self._finished = self._total = 0
+        self._failures_shown: set[tuple[str, str]] = set()
+
+    def run_started(self, run: Run, index: int, runs: int) -> None:
+        job = f" (job {index + 1} of {runs})" if runs > 1 else ""
+        self._say(f"Run {run.manifest.run_id}{job}: {shlex.join(run.manifest.overrides) or 'the default config'}")
+
+    def cases_planned(self, finished: int, total: int) -> None:
+        self._finished, self._total = finished, total
+        self._bar.reset(self._task, total=total, completed=finished)
+        if finished:
+            self._say(f"Resuming: {finished} of {total} cases were already measured")
+
+    def case_started(self, planned: PlannedCase) -> None:
+        self._bar.update(self._task, description=work(planned.columns(planned.labels[0])))
+
+    def case_finished(self, planned: PlannedCase, outcomes: Sequence[Outcome]) -> None:
+        self._finished += 1
+        self._bar.advance(self._task)
+        if self._bar.disable:
+            case = planned.columns(planned.labels[0])
+            tally = ", ".join(
+                f"{count} {status}" for status, count in Counter(each.status for each in outcomes).items()
+            )
+            self._say(f"[{self._finished}/{self._total}] {work(case)}, {setting(case)}: {tally}")
+        for outcome in outcomes:
+            if outcome.status in FAILURES and (outcome.provider, outcome.status) not in self._failures_shown:
+                self._failures_shown.add((outcome.provider, outcome.status))
+                self._say(f"{outcome.provider}: {outcome.status}: {(outcome.reason or '')[:200]}")
+
+    def _say(self, line: str) -> None:
+        # A closed terminal or a full log must not end the measuring. On a closed pipe, rich raises SystemExit.
+        with contextlib.suppress(OSError, SystemExit):
+            self._bar.console.print(plain(line), soft_wrap=True)
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[ProgressDisplay]:
+    console = make_console(stderr=True)
+    bar = Progress(
+        TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
+        BarColumn(bar_width=14),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(compact=True),
+        console=console,
+        expand=True,
+        transient=True,
+        refresh_per_second=2,
+        speed_estimate_period=600,
+        disable=not console.is_interactive,
+    )
+    with contextlib.nullcontext() if bar.disable else bar:
+        yield ProgressDisplay(bar)

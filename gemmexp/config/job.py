@@ -1,0 +1,163 @@
+"""One job: its validated settings, and how the user asked for them."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, JsonValue, field_validator, model_validator
+
+from gemmexp.config.catalog import Catalog, Shape
+from gemmexp.config.errors import fold
+from gemmexp.config.recipe import RecipeConfig
+from gemmexp.config.timing import TimingPolicy
+from gemmexp.config.values import (
+    LARGEST_SIZE,
+    MOST_GROUPS,
+    Axis,
+    Count,
+    Groups,
+    Name,
+    Seconds,
+    Seed,
+    Several,
+    Size,
+    one_of,
+)
+from gemmexp.measure.messages import BASELINE
+
+
+class ProviderConfig(BaseModel):
+    """`file` is the choice in the provider group that brought this entry; one file may hold several."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    target: str
+    file: str | None
+    options: dict[str, JsonValue]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_entry(cls, entry: dict[str, Any]) -> dict[str, Any]:
+        options = dict(entry)
+        target = options.pop("_target_")
+        if not isinstance(target, str) or "." not in target or not all(map(str.isidentifier, target.split("."))):
+            raise ValueError(f"_target_ should be a class's dotted path, as in my_kernel.Mine, not {target!r}")
+        return {"target": target, "file": options.pop("_file_", None), "options": options}
+
+
+class Settings(BaseModel):
+    """The composed config. Defaults are in conf/config.yaml; planning checks the names that it owns."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: Catalog
+    recipe: RecipeConfig
+    provider: dict[Name, ProviderConfig]
+    timing: TimingPolicy
+
+    op: Name
+    variant: Axis[Name] | None = None
+    shapes: Axis[Shape] | None = None
+    layers: Axis[Name] | None = None
+    m: Axis[Size]
+    tp: Axis[Size]
+    ep: Axis[Size]
+    groups: Axis[Groups] | None = None
+    routing: Axis[Name]
+    splits: Several[Count] | None = None
+    microbatches: Size
+    bias: bool
+    out_dtype: Annotated[Literal["bf16", "fp16"], one_of("bf16", "fp16")] | None = None
+    grad_dtype: Annotated[Literal["fp32", "bf16"], one_of("fp32", "bf16")]
+    data: Annotated[str, one_of("normal", "uniform", "outliers", "zeros")]
+    seed: Seed
+
+    baseline: bool
+    cpu_only: tuple[Name, ...] = ()
+    device: Several[str]
+    timeout_s: Seconds
+    output_dir: Name
+    resume: Name | None = None
+
+    @property
+    def output_path(self) -> Path:
+        return Path(self.output_dir).expanduser().absolute()
+
+    @field_validator("cpu_only", mode="before")
+    @classmethod
+    def _one_or_several(cls, names: Any) -> Any:
+        return [names] if isinstance(names, str) else names or []
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _one_device_or_several_cards(cls, given: Any) -> list[str]:
+        devices = [fold(str(device)) for device in (given if isinstance(given, list) else [given])]
+        for device in devices:
+            if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?", device):
+                raise ValueError(f"should be auto, cpu, cuda, cuda:1 or a list such as [cuda:0,cuda:1], not {device!r}")
+            if len(devices) > 1 and ":" not in device:
+                raise ValueError(f"a list names cards by number, as in [cuda:0,cuda:1], so it cannot hold {device!r}")
+            if devices.count(device) > 1:
+                raise ValueError(f"{device} is listed twice; two workers on one card would spoil each other's times")
+        return devices
+
+    @field_validator("provider")
+    @classmethod
+    def _baseline_is_reserved(cls, providers: dict[str, ProviderConfig]) -> dict[str, ProviderConfig]:
+        if BASELINE in map(fold, providers):
+            raise ValueError(f"the name {BASELINE!r} belongs to PyTorch's 16-bit version of a case; choose another")
+        return providers
+
+    @field_validator("shapes")
+    @classmethod
+    def _names_differ(cls, shapes: tuple[Shape, ...] | None) -> tuple[Shape, ...] | None:
+        for name, count in Counter(shape.name for shape in shapes or ()).items():
+            if count > 1:
+                raise ValueError(f"{count} different shapes are named {name!r}; give each its own name")
+        return shapes
+
+    @field_validator("splits")
+    @classmethod
+    def _splits_fit(cls, splits: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if splits is not None and not 0 < sum(splits) <= LARGEST_SIZE:
+            raise ValueError(f"the rows add up to {sum(splits)}; the sum must be at least 1 and below 2^31")
+        if splits is not None and len(splits) > MOST_GROUPS:
+            raise ValueError(f"{len(splits)} experts are more than the limit of {MOST_GROUPS}")
+        return splits
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if not self.provider and not self.baseline:
+            raise ValueError("there is nothing to measure: no provider is selected and baseline is false")
+        own = self.recipe.x
+        if own.bits == 16 and self.out_dtype not in (None, own.element):
+            raise ValueError(
+                f"out_dtype={self.out_dtype} does not go with recipe {self.recipe.name}, whose output is "
+                f"{own.element}; leave out_dtype out"
+            )
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """`overrides` and `config_dir` compose this job again. `composed_yaml` is what Hydra made of them."""
+
+    settings: Settings
+    experiment: str | None
+    overrides: tuple[str, ...]
+    config_dir: Path | None
+    composed_yaml: str
+
+    @property
+    def typed(self) -> frozenset[str]:
+        """The dotted keys that were set on the command line."""
+        return frozenset(map(key_of, self.overrides))
+
+    def with_settings(self, **changes: Any) -> Self:
+        return replace(self, settings=self.settings.model_copy(update=changes))
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")

@@ -1,0 +1,121 @@
+"""Overrides as people type them, rewritten into the exact ones that Hydra needs for each job."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from gemmexp.config.errors import InputError, choose, fold
+from gemmexp.config.job import Settings, key_of
+from gemmexp.config.library import GROUPS, Library
+from gemmexp.config.source import select
+
+MOST_JOBS = 1000
+
+_KEYS = ("experiment", *Settings.model_fields)
+_LISTS = ("provider", "variant", "shapes", "layers", "m", "tp", "ep", "groups", "routing", "splits", "device")
+_ELSEWHERE = {
+    "n": "give weights as shapes=[NAME:N:K]",
+    "k": "give weights as shapes=[NAME:N:K]",
+    "hydra": "Hydra's own settings are not used; see output_dir=, --config-dir and -m",
+}
+
+
+def quote(text: str) -> str:
+    """`text` as an override's value, quoted where Hydra's grammar would refuse it or read something else."""
+    if re.fullmatch(r"[A-Za-z_][\w:.-]*", text, re.ASCII) and fold(text) not in ("null", "true", "false", "inf", "nan"):
+        return text
+    return QuotedString(text=text, quote=Quote.double).with_quotes()
+
+
+def expand(typed: Sequence[str], multirun: bool, library: Library, loader: ConfigLoader) -> list[tuple[str, ...]]:
+    """The overrides of each job. Of two for one key, the later wins."""
+    parser = OverridesParser.create(config_loader=loader)
+    by_key: dict[str, list[str]] = {}
+    for text in typed:
+        override = _parse(parser, _with_exact_key(text))
+        key = override.key_or_group
+        lines = _swept(override, text, multirun) if override.is_sweep_override() else [str(override.input_line)]
+        if key in GROUPS:
+            lines = [_selection(library, key, parser.parse_override(line).value()) for line in lines]
+        by_key[key] = list(dict.fromkeys(lines))
+    if math.prod(map(len, by_key.values())) > MOST_JOBS:
+        raise InputError(
+            f"the sweep has more than the limit of {MOST_JOBS} jobs; a list such as m=[1,2] stays in one job"
+        )
+    return list(itertools.product(*by_key.values()))
+
+
+def _with_exact_key(text: str) -> str:
+    written, equals, value = text.strip().partition("=")
+    deleting = written.startswith("~")
+    if not (equals or deleting) or not key_of(written):
+        raise InputError(f"{text!r} is not a key=value setting; quote a list that has spaces in it: 'm=[1, 2]'")
+    head, dot, rest = key_of(written).strip().partition(".")
+    if cure := _ELSEWHERE.get(fold(head).partition("/")[0]):
+        raise InputError(f"unknown key {key_of(written)!r}; {cure}")
+    head = choose("key", head, _KEYS)
+    if dot and head not in GROUPS[1:]:
+        raise InputError(f"unknown key {key_of(written)!r}; {head} has no keys inside it")
+    key = f"{head}{dot}{fold(rest) if head in ('recipe', 'timing') else rest}"
+    if deleting and key in GROUPS:
+        raise InputError(f"{text}: a {key} can be replaced but not removed")
+    if deleting:
+        return f"~{key}{equals}{value}"
+    if not value.strip():
+        raise InputError(f"{key} needs a value after '='")
+    if key == "output_dir" and value[0] not in "'\"" and "," not in value:
+        value = quote(value)
+    # Validation knows the fields that a file may leave out, but not a provider's options: there, `+` keeps its meaning.
+    adding = dot and (head != "provider" or written.startswith("+"))
+    return f"{'++' if adding else ''}{key}={value}"
+
+
+def _parse(parser: OverridesParser, line: str) -> Override:
+    """Parse `line`, quoting its values if they hold what Hydra's grammar takes only in quotes, such as é, ( or =."""
+    key, _, value = line.partition("=")
+    attempts = [line]
+    listed = re.fullmatch(r"\[(.*)\]", value)
+    inner = listed[1] if listed else value
+    if not re.search(r"[\[\]{}\"]|^'", inner):
+        items = ",".join(
+            item if re.fullmatch(r"\d+", item) else quote(item) for item in map(str.strip, inner.split(","))
+        )
+        attempts.append(f"{key}=[{items}]" if listed else f"{key}={items}")
+    for attempt in attempts:
+        try:
+            return parser.parse_overrides([attempt])[0]
+        except HydraException:
+            continue
+    raise InputError(
+        f"cannot read {line.lstrip('+')!r}; check its brackets and quotes, and quote a list that has spaces"
+    )
+
+
+def _swept(override: Override, text: str, multirun: bool) -> list[str]:
+    key = override.key_or_group
+    if not multirun:
+        as_list = f", or give one job a list: '{key}=[{text.partition('=')[2]}]'" if key in _LISTS else ""
+        raise InputError(f"{text} has several values; add -m to sweep them{as_list}")
+    if not override.is_discrete_sweep():
+        raise InputError(f"{text}: a sweep needs a list of values or a range(), not an interval")
+    try:
+        values = list(itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1))
+    except (HydraException, ValueError) as error:
+        raise InputError(f"{text}: {error}") from None
+    if not values:
+        raise InputError(f"{text} gives no values to sweep")
+    return [f"{override.get_key_element()}={value}" for value in values]
+
+
+def _selection(library: Library, group: str, choice: Any) -> str:
+    chosen = select(library, group, choice)
+    value = quote(chosen) if isinstance(chosen, str) else f"[{','.join(map(quote, chosen))}]"
+    # The primary config selects no experiment, so Hydra wants that one appended.
+    return f"{'+' if group == 'experiment' else ''}{group}={value}"

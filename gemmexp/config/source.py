@@ -1,0 +1,127 @@
+"""The config source through which Hydra sees a `Library`, each file put in the form that Hydra expects."""
+
+from pathlib import Path
+from typing import Any
+
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from gemmexp.config.errors import InputError, choose, fold, unknown
+from gemmexp.config.library import GROUPS, SHIPPED, Library
+from gemmexp.config.values import fold_keys
+from gemmexp.config.yaml_file import read_yaml
+
+PRIMARY = "config"
+_GLOBAL = "_global_"
+
+Content = dict[str, Any]
+
+
+class LibrarySource(ConfigSource):
+    """Its path is the user's config folder, or empty."""
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider=provider, path=path)
+        self.library = Library(Path(self.path) if self.path else None)
+
+    @staticmethod
+    def scheme() -> str:
+        return "gemmexp"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return config_path in ("", *GROUPS)
+
+    def is_config(self, config_path: str) -> bool:
+        # Claim every name in a group, so that a missing file gets `Library.find`'s message and not Hydra's.
+        return config_path == PRIMARY or config_path.rpartition("/")[0] in GROUPS
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        group, _, name = config_path.rpartition("/")
+        path = self.library.find(group, name) if group else SHIPPED / f"{PRIMARY}.yaml"
+        file = read_yaml(path)
+        content, package = file.content, file.package
+        try:
+            if group == "experiment":
+                content, package = _experiment(content, self.library), _GLOBAL
+            elif group:
+                shape = _providers if group == "provider" else _named
+                content, package = shape(_unwrapped(content, group, package), path.stem), None
+            config = OmegaConf.create(content)
+        except (ValueError, OmegaConfBaseException) as error:
+            raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
+        return ConfigResult(config=config, path=self.full_path(), provider=self.provider, header={"package": package})
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        if not config_path:
+            return [*GROUPS] if results_filter == ObjectType.GROUP else [PRIMARY]
+        return [] if results_filter == ObjectType.GROUP else self.library.names(config_path)
+
+
+def _unwrapped(content: Content, group: str, package: str | None) -> Content:
+    """A file may put its settings under its group's name, with or without a package line."""
+    if content.keys() == {group} and isinstance(content[group], dict):
+        return content[group]
+    if package not in (None, group, "_group_", _GLOBAL):
+        raise InputError(f"'# @package {package}' would move these settings out of {group}; remove the line")
+    return content
+
+
+def _named(content: Content, stem: str) -> Content:
+    return {"name": stem} | fold_keys(content)
+
+
+def _providers(content: Content, stem: str) -> Content:
+    """Each provider has a top-level key of its own, so that several files can be selected together."""
+    if "_target_" in content:
+        content = {stem: content}
+    if not content:
+        raise InputError(f"the file is empty; write '{stem}: {{_target_: my_kernel.Mine}}'")
+    for name, entry in content.items():
+        if not isinstance(entry, dict) or "_target_" not in entry:
+            raise InputError(f"{name} has no _target_; write '{name}: {{_target_: my_kernel.Mine}}'")
+    return {name: entry | {"_file_": stem} for name, entry in content.items()}
+
+
+def _experiment(content: Content, library: Library) -> Content:
+    """Turn each way of selecting a group into Hydra's `override /group: choice`."""
+    content = fold_keys(content)
+    if "hydra" in content:
+        raise InputError("hydra: Hydra's own settings are not used; sweep with -m and set output_dir")
+    if isinstance(content.get("recipe"), dict):
+        raise InputError(
+            "recipe: an experiment cannot edit a recipe's fields, since the edit would also apply to a recipe chosen "
+            "on the command line; put them in recipe/NAME.yaml and select that"
+        )
+    entries = content.pop("defaults", None) or []
+    parents, choices = [], {}
+    for entry in entries if isinstance(entries, list) else [entries]:
+        if isinstance(entry, dict):
+            for key, choice in entry.items():
+                choices[choose("group", fold(key).removeprefix("override").strip(" /"), GROUPS[1:])] = choice
+        elif entry != "_self_":
+            parent = str(entry).removeprefix("/").removeprefix("experiment/")
+            parents.append(library.find("experiment", parent).stem)
+    for group in GROUPS[1:]:
+        if group in content and not isinstance(content[group], dict):
+            choices[group] = content.pop(group)
+    selections = [{f"override /{group}": select(library, group, choice)} for group, choice in choices.items()]
+    return {"defaults": [*parents, "_self_", *selections], **content}
+
+
+def select(library: Library, group: str, choice: Any) -> str | list[str]:
+    """The exact names of the files that `group=choice` means. Only `provider` takes several."""
+    names = choice if isinstance(choice, list) else [choice]
+    if any(name is None or isinstance(name, dict | list) for name in names):
+        raise InputError(unknown(group, "" if choice is None else str(choice), library.names(group)))
+    stems = list(dict.fromkeys(library.find(group, str(name)).stem for name in names))
+    if group == "provider":
+        return stems
+    if len(stems) != 1:
+        example = ",".join(stems or library.names(group)[:2])
+        raise InputError(f"a job has one {group}; to run several, sweep them: -m {group}={example}")
+    return stems[0]

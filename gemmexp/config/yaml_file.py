@@ -1,0 +1,132 @@
+"""Read one YAML config file as its author meant it, within fixed limits."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+
+from gemmexp.config.errors import InputError
+
+MOST_BYTES = 2**20
+MOST_VALUES = 50_000
+"""Keys and values in one file, with its aliases written out."""
+DEEPEST_NESTING = 20
+
+# The UTF-32 marks come first, since one of them begins with a UTF-16 mark.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_TAG = "tag:yaml.org,2002:"
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass(frozen=True)
+class YamlFile:
+    """`package` is from Hydra's `# @package` line, if the file has one."""
+
+    content: dict[str, Any]
+    package: str | None
+
+
+class _Loader(_SafeLoader):
+    """Only plain decimals are numbers. YAML 1.1 would read 010 as 8, 16:32 as 992 and 0x128 as 296."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012 (PyYAML's own class attribute)
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a key should be a plain name", problem_mark=key.start_mark)
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        self.flatten_mapping(node)
+        # A key is always a name, even `no` or `1`.
+        return {key.value: self.construct_object(value, deep=True) for key, value in node.value}
+
+
+_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"^[-+]?(0|[1-9][0-9]*(_[0-9]+)*)$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    f"{_TAG}float",
+    re.compile(r"^[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)$"),
+    list("-+0123456789."),
+)
+
+
+def read_yaml(path: Path) -> YamlFile:
+    text = _read_text(path)
+    try:
+        _check_size(text)
+        documents = [found for found in yaml.load_all(text, _Loader) if found is not None]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        indented_by_tab = re.match(r" *\t", "".join(text.split("\n")[line : line + 1]))
+        problem = "indent with spaces, not tabs" if indented_by_tab else error.problem
+        raise InputError(f"{path}, line {line + 1}: {problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
+    if len(documents) > 1:
+        raise InputError(f"{path} holds {len(documents)} YAML documents; remove the '---' between them")
+    content = documents[0] if documents else {}
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold 'key: value' lines, with a space after each colon")
+    package = re.search(r"^[ \t]*#[ \t]*@package[ \t]+(\S+)[ \t]*$", text, re.MULTILINE)
+    return YamlFile(content, package[1] if package else None)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MOST_BYTES:
+        raise InputError(f"{path} is larger than the limit of 1 MB for a config file")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8")
+    # Text pasted from a web page is indented with no-break spaces, which YAML takes for letters.
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _check_size(text: str) -> None:
+    """Count what the file expands to from its events, before anything is built."""
+    total = 0
+    anchored: dict[str | None, int] = {}
+    unfinished: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        problem = None
+        if isinstance(event, yaml.AliasEvent):
+            total += anchored.get(event.anchor, 0)
+            if event.anchor not in anchored:
+                problem = f"*{event.anchor} names no finished anchor"
+        elif isinstance(event, yaml.ScalarEvent):
+            total += 1
+            anchored[event.anchor] = 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, total))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unfinished.pop()
+            anchored[anchor] = total - before
+        if total > MOST_VALUES:
+            problem = f"with its aliases written out, the file passes the limit of {MOST_VALUES:,} values"
+        if len(unfinished) > DEEPEST_NESTING:
+            problem = f"values are nested more than {DEEPEST_NESTING} deep"
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=cast(yaml.Mark, event.start_mark))

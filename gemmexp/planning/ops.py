@@ -1,0 +1,78 @@
+"""What planning knows of each op: its variants, the Case fields they use, and the work they do."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from gemmexp.planning.case import Case
+from gemmexp_kernels import Format, Recipe
+
+_WIDE = Format("bf16")
+_BASELINE_FORMATS = Recipe(_WIDE, _WIDE, _WIDE)
+_GRADIENT_BYTES = {"fp32": 4, "bf16": 2, None: 0}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`products` counts m x n x k multiplications. `uses` names the optional Case fields that apply."""
+
+    products: int
+    nbytes: Callable[[Case, Recipe], int]
+    uses: tuple[str, ...] = ()
+
+
+def _busy_experts(case: Case) -> int:
+    return case.groups - case.splits.count(0)
+
+
+def _weights(case: Case, formats: Recipe) -> int:
+    bias = _WIDE.nbytes(1, case.n) if case.bias else 0
+    return _busy_experts(case) * (formats.w.nbytes(case.n, case.k) + bias)
+
+
+def _weight_gradients(case: Case) -> int:
+    elements = case.n * case.k + (case.n if case.bias else 0)
+    return _busy_experts(case) * elements * _GRADIENT_BYTES[case.grad_dtype]
+
+
+def _fwd(case: Case, formats: Recipe) -> int:
+    return formats.x.nbytes(case.m, case.k) + _weights(case, formats) + _WIDE.nbytes(case.m, case.n)
+
+
+def _dgrad(case: Case, formats: Recipe) -> int:
+    return formats.dy.nbytes(case.m, case.n) + _weights(case, formats) + _WIDE.nbytes(case.m, case.k)
+
+
+def _wgrad(case: Case, formats: Recipe) -> int:
+    # The sum runs over an expert's rows, so the operands are transposed and their blocks restart at each expert.
+    operands = sum(formats.dy.nbytes(case.n, rows) + formats.x.nbytes(case.k, rows) for rows in case.splits if rows)
+    return operands + _weight_gradients(case)
+
+
+def _layer_fwd(case: Case, formats: Recipe) -> int:
+    return _WIDE.nbytes(case.m, case.k + case.n) + _weights(case, formats)
+
+
+def _layer_step(case: Case, formats: Recipe) -> int:
+    return _layer_fwd(case, formats) + _WIDE.nbytes(case.m, case.n + case.k) + _weight_gradients(case)
+
+
+OPS: Mapping[str, Mapping[str, Variant]] = {
+    "grouped": {
+        "fwd": Variant(1, _fwd, ("bias",)),
+        "dgrad": Variant(1, _dgrad),
+        "wgrad": Variant(1, _wgrad, ("grad_dtype",)),
+        "layer_fwd": Variant(1, _layer_fwd, ("bias",)),
+        "layer_step": Variant(3, _layer_step, ("bias", "grad_dtype", "microbatches")),
+    },
+}
+"""An op's first variant is its default."""
+
+
+def flops(case: Case) -> int:
+    """Useful operations of one call, or of one microbatch."""
+    return OPS[case.op][case.variant].products * 2 * case.m * case.n * case.k
+
+
+def nbytes(case: Case, baseline: bool = False) -> int:
+    """Each operand, scale and result once, for the experts that got rows."""
+    return OPS[case.op][case.variant].nbytes(case, _BASELINE_FORMATS if baseline else case.recipe.formats)

@@ -1,0 +1,67 @@
+"""A case's sizes, and the fixed rule that shrinks them for a machine with no GPU."""
+
+import math
+from collections.abc import Set
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+SHRUNK = "no GPU in use, so sizes were shrunk"
+"""How the warning on a shrunk row begins."""
+
+_MOST_ROWS = 1024
+_MOST_WIDTH = 1024
+_MOST_MICROBATCHES = 2
+_MOST_WEIGHTS = 8 * _MOST_WIDTH**2
+_BLOCK = 128
+
+# The command-line keys that fix each size.
+_SET_BY = {
+    "m": ("m", "splits"),
+    "n": ("shapes", "model.layers"),
+    "k": ("shapes", "model.layers"),
+    "microbatches": ("microbatches",),
+    "groups": ("groups", "ep", "splits"),
+}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    m: int
+    n: int
+    k: int
+    groups: int
+    microbatches: int | None
+
+
+def typed_sizes(typed: Set[str]) -> frozenset[str]:
+    """The sizes that these command-line keys fix."""
+    keys = {".".join(key.split(".")[:2]) for key in typed}
+    return frozenset(size for size, setters in _SET_BY.items() if keys.intersection(setters))
+
+
+def shrink(sizes: Sizes, keep: Set[str]) -> Sizes:
+    """Halve each size not in `keep` until it is within its limit. Experts go last, if the weights are still large."""
+    smaller = {
+        "m": _halved(sizes.m, _MOST_ROWS),
+        "n": _halved(sizes.n, _MOST_WIDTH),
+        "k": _halved(sizes.k, _MOST_WIDTH),
+        "microbatches": sizes.microbatches and min(sizes.microbatches, _MOST_MICROBATCHES),
+    }
+    changes: dict[str, Any] = {name: value for name, value in smaller.items() if name not in keep}
+    sizes = replace(sizes, **changes)
+    while "groups" not in keep and sizes.groups > 1 and sizes.groups * sizes.n * sizes.k > _MOST_WEIGHTS:
+        sizes = replace(sizes, groups=(sizes.groups + 1) // 2)
+    return sizes
+
+
+def shrink_warning(asked: Sizes, ran: Sizes) -> str:
+    pairs = ((field.name, getattr(asked, field.name), getattr(ran, field.name)) for field in fields(Sizes))
+    return f"{SHRUNK}: " + ", ".join(f"{name} {before} -> {after}" for name, before, after in pairs if before != after)
+
+
+def _halved(size: int, limit: int) -> int:
+    """The result is as aligned as `size` was, up to a block, so that the same kernels take it."""
+    alignment = math.gcd(size, _BLOCK)
+    while size > limit:
+        size = math.ceil(size / 2 / alignment) * alignment
+    return size

@@ -1,0 +1,38 @@
+"""A plan as a table, one line per case and layer. Lines are padded here, since a plan can have 100,000 of them."""
+
+import json
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+
+from gemmexp.planning.routing import imbalance
+from gemmexp.report.text import DETAILS, counted, figure, plain
+from gemmexp.results.schema import Row
+
+_ALWAYS = ("variant", "layer", "m", "n", "k", "groups")
+_IF_VARYING = ("op", "model", "recipe", "tp", "ep", "routing", "bias", *DETAILS)
+_NAMES = ("op", "model", "recipe", "variant", "layer", "routing")
+
+
+def print_plan(cases: Sequence[Row], console: Console) -> None:
+    """`cases` have the case columns, `flops` and `bytes`. What they all share is said once, above the table."""
+    values = {name: {case[name] for case in cases} - {None} for name in _IF_VARYING}
+    shown = sorted([*_ALWAYS, *(name for name in values if len(values[name]) > 1)], key=lambda name: name not in _NAMES)
+    columns = {name: ["" if case[name] is None else plain(str(case[name])) for case in cases] for name in shown}
+    columns["imbalance"] = [f"{imbalance(json.loads(case['splits'])):.2f}" if case["splits"] else "" for case in cases]
+    columns["GFLOP"] = [figure(case["flops"] / 1e9) for case in cases]
+    columns["MB"] = [figure(case["bytes"] / 1e6) for case in cases]
+    heading, *lines = map("  ".join, zip(*(_padded(name, cells) for name, cells in columns.items()), strict=True))
+    console.print(plain(", ".join(f"{name}={min(found)}" for name, found in values.items() if len(found) == 1)))
+    console.out(f"\n{heading}", style="bold")
+    console.file.write("".join(f"{line}\n" for line in lines))
+    distinct = len({case["case_id"] for case in cases})
+    console.print(f"\n{counted(distinct, 'case')}. MB counts each operand and result of one call once.")
+
+
+def _padded(name: str, cells: Sequence[str]) -> list[str]:
+    widths = [cell_len(cell) for cell in (name, *cells)]
+    widest = max(widths)
+    padded = zip((name, *cells), (" " * (widest - width) for width in widths), strict=True)
+    return [cell + padding if name in _NAMES else padding + cell for cell, padding in padded]

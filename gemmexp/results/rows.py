@@ -1,0 +1,89 @@
+"""From a case's outcomes to its result rows."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from gemmexp import __version__
+from gemmexp.config.job import Job
+from gemmexp.measure.messages import BASELINE, Machine, Outcome
+from gemmexp.planning.case import Case
+from gemmexp.planning.command import rerun_command
+from gemmexp.planning.identity import canonical_json
+from gemmexp.planning.ops import flops, nbytes
+from gemmexp.planning.plan import PlannedCase
+from gemmexp.results.schema import SCHEMA, SCHEMA_VERSION, Row
+from gemmexp.results.statistics import speedup, summarize
+
+_COLUMNS = frozenset(SCHEMA.names)
+
+
+@dataclass(frozen=True)
+class RowMaker:
+    """Rows hold only what JSON can: the timestamp is in microseconds since 1970, and an absent column is null."""
+
+    job: Job
+    run_id: str
+    sweep_id: str | None
+
+    def rows(self, planned: PlannedCase, outcomes: Sequence[Outcome], machine: Machine) -> list[Row]:
+        shared = self._run_columns() | asdict(machine)
+        baseline = next((each for each in outcomes if each.provider == BASELINE and each.status == "ok"), None)
+        measured = [
+            _outcome_columns(outcome) | self._options(outcome.provider) | _rates(planned.case, outcome, baseline)
+            for outcome in outcomes
+        ]
+        return [
+            shared
+            | planned.columns(label)
+            | columns
+            | {
+                "command": rerun_command(self.job, planned, label, outcome.provider),
+                "warnings": "\n".join((*label.warnings, *outcome.warnings)) or None,
+            }
+            for label in planned.labels
+            for outcome, columns in zip(outcomes, measured, strict=True)
+        ]
+
+    def _run_columns(self) -> Row:
+        timing = self.job.settings.timing
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "run_id": self.run_id,
+            "sweep_id": self.sweep_id,
+            "timestamp": time.time_ns() // 1000,
+            "experiment": self.job.experiment,
+            "timing": timing.name,
+            "timing_options": canonical_json(timing.model_dump(mode="json", exclude={"name"})),
+            "gemmexp_version": __version__,
+        }
+
+    def _options(self, provider: str) -> Row:
+        options = {} if provider == BASELINE else self.job.settings.provider[provider].options
+        return {"provider_options": canonical_json(options), "is_baseline": provider == BASELINE}
+
+
+def _outcome_columns(outcome: Outcome) -> Row:
+    """Each field of the outcome and of its accuracy goes to the column of the same name."""
+    fields = vars(outcome) | (asdict(outcome.accuracy) if outcome.accuracy else {})
+    # JSON proper has no NaN or Infinity.
+    extra = json.loads(json.dumps(dict(outcome.extra)), parse_constant=lambda _: None)
+    row = {name: value for name, value in fields.items() if name in _COLUMNS}
+    row |= {"kernels": outcome.kernels or None, "extra": canonical_json(extra)}
+    if outcome.status == "ok":
+        return row | summarize(outcome.samples_us)
+    return row | {"samples_us": None, "host_us": None, "reason": outcome.reason or "no reason was given"}
+
+
+def _rates(case: Case, outcome: Outcome, baseline: Outcome | None) -> Row:
+    work = {"flops": flops(case), "bytes": nbytes(case, baseline=outcome.provider == BASELINE)}
+    # A case far too large to run can overflow the columns.
+    row: Row = {name: amount for name, amount in work.items() if amount < 2**63}
+    if outcome.status != "ok":
+        return row
+    if median_us := summarize(outcome.samples_us)["median_us"]:
+        row |= {"tflops": work["flops"] / median_us / 1e6, "gb_per_s": work["bytes"] / median_us / 1e3}
+    if baseline and (ratio := speedup(outcome.samples_us, baseline.samples_us)):
+        row |= {"speedup": ratio.value, "speedup_low": ratio.low, "speedup_high": ratio.high}
+    return row

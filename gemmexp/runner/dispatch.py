@@ -1,0 +1,116 @@
+"""Measure one run's missing cases, each whole on one of its devices, and keep the rows as they arrive."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Protocol
+
+from gemmexp.measure.messages import DeviceError, Machine, Outcome, ProviderSpec, Request
+from gemmexp.planning.plan import PlannedCase, plan
+from gemmexp.results.rows import RowMaker
+from gemmexp.results.store import publish
+from gemmexp.runner.blame import names, settle
+from gemmexp.runner.journal import Journal
+from gemmexp.runner.runs import Run
+from gemmexp.runner.station import Station, Stopped
+
+_PUBLISH_EVERY_S = 10.0
+_PUBLISH_SHARE = 0.02
+"""The most of a run's time that goes on rewriting its Parquet file."""
+
+
+class Observer(Protocol):
+    """Told of progress, always on the thread that called the supervisor."""
+
+    def run_started(self, run: Run, index: int, runs: int) -> None: ...
+    def cases_planned(self, finished: int, total: int) -> None: ...
+    def case_started(self, planned: PlannedCase) -> None: ...
+    def case_finished(self, planned: PlannedCase, outcomes: Sequence[Outcome]) -> None: ...
+
+
+class Dispatcher:
+    def __init__(
+        self, run: Run, journal: Journal, stations: Sequence[Station], stop: threading.Event, observer: Observer
+    ) -> None:
+        self._run, self._journal, self._stations, self._stop, self._observer = run, journal, stations, stop, observer
+        self._settings = run.job.settings
+        self._on_gpu = stations[0].machine.on_gpu
+        self._providers = tuple(
+            ProviderSpec(name, provider.target, provider.options)
+            for name, provider in self._settings.provider.items()
+            if not (self._on_gpu and name in self._settings.cpu_only)
+        )
+        self._rows = RowMaker(run.job, run.manifest.run_id, run.manifest.sweep_id)
+        self._unimportable: dict[str, Outcome] = {}
+        self._next_publish_s = 0.0
+
+    def measure_missing(self) -> list[str]:
+        """Returns what kept cases from being measured. Raises OSError if rows cannot be kept."""
+        finished = self._journal.recover()
+        cases = plan(self._run.job, shrunk=not self._on_gpu)
+        waiting = deque(planned for planned in cases if planned.case_id not in finished)
+        self._observer.cases_planned(len(cases) - len(waiting), len(cases))
+        try:
+            losses = self._deal(waiting)
+            if not waiting or self._stop.is_set():
+                return []
+            for planned in waiting:
+                outcomes = [
+                    Outcome(provider=name, status="error", reason=losses[-1]) for name in names(self._request(planned))
+                ]
+                self._keep(planned, outcomes, self._stations[0].machine, placeholder=True)
+            return [f"{len(waiting)} case(s) of {self._run.manifest.run_id} were not measured: {losses[-1]}"]
+        finally:
+            self._publish()
+
+    def _deal(self, waiting: deque[PlannedCase]) -> list[str]:
+        """Until no case waits or no device is left. Returns why each lost device was lost."""
+        idle = list(self._stations)
+        losses: list[str] = []
+        busy: dict[Future[list[Outcome]], tuple[Station, PlannedCase]] = {}
+        with ThreadPoolExecutor(len(idle)) as threads:
+            while True:
+                while idle and waiting and not self._stop.is_set():
+                    station, planned = idle.pop(0), waiting.popleft()
+                    self._observer.case_started(planned)
+                    work = (station, self._request(planned), self._settings.timeout_s, self._unimportable)
+                    busy[threads.submit(settle, *work)] = station, planned
+                if not busy:
+                    return losses
+                # The timeout lets Python run its signal handlers, whichever thread the signal went to.
+                for future in wait(busy, timeout=0.2, return_when=FIRST_COMPLETED).done:
+                    station, planned = busy.pop(future)
+                    self._log(station, planned)
+                    try:
+                        self._keep(planned, future.result(), station.machine)
+                        idle.append(station)
+                    except Stopped:
+                        pass
+                    except DeviceError as error:
+                        losses.append(f"device {station.device} was lost: {error}")
+                        waiting.appendleft(planned)
+
+    def _request(self, planned: PlannedCase) -> Request:
+        return Request(planned.case, self._providers, self._settings.baseline, self._settings.timing)
+
+    def _keep(self, planned: PlannedCase, outcomes: list[Outcome], machine: Machine, placeholder: bool = False) -> None:
+        if outcomes:
+            self._journal.append(self._rows.rows(planned, outcomes, machine), placeholder)
+        if time.monotonic() >= self._next_publish_s:
+            self._publish()
+        self._observer.case_finished(planned, outcomes)
+
+    def _publish(self) -> None:
+        start_s = time.monotonic()
+        publish(self._journal.rows(), self._run.results_file, draft=self._run.folder / "results.partial")
+        end_s = time.monotonic()
+        self._next_publish_s = end_s + max(_PUBLISH_EVERY_S, (end_s - start_s) / _PUBLISH_SHARE)
+
+    def _log(self, station: Station, planned: PlannedCase) -> None:
+        if output := station.take_output():
+            # A log that cannot be written must not cost the rows.
+            with contextlib.suppress(OSError), (self._run.folder / "worker.log").open("ab") as log:
+                log.write(f"--- case {planned.case_id} on {station.device}\n".encode() + output.rstrip(b"\n") + b"\n")

@@ -1,0 +1,105 @@
+"""One worker process as the operating system sees it: its socket, its output and its death."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from gemmexp.measure.messages import Request, Status
+from gemmexp.runner.protocol import Reply, decode
+
+_MOST_OUTPUT_BYTES = 2**20
+_EXIT_WAIT_S = 30
+
+
+class Died(Exception):
+    """The process has gone, or no longer speaks the protocol."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class WorkerProcess:
+    """It has a session of its own: Ctrl-C reaches the supervisor alone, and one signal ends all that it started."""
+
+    def __init__(self, device: str, import_folders: Sequence[Path]) -> None:
+        self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (closed by `kill`)
+        self._connection, theirs = multiprocessing.Pipe()
+        self._oom_kills = _oom_kills()
+        arguments = [str(theirs.fileno()), device, *map(str, import_folders)]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-m", "gemmexp.runner.worker", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)},
+                start_new_session=True,
+            )
+
+    def send(self, request: Request) -> None:
+        self._oom_kills = _oom_kills()
+        try:
+            self._connection.send(request)
+        except OSError:
+            raise self._death() from None
+
+    def receive(self, wait_s: float) -> Reply | None:
+        try:
+            if self._connection.poll(wait_s):
+                return decode(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            raise self._death() from None
+        except ValueError as error:
+            raise Died("crashed", f"the worker's reply could not be read: {error}") from None
+        # A child of the worker may keep the socket open after the worker has gone.
+        if self._process.poll() is not None and not self._connection.poll():
+            raise self._death()
+        return None
+
+    def take_output(self) -> bytes:
+        """What the process has printed since the last call; the end of it, if that is a lot."""
+        size = self._output.seek(0, os.SEEK_END)
+        self._output.seek(max(0, size - _MOST_OUTPUT_BYTES))
+        output = self._output.read(_MOST_OUTPUT_BYTES)
+        self._output.truncate(0)
+        return output
+
+    def kill(self) -> bytes:
+        """End the process and its children, and return its last output."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        # A process stuck in the GPU's driver can outlast SIGKILL; the run goes on without it.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.communicate(timeout=_EXIT_WAIT_S)
+        with self._connection, self._output:
+            return self.take_output()
+
+    def _death(self) -> Died:
+        try:
+            code = self._process.wait(_EXIT_WAIT_S)
+        except subprocess.TimeoutExpired:
+            return Died("crashed", "the worker closed its connection to the supervisor")
+        if code >= 0:
+            return Died("crashed", f"the worker exited with status {code}")
+        if -code == signal.SIGKILL and _oom_kills() > self._oom_kills:
+            return Died("oom", "the host ran out of memory and killed the worker")
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        return Died("crashed", f"the worker was killed by {name} ({signal.strsignal(-code)})")
+
+
+def _oom_kills() -> int:
+    """How many processes Linux has killed for want of memory; 0 elsewhere."""
+    try:
+        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(found[1]) if found else 0

@@ -1,0 +1,69 @@
+"""The messages between the supervisor and a worker.
+
+Requests go down as pickles. Replies come up as JSON, so that nothing a worker sends (not even `torch.__version__`,
+which is a class of torch's) can make the supervisor import a module.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from gemmexp.measure.messages import Machine, Outcome
+
+
+@dataclass(frozen=True)
+class Ready:
+    machine: Machine
+
+
+@dataclass(frozen=True)
+class NoDevice:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Running:
+    """From `since_s` on the monotonic clock, the worker runs this provider's code; its own if None."""
+
+    provider: str | None
+    since_s: float
+    importing: bool = False
+
+
+@dataclass(frozen=True)
+class Measured:
+    outcomes: list[Outcome]
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The provider of `outcome` made the device unusable to this worker."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception got past the bench, so the worker's state is unknown."""
+
+    reason: str
+
+
+Reply = Ready | NoDevice | Running | Measured | Lost | Raised
+
+_KINDS = {kind.__name__: kind for kind in (Ready, NoDevice, Running, Measured, Lost, Raised)}
+_READERS: dict[str, TypeAdapter[Any]] = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
+
+
+def encode(reply: Reply) -> bytes:
+    return json.dumps([type(reply).__name__, asdict(reply)], default=str, ensure_ascii=False).encode(errors="replace")
+
+
+def decode(data: bytes) -> Reply:
+    """Raises ValueError if `data` is not a reply."""
+    match json.loads(data):
+        case [str(name), dict(fields)] if name in _READERS:
+            return _READERS[name].validate_python(fields)
+    raise ValueError("not a reply")

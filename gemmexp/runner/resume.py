@@ -1,0 +1,92 @@
+"""Match `resume=RUN` to the runs that it continues, and refuse to mix different work in one of them."""
+
+import reprlib
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from gemmexp.config.compose import Composer
+from gemmexp.config.errors import InputError, choose
+from gemmexp.config.job import Job, key_of
+from gemmexp.planning.plan import checked
+from gemmexp.runner.runs import CONTROLS, MANIFEST, Manifest, Run, describe
+
+
+def resumed_runs(jobs: Sequence[Job]) -> list[Run]:
+    """With nothing typed but controls, the runs' own commands are repeated. Otherwise `jobs` must be those runs'."""
+    first = jobs[0]
+    if any(
+        (job.settings.resume, job.settings.output_path) != (first.settings.resume, first.settings.output_path)
+        for job in jobs
+    ):
+        raise InputError("resume takes one run or sweep, in one output_dir")
+    manifests = _find(str(first.settings.resume), first.settings.output_path)
+    if first.typed <= CONTROLS:
+        if len(jobs) > 1:
+            raise InputError("a resumed run has one device setting and one timeout_s; they cannot be swept")
+        jobs = checked(_repeated(manifest, first) for manifest in manifests)
+    now = datetime.now(UTC)
+    runs: list[Run] = []
+    for job in jobs:
+        if not manifests:
+            raise InputError(f"resume={job.settings.resume} has {len(runs)} job(s), but this command has {len(jobs)}")
+        work = describe(job)
+        manifest = next((found for found in manifests if found.work == work), None)
+        if manifest is None:
+            raise _refusal(manifests, work)
+        manifests.remove(manifest)
+        runs.append(Run(job, manifest.model_copy(update={"started": now})))
+    return runs
+
+
+def check_devices(run: Run, models: Sequence[str]) -> None:
+    """Another card of the same model will do."""
+    for model in models:
+        if model not in run.manifest.devices:
+            raise InputError(
+                f"cannot resume {run.manifest.run_id}: it ran on {' and '.join(run.manifest.devices)}, "
+                f"and this is {model}; leave resume out to start a new run"
+            )
+
+
+def _find(name: str, output: Path) -> list[Manifest]:
+    manifests = []
+    for path in sorted(output.glob(f"runs/*/{MANIFEST}")):
+        try:
+            manifests.append(Manifest.model_validate_json(path.read_bytes()))
+        except (OSError, ValueError):
+            if path.parent.name == name:
+                raise InputError(f"cannot resume {name}: {path} is damaged or unreadable") from None
+    if not manifests:
+        raise InputError(f"resume={name}: there are no runs in {output}; is output_dir right?")
+    if name.casefold() == "last":
+        latest = max(manifests, key=lambda manifest: manifest.started)
+        name = latest.sweep_id or latest.run_id
+    ids = dict.fromkeys(found for each in reversed(manifests) for found in (each.sweep_id, each.run_id) if found)
+    name = choose("run", name, ids)
+    return [manifest for manifest in manifests if name in (manifest.run_id, manifest.sweep_id)]
+
+
+def _repeated(manifest: Manifest, typed: Job) -> Job:
+    """The run's own job, under the controls typed now and in the folder where it was found."""
+    kept = [line for line in manifest.overrides if key_of(line) not in typed.typed | {"output_dir"}]
+    (job,) = Composer(typed.config_dir or manifest.config_dir).jobs([*kept, *typed.overrides])
+    return job.with_settings(output_dir=typed.settings.output_dir)
+
+
+def _refusal(manifests: Sequence[Manifest], work: dict[str, Any]) -> InputError:
+    nearest = min(manifests, key=lambda manifest: len(list(_differences(manifest.work, work))))
+    return InputError(
+        f"cannot resume {nearest.run_id} with a different config: {next(_differences(nearest.work, work))}; "
+        "restore that, or leave resume out to start a new run"
+    )
+
+
+def _differences(before: Any, now: Any, key: str = "") -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict) and (not key or before.keys() == now.keys()):
+        for name in before | now:
+            yield from _differences(before.get(name), now.get(name), f"{key}.{name}" if key else name)
+    elif before != now:
+        shown = [reprlib.repr(list(value) if isinstance(value, dict) else value) for value in (before, now)]
+        yield f"{key} was {shown[0]} and is now {shown[1]}"

@@ -1,0 +1,90 @@
+"""The worker process: `python -m gemmexp.runner.worker SOCKET_FD DEVICE [IMPORT_FOLDER ...]`.
+
+The protocol has a socket of its own, so providers may print what they like.
+"""
+
+import contextlib
+import faulthandler
+import importlib
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+from gemmexp.measure.messages import DeviceError, DeviceLost, ProviderSpec, Request
+from gemmexp.runner.protocol import Lost, Measured, NoDevice, Raised, Ready, Reply, Running, encode
+
+
+class _Server:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._imported: set[str] = set()
+
+    def serve(self, device: str, import_folders: Sequence[str]) -> None:
+        from gemmexp.measure.bench import Bench  # brings torch, which must not be loaded before the guard's fork
+
+        try:
+            bench = Bench(device)
+        except DeviceError as error:
+            self.send(NoDevice(str(error)))
+            return
+        sys.path[:0] = import_folders
+        self.send(Ready(bench.machine))
+        while True:
+            request: Request = self._connection.recv()
+            for provider in request.providers:
+                self._import(provider)
+            self._watch(None)
+            self.send(Measured(bench.measure(request, self._watch)))
+
+    def send(self, reply: Reply) -> None:
+        self._connection.send_bytes(encode(reply))
+
+    def _watch(self, provider: str | None) -> None:
+        self.send(Running(provider, time.monotonic()))
+
+    def _import(self, provider: ProviderSpec) -> None:
+        """Import apart from any case, so that a module that hangs or crashes is tried once a job, not once a case."""
+        module = provider.target.rpartition(".")[0]
+        if module not in self._imported:
+            self._imported.add(module)
+            self.send(Running(provider.name, time.monotonic(), importing=True))
+            # The bench meets an ordinary exception again, and knows which status it deserves.
+            with contextlib.suppress(Exception):
+                importlib.import_module(module)
+
+
+def _guard_against_orphaning(connection: Connection) -> None:
+    """Kill this process group once the supervisor's end of stdin closes, as it does even after `kill -9`.
+
+    The guard is a process because a thread would wait for ever on a provider that hangs holding the GIL.
+    """
+    if os.fork() == 0:
+        connection.close()
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+    # A provider that asks for input gets end-of-file.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+
+def main() -> None:
+    descriptor, device, *import_folders = sys.argv[1:]
+    os.set_inheritable(int(descriptor), False)
+    connection = Connection(int(descriptor))
+    _guard_against_orphaning(connection)
+    faulthandler.enable()
+    server = _Server(connection)
+    try:
+        server.serve(device, import_folders)
+    except DeviceLost as lost:
+        server.send(Lost(lost.outcome))
+    except BaseException as error:  # noqa: BLE001 (this boundary turns any failure, even sys.exit, into a row)
+        traceback.print_exc()
+        server.send(Raised(f"{type(error).__name__}: {error}"))
+
+
+if __name__ == "__main__":
+    main()
