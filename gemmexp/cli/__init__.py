@@ -1,5 +1,6 @@
 """The command line. A subcommand's module is imported only when it runs, so that `--help` answers at once."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ EXIT_INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name need not fit the locale's encoding.
     try:
         options = parse(sys.argv[1:] if arguments is None else arguments)
         status: int = import_module(f"{__name__}.{options.command}").execute(options)

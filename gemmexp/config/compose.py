@@ -16,12 +16,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from gemmexp.config.errors import InputError, choose, explain, unknown
+from gemmexp.config.errors import InputError, explain, unknown
 from gemmexp.config.job import Job, Settings, key_of
 from gemmexp.config.library import GROUPS, Library
 from gemmexp.config.overrides import expand
+from gemmexp.config.providers import selected_providers
 from gemmexp.config.recipe import RecipeConfig
-from gemmexp.config.source import PRIMARY, LibrarySource
+from gemmexp.config.source import PRIMARY, SET_BY, LibrarySource
 from gemmexp.config.yaml_file import read_yaml
 
 # A key typed on the command line displaces the keys in files that would otherwise overrule it.
@@ -56,27 +57,32 @@ class Composer:
     def _job(self, overrides: tuple[str, ...]) -> Job:
         typed = {key_of(override) for override in overrides}
         content, choices = self._compose(PRIMARY, overrides)
+        set_by = {key: self.library.find("experiment", name) for key, name in content.pop(SET_BY, {}).items()}
         for key in typed & _DISPLACES.keys():
             content |= {displaced: None for displaced in _DISPLACES[key] if displaced not in typed}
-        content["provider"] = _selected_providers(content.get("provider", {}), overrides)
+        entries = selected_providers(content.get("provider", {}), overrides, self.library, set_by.get("provider"))
+        content["provider"] = entries
         try:
             settings = Settings.model_validate(content)
         except ValidationError as error:
             key, problem = explain(error, Settings)
-            origin = self._origin(key, typed, choices, content)
+            origin = self._origin(key, typed, choices, set_by, entries)
             raise InputError(f"{origin}: {problem}" if origin else problem) from None
-        edited = any(key.startswith("recipe.") for key in typed)
-        recipe = self._honestly_named(settings.recipe, choices["recipe"], edited)
-        known = dict.fromkeys([*settings.provider, *self.library.names("provider")])
-        cpu_only = tuple(choose("cpu_only provider", name, known) for name in settings.cpu_only)
-        for entry in content["provider"].values():
-            entry.pop("_file_", None)
-        return Job(
-            settings=settings.model_copy(update={"recipe": recipe, "cpu_only": cpu_only}),
+        for entry in entries.values():
+            del entry["_file_"]
+        job = Job(
+            settings=settings,
             experiment=choices.get("experiment"),
             overrides=overrides,
             config_dir=self.library.config_dir,
+            set_by={key: file for key, file in set_by.items() if key not in typed},
             composed_yaml=yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None),
+        )
+        edited = any(key.startswith("recipe.") for key in typed)
+        providers = dict.fromkeys([*settings.provider, *self.library.names("provider")])
+        return job.with_settings(
+            recipe=self._honestly_named(settings.recipe, choices["recipe"], edited),
+            cpu_only=tuple(job.choose("cpu_only", "provider", name, providers) for name in settings.cpu_only),
         )
 
     def _compose(self, name: str, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -105,7 +111,7 @@ class Composer:
         if not options:
             return
         content, _ = self._compose(PRIMARY, [override for override in overrides if override not in options])
-        providers = _selected_providers(content.get("provider", {}), options)
+        providers = selected_providers(content.get("provider", {}), options, self.library, None)
         for override in options:
             _, name, *option = key_of(override).split(".")
             known = [key for key in providers[name] if not key.startswith("_")]
@@ -113,19 +119,18 @@ class Composer:
                 problem = unknown("option", option[0], known)
                 raise InputError(f"provider.{name}: {problem} (to pass one that its file lacks, write +{override})")
 
-    def _origin(self, key: str, typed: set[str], choices: dict[str, Any], content: dict[str, Any]) -> Path | None:
+    def _origin(
+        self, key: str, typed: set[str], choices: dict[str, Any], set_by: dict[str, Path], providers: dict[str, Any]
+    ) -> Path | None:
         """The file that set `key`; None for the command line."""
         if not key or any(f"{key}.".startswith(f"{own}.") or own.startswith(f"{key}.") for own in typed - {*GROUPS}):
             return None
-        group, _, rest = key.partition(".")
+        group, inner, *_ = *key.split("."), ""
+        experiment = set_by.get(group)
         if group == "provider":
-            name = content[group].get(rest.partition(".")[0], {}).get("_file_")
-            return self.library.find(group, name) if name else None
-        experiment = self.library.find("experiment", choices["experiment"]) if choices.get("experiment") else None
-        if group not in GROUPS[1:]:
-            return experiment
-        edits = read_yaml(experiment).content.get(group) if experiment else None
-        if isinstance(edits, dict) and rest.partition(".")[0] in edits:
+            file = providers.get(inner, {}).get("_file_")
+            return self.library.find(group, file) if file else experiment
+        if group not in GROUPS[1:] or (experiment and inner in read_yaml(experiment).content.get(group, ())):
             return experiment
         return self.library.find(group, choices[group])
 
@@ -152,13 +157,3 @@ def _is_recipe(content: dict[str, Any], recipe: RecipeConfig) -> bool:
         return RecipeConfig.model_validate(content) == recipe
     except ValidationError:
         return False
-
-
-def _selected_providers(entries: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """An experiment's options for a provider that is not selected leave an entry with no class: drop those."""
-    selected = {name: entry for name, entry in entries.items() if isinstance(entry, dict) and "_target_" in entry}
-    for override in overrides:
-        key = key_of(override)
-        if key.startswith("provider.") and not override.startswith("~") and key.split(".")[1] not in selected:
-            raise InputError(f"{key}: {unknown('selected provider', key.split('.')[1], selected)}")
-    return selected

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, get_args, get_origin
 
@@ -18,7 +19,7 @@ class InputError(ValueError):
 
 def fold(name: str) -> str:
     """The form in which two spellings of one name are equal."""
-    return name.strip().casefold().replace("-", "_")
+    return unicodedata.normalize("NFKC", name).strip().casefold().replace("-", "_")
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> str:
@@ -55,7 +56,7 @@ def explain(error: "ValidationError", model: "type[BaseModel]") -> tuple[str, st
     if first["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         problem = unknown("key", path[-1], _keys_at(model, path[:-1]))
         return key, f"{'.'.join(path[:-1])}: {problem}" if path[:-1] else problem
-    if first["type"] == "missing":
+    if first["type"] == "missing" or (key and first["input"] is None):
         return key, f"{key} needs a value"
     if first["type"] == "value_error":
         problem = str(first["ctx"]["error"])

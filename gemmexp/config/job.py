@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, JsonValue, field_validator, model_validator
 
 from gemmexp.config.catalog import Catalog, Shape
-from gemmexp.config.errors import fold
+from gemmexp.config.errors import InputError, choose, fold
 from gemmexp.config.recipe import RecipeConfig
 from gemmexp.config.timing import TimingPolicy
 from gemmexp.config.values import (
@@ -142,18 +143,29 @@ class Settings(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """`overrides` and `config_dir` compose this job again. `composed_yaml` is what Hydra made of them."""
+    """`overrides` and `config_dir` compose this job again. `composed_yaml` is what Hydra made of them.
+
+    `set_by` has the experiment file behind each key that came from one.
+    """
 
     settings: Settings
     experiment: str | None
     overrides: tuple[str, ...]
     config_dir: Path | None
+    set_by: Mapping[str, Path]
     composed_yaml: str
 
     @property
     def typed(self) -> frozenset[str]:
         """The dotted keys that were set on the command line."""
         return frozenset(map(key_of, self.overrides))
+
+    def choose(self, key: str, kind: str, name: str, choices: Iterable[str]) -> str:
+        """The choice that `name`, a value of `key`, means. If none, the error names the file that gave it."""
+        try:
+            return choose(kind, name, choices)
+        except InputError as error:
+            raise InputError(f"{self.set_by[key]}: {key}: {error}" if key in self.set_by else str(error)) from None
 
     def with_settings(self, **changes: Any) -> Self:
         return replace(self, settings=self.settings.model_copy(update=changes))

@@ -16,6 +16,12 @@ from gemmexp.config.yaml_file import read_yaml
 PRIMARY = "config"
 _GLOBAL = "_global_"
 
+# Marks that Hydra merges along with the settings, so that the result says where its parts came from.
+SET_BY = "_set_by_"
+"""At the top: for each key that an experiment set, that experiment's name."""
+FILES = "_files_"
+"""In a provider's entry: the names of the files that define it, as keys."""
+
 Content = dict[str, Any]
 
 
@@ -47,7 +53,7 @@ class LibrarySource(ConfigSource):
         content, package = file.content, file.package
         try:
             if group == "experiment":
-                content, package = _experiment(content, self.library), _GLOBAL
+                content, package = _experiment(content, path.stem, self.library), _GLOBAL
             elif group:
                 shape = _providers if group == "provider" else _named
                 content, package = shape(_unwrapped(content, group, package), path.stem), None
@@ -84,10 +90,10 @@ def _providers(content: Content, stem: str) -> Content:
     for name, entry in content.items():
         if not isinstance(entry, dict) or "_target_" not in entry:
             raise InputError(f"{name} has no _target_; write '{name}: {{_target_: my_kernel.Mine}}'")
-    return {name: entry | {"_file_": stem} for name, entry in content.items()}
+    return {name: entry | {FILES: {stem: True}} for name, entry in content.items()}
 
 
-def _experiment(content: Content, library: Library) -> Content:
+def _experiment(content: Content, stem: str, library: Library) -> Content:
     """Turn each way of selecting a group into Hydra's `override /group: choice`."""
     content = fold_keys(content)
     if "hydra" in content:
@@ -110,7 +116,7 @@ def _experiment(content: Content, library: Library) -> Content:
         if group in content and not isinstance(content[group], dict):
             choices[group] = content.pop(group)
     selections = [{f"override /{group}": select(library, group, choice)} for group, choice in choices.items()]
-    return {"defaults": [*parents, "_self_", *selections], **content}
+    return {"defaults": [*parents, "_self_", *selections], **content, SET_BY: dict.fromkeys(content, stem)}
 
 
 def select(library: Library, group: str, choice: Any) -> str | list[str]:

@@ -1,6 +1,7 @@
 """Field types that read values as people write them, and refuse what could mean two things."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -36,7 +37,7 @@ def _text(value: Any) -> Any:
 
 
 def _printable(value: str) -> str:
-    if not value.strip() or not value.isprintable():
+    if not value.strip() or any(unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") for char in value):
         raise ValueError(f"should be a name of printable characters, not {value!r}")
     return value
 

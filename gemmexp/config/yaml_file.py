@@ -22,6 +22,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_CURES = ((r" *\t", "indent with spaces, not tabs"), ("```", "remove the Markdown code fence"))
+"""For a line that YAML refuses, by how it starts."""
 _TAG = "tag:yaml.org,2002:"
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -70,8 +72,8 @@ def read_yaml(path: Path) -> YamlFile:
         documents = [found for found in yaml.load_all(text, _Loader) if found is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        indented_by_tab = re.match(r" *\t", "".join(text.split("\n")[line : line + 1]))
-        problem = "indent with spaces, not tabs" if indented_by_tab else error.problem
+        written = "".join(text.split("\n")[line : line + 1])
+        problem = next((cure for start, cure in _CURES if re.match(start, written)), error.problem)
         raise InputError(f"{path}, line {line + 1}: {problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path}: {str(error).splitlines()[0]}") from None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gemmexp.config.errors import InputError, choose
+from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job, Settings
 from gemmexp.planning.case import Case
 from gemmexp.planning.identity import canonical_json, case_id, recipe_options
@@ -69,7 +69,7 @@ def checked(jobs: Iterable[Job]) -> list[Job]:
     accepted, total = [], 0
     for job in jobs:
         rows, routings = _rows_and_routings(job)
-        total += count_shards(job) * len(rows) * len(routings) * len(_variants(job.settings))
+        total += count_shards(job) * len(rows) * len(routings) * len(_variants(job))
         if total > MOST_CASES:
             raise InputError(f"this asks for at least {total:,} cases, more than the limit of {MOST_CASES:,}")
         list(shards(job))
@@ -79,13 +79,13 @@ def checked(jobs: Iterable[Job]) -> list[Job]:
 
 def plan(job: Job, shrunk: bool = False) -> list[PlannedCase]:
     settings = job.settings
-    op = choose("op", settings.op, OPS)
+    op = job.choose("op", "op", settings.op, OPS)
     rows, routings = _rows_and_routings(job)
     keep = typed_sizes(job.typed)
     all_shards = list(shards(job))
     effective_tps = {1, *(shard.tp for shard in all_shards if shard.divided)}
     labels: dict[Case, dict[object, Label]] = {}
-    for shard, m, routing, variant in itertools.product(all_shards, rows, routings, _variants(settings)):
+    for shard, m, routing, variant in itertools.product(all_shards, rows, routings, _variants(job)):
         uses = OPS[op][variant].uses
         asked = Sizes(m, shard.n, shard.k, shard.groups, settings.microbatches if "microbatches" in uses else None)
         sizes = shrink(asked, keep) if shrunk else asked
@@ -114,15 +114,16 @@ def plan(job: Job, shrunk: bool = False) -> list[PlannedCase]:
     return [PlannedCase(case_id(case), case, tuple(found.values())) for case, found in labels.items()]
 
 
-def _variants(settings: Settings) -> list[str]:
-    op = choose("op", settings.op, OPS)
-    return [choose(f"{op} variant", name, OPS[op]) for name in settings.variant or [next(iter(OPS[op]))]]
+def _variants(job: Job) -> list[str]:
+    op = job.choose("op", "op", job.settings.op, OPS)
+    names = job.settings.variant or [next(iter(OPS[op]))]
+    return [job.choose("variant", f"{op} variant", name, OPS[op]) for name in names]
 
 
 def _rows_and_routings(job: Job) -> tuple[Sequence[int], Sequence[str | None]]:
     settings, splits = job.settings, job.settings.splits
     if splits is None:
-        return settings.m, [choose("routing", name, ROUTINGS) for name in settings.routing]
+        return settings.m, [job.choose("routing", "routing", name, ROUTINGS) for name in settings.routing]
     if "m" in job.typed and settings.m != (sum(splits),):
         raise InputError(f"splits add up to {sum(splits)} rows, which is not m; leave m out")
     if "groups" in job.typed and settings.groups not in (None, (len(splits),)):

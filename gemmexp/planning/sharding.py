@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gemmexp.config.catalog import Layer
-from gemmexp.config.errors import InputError, choose
-from gemmexp.config.job import Job, Settings
+from gemmexp.config.errors import InputError
+from gemmexp.config.job import Job
 from gemmexp.config.values import MOST_GROUPS
 
 
@@ -26,14 +26,12 @@ class Shard:
 
 
 def count_shards(job: Job) -> int:
-    return len(_layers(job.settings)) * len(job.settings.tp) * len(_local_experts(job))
+    return len(_layers(job)) * len(job.settings.tp) * len(_local_experts(job))
 
 
 def shards(job: Job) -> Iterator[Shard]:
     settings = job.settings
-    for (name, layer), tp, (ep, groups) in itertools.product(
-        _layers(settings).items(), settings.tp, _local_experts(job)
-    ):
+    for (name, layer), tp, (ep, groups) in itertools.product(_layers(job).items(), settings.tp, _local_experts(job)):
         sizes = {"n": layer.n, "k": layer.k}
         # Expert parallelism shares out whole experts, as serving engines do.
         axis = layer.split if tp > 1 and ep in (None, 1) else None
@@ -54,13 +52,14 @@ def shards(job: Job) -> Iterator[Shard]:
         )
 
 
-def _layers(settings: Settings) -> Mapping[str, Layer]:
+def _layers(job: Job) -> Mapping[str, Layer]:
+    settings = job.settings
     layers = settings.model.layers
     if settings.shapes:
         layers = {shape.name: Layer(n=shape.n, k=shape.k) for shape in settings.shapes}
     if settings.layers is None:
         return layers
-    return {name: layers[name] for name in (choose("layer", name, layers) for name in settings.layers)}
+    return {name: layers[name] for name in (job.choose("layers", "layer", name, layers) for name in settings.layers)}
 
 
 def _local_experts(job: Job) -> list[tuple[int | None, int]]:

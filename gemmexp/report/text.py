@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import sys
 from collections.abc import Collection
 
 from rich.console import Console
@@ -19,9 +18,6 @@ DETAILS = ("microbatches", "out_dtype", "grad_dtype", "data", "seed")
 
 def make_console(stderr: bool = False) -> Console:
     """With no terminal the page is wide, so that a log has one fact a line."""
-    stream = sys.stderr if stderr else sys.stdout
-    if hasattr(stream, "reconfigure"):
-        stream.reconfigure(errors="backslashreplace")
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not (console.is_terminal or console.is_jupyter or "COLUMNS" in os.environ):
         console.width = _LOG_WIDTH

@@ -1,0 +1,45 @@
+"""Which of the entries that Hydra merged under `provider` are selected providers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gemmexp.config.errors import InputError, unknown
+from gemmexp.config.job import key_of
+from gemmexp.config.library import Library
+from gemmexp.config.source import FILES
+from gemmexp.config.yaml_file import read_yaml
+
+
+def selected_providers(
+    entries: dict[str, Any], overrides: Sequence[str], library: Library, experiment: Path | None
+) -> dict[str, dict[str, Any]]:
+    """The entries that have a class, each with the name of its file, or None, as `_file_`.
+
+    An experiment's options for a provider that is not selected leave an entry with no class, which is dropped.
+    """
+    where = f"{experiment}: " if experiment else ""
+    selected = {}
+    for name, entry in entries.items():
+        if not isinstance(entry, dict):
+            raise InputError(f"{where}provider.{name} should be a mapping of options, as in {name}: {{tile: 64}}")
+        if "_target_" in entry:
+            selected[name] = _with_file(name, entry, library)
+    for override in overrides:
+        group, name, *_ = *key_of(override).split("."), ""
+        if group == "provider" and name and not override.startswith("~") and name not in selected:
+            raise InputError(f"{key_of(override)}: {unknown('selected provider', name, selected)}")
+    for name in entries.keys() - selected.keys() - {*library.names("provider")}:
+        defined = [key for file in library.files("provider") for key in read_yaml(file).content]
+        if name not in defined:
+            raise InputError(f"{where}{unknown('provider', name, defined)}")
+    return selected
+
+
+def _with_file(name: str, entry: dict[str, Any], library: Library) -> dict[str, Any]:
+    entry = dict(entry)
+    first, *others = entry.pop(FILES, [None])
+    if others:
+        paths = " and ".join(str(library.find("provider", file)) for file in (first, *others))
+        raise InputError(f"{paths} each define a provider {name!r}; rename one")
+    return entry | {"_file_": first}
