@@ -1,2 +1,2 @@
 reference:
-  _target_: gemmexp.providers.reference.Reference
+  _target_: gemmexp.providers.own.Reference

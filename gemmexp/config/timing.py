@@ -6,19 +6,30 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
 class TimingPolicy(BaseModel):
-    """Sampling goes in rounds of one sample per provider, until `precision` or a limit is reached."""
+    """After the warm-up, sampling goes in rounds of one sample per provider, until `precision` or a limit is reached.
+
+    docs/measurement.md describes each field.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     name: str
-    cache: Literal["cold", "warm"] = "cold"
+    timer: Literal["cupti", "events", "wall_clock"] = "cupti"
+    launch: Literal["graph", "eager"] = "graph"
+    cache: Literal["cold", "dirty", "warm", "rotate"] = "cold"
+    warmup_calls: int = Field(default=1, ge=0)
+    warmup_s: float = Field(default=0.0, ge=0)
+    calls_per_sample: int = Field(default=1, ge=1)
+    min_sample_s: float = Field(default=0.0, ge=0, description="more calls go into a sample until it lasts this long")
     min_samples: int = Field(default=10, ge=1)
     max_samples: int = Field(default=200, ge=1)
     precision: float = Field(default=0.005, ge=0, description="standard error of a provider's samples over their mean")
-    max_time_s: float = Field(default=1.0, gt=0, description="for a case, once it has min_samples")
+    max_time_s: float = Field(default=0.25, gt=0, description="for each provider, once it has min_samples")
 
     @model_validator(mode="after")
-    def _limits_agree(self) -> Self:
+    def _settings_agree(self) -> Self:
         if self.max_samples < self.min_samples:
             raise ValueError(f"max_samples ({self.max_samples}) is below min_samples ({self.min_samples})")
+        if self.cache in ("cold", "dirty") and (self.calls_per_sample > 1 or self.min_sample_s):
+            raise ValueError(f"a {self.cache} cache lasts one call, so a sample cannot have more; try cache=rotate")
         return self

@@ -87,6 +87,7 @@ class Outcome:
     accuracy: Accuracy | None = None
     sm_mhz: int | None = None
     throttle: str | None = None
+    joules: float | None = None
 
 
 class DeviceLost(Exception):

@@ -61,7 +61,7 @@ OPS: Mapping[str, Mapping[str, Variant]] = {
         "fwd": Variant(1, _fwd, ("bias",)),
         "dgrad": Variant(1, _dgrad),
         "wgrad": Variant(1, _wgrad, ("grad_dtype",)),
-        "layer_fwd": Variant(1, _layer_fwd, ("bias",)),
+        "layer_fwd": Variant(1, _layer_fwd, ("bias", "microbatches")),
         "layer_step": Variant(3, _layer_step, ("bias", "grad_dtype", "microbatches")),
     },
 }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 Element = Literal["bf16", "fp16", "e4m3", "e5m2"]
+Float = Literal["bf16", "fp16", "fp32"]
 Scale = Literal["fp32", "pow2"]
 
 BLOCK = 128
@@ -23,7 +24,8 @@ class Format:
 
     element: Element
     block: tuple[int, int] | None = None
-    scale: Scale = "fp32"
+    scale: Float = Literal["bf16", "fp16", "fp32"]
+Scale = "fp32"
 
     def __post_init__(self) -> None:
         if isinstance(self.block, list):

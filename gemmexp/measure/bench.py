@@ -1,0 +1,90 @@
+"""What a worker does with a request: loads the providers, gates them, times them, and says what became of each."""
+
+import contextlib
+import gc
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from gemmexp.config.recipe import RecipeConfig
+from gemmexp.measure.entrant import Dropped, Entrant, Watch, status_of
+from gemmexp.measure.gate import Gate
+from gemmexp.measure.machine import describe_machine, open_device
+from gemmexp.measure.messages import BASELINE, Outcome, ProviderSpec, Request
+from gemmexp.measure.race import Race
+from gemmexp.measure.sampling import Sampler
+from gemmexp.measure.telemetry import Telemetry
+from gemmexp.ops import grouped
+from gemmexp.ops.data import PROBE
+from gemmexp.planning.case import Case
+from gemmexp_kernels import Format
+
+_WORKLOADS = {"grouped": grouped.WORKLOADS}
+_BASELINE = ProviderSpec(BASELINE, "gemmexp.providers.pytorch.Torch")
+
+
+class Bench:
+    def __init__(self, device: str) -> None:
+        self.device = open_device(device)
+        telemetry = Telemetry(self.device)
+        self.machine = describe_machine(self.device, telemetry)
+        self._sampler = Sampler(self.device, telemetry)
+
+    def measure(self, request: Request, watch: Watch) -> list[Outcome]:
+        """One outcome for each provider, then the baseline's. `watch` hears whose code is running, or None."""
+        entrants = [Entrant(spec, request.case, self.device, watch) for spec in request.providers]
+        if request.baseline:
+            entrants.append(Entrant(_BASELINE, _in_16_bits(request.case), self.device, watch))
+        for entrant in entrants:
+            with contextlib.suppress(Dropped), entrant.turn():
+                entrant.load()
+        try:
+            self._probe(entrants)
+            self._race(entrants, request)
+        except (MemoryError, RuntimeError) as error:
+            if status_of(error) != "oom":
+                raise
+            traceback.print_exc()
+            for entrant in entrants:
+                if entrant.alive and not entrant.outcome.samples_us:
+                    entrant.fail("oom", f"the case's operands and reference results do not fit: {error}")
+        finally:
+            self._free_memory()
+        return [entrant.outcome for entrant in entrants]
+
+    def _probe(self, entrants: list[Entrant]) -> None:
+        for entrant, gate in self._with_gates(entrants, PROBE):
+            with contextlib.suppress(Dropped), entrant.turn():
+                entrant.note(prepare_s=gate.admit(entrant.prepare).prepare_s)
+
+    def _race(self, entrants: list[Entrant], request: Request) -> None:
+        race = Race(self._sampler, request.timing)
+        for entrant, gate in self._with_gates(entrants, request.case.data):
+            with contextlib.suppress(Dropped), entrant.turn():
+                race.enter(entrant, gate, gate.admit(entrant.prepare))
+        race.run()
+
+    def _with_gates(self, entrants: list[Entrant], data: str) -> Iterator[tuple[Entrant, Gate]]:
+        """Entrants with the same formats share one gate, and so the very same operands."""
+        gate = None
+        for entrant in entrants:
+            if not entrant.alive:
+                continue
+            case = entrant.case
+            if gate is None or gate.workload.formats != case.recipe.formats:
+                gate = None
+                gate = Gate(_WORKLOADS[case.op][case.variant](case, data, self.device))
+            yield entrant, gate
+
+    def _free_memory(self) -> None:
+        gc.collect()
+        if self.device.type == "cuda":
+            with contextlib.suppress(RuntimeError):
+                torch.cuda.empty_cache()
+
+
+def _in_16_bits(case: Case) -> Case:
+    wide = Format(case.out_dtype)
+    return replace(case, recipe=RecipeConfig(name=case.out_dtype, x=wide, w=wide, dy=wide))

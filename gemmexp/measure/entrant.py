@@ -1,0 +1,124 @@
+"""One provider on its way through one case, and the one place where its failures become outcomes."""
+
+import contextlib
+import importlib
+import json
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gemmexp.measure.gate import Wrong
+from gemmexp.measure.messages import DeviceLost, Outcome, ProviderSpec, Status
+from gemmexp.measure.timers import synchronize
+from gemmexp.planning.case import Case
+from gemmexp.providers.base import Prepared, Provider
+
+Watch = Callable[[str | None], None]
+
+_LONGEST_REASON = 500
+
+
+class Dropped(Exception):
+    """An entrant has failed, and its outcome says how."""
+
+
+class _Declined(Exception):
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Entrant:
+    def __init__(self, spec: ProviderSpec, case: Case, device: torch.device, watch: Watch) -> None:
+        self.spec, self.case, self._device, self._watch = spec, case, device, watch
+        self.outcome = Outcome(provider=spec.name, status="ok")
+        self.stage = ""
+        """Begins the reason of a failure."""
+
+    @property
+    def alive(self) -> bool:
+        return self.outcome.status == "ok"
+
+    def note(self, **fields: Any) -> None:
+        self.outcome = replace(self.outcome, **fields)
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.outcome.warnings:
+            self.note(warnings=(*self.outcome.warnings, warning))
+
+    def fail(self, status: Status, reason: str) -> None:
+        reason = " ".join(reason.split())
+        short = reason if len(reason) <= _LONGEST_REASON else reason[: _LONGEST_REASON - 3] + "..."
+        self.note(status=status, reason=short, samples_us=(), timer=None, host_us=None, joules=None)
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Runs the provider's code. Whatever goes wrong in it, on the host or on the device, is the provider's."""
+        self._watch(self.spec.name)
+        try:
+            yield
+            synchronize(self._device)
+        except _Declined as declined:
+            self.fail(declined.status, str(declined))
+        except Wrong as wrong:
+            self.fail("wrong", f"{self.stage}{wrong}")
+            self.note(accuracy=wrong.accuracy)
+        except (Exception, SystemExit) as error:  # noqa: BLE001
+            traceback.print_exc()
+            self.fail(status_of(error), f"{self.stage}{type(error).__name__}: {error}")
+            self._check_device()
+        self._watch(None)
+        if not self.alive:
+            raise Dropped
+
+    def load(self) -> None:
+        """Constructs the provider, and asks whether it will run."""
+        provider = self._construct()
+        name = f"{self.case.op}_{self.case.variant}"
+        if not hasattr(provider, name):
+            raise _Declined("unsupported", f"it has no {name}")
+        if reason := provider.why_unavailable(self.case, self._device):
+            raise _Declined("unavailable", str(reason))
+        version = provider.version()
+        self.note(provider_version=None if version is None else str(version))
+        if reason := provider.why_not(self.case):
+            raise _Declined("unsupported", str(reason))
+        self._method = getattr(provider, name)
+
+    def prepare(self, inputs: Any) -> Mapping[str, Prepared]:
+        returned = self._method(self.case, inputs)
+        ways = returned if isinstance(returned, Mapping) and returned else {"": returned}
+        for way in ways.values():
+            if not (callable(way) or isinstance(way, Prepared)):
+                raise TypeError(f"{self._method.__name__} must return the call to time, not a {type(way).__name__}")
+            if isinstance(way, Prepared):
+                json.dumps(dict(way.extra))
+        return {str(name): way if isinstance(way, Prepared) else Prepared(way) for name, way in ways.items()}
+
+    def _construct(self) -> Provider:
+        module, _, name = self.spec.target.rpartition(".")
+        try:
+            provider = getattr(importlib.import_module(module), name)(**self.spec.options)
+        except ModuleNotFoundError as error:
+            if error.name is None or f"{module}.".startswith(f"{error.name}."):
+                raise
+            raise _Declined("unavailable", f"needs the module {error.name}, which is not installed") from error
+        if not isinstance(provider, Provider):
+            raise TypeError(f"{self.spec.target} must be a subclass of gemmexp.Provider")
+        return provider
+
+    def _check_device(self) -> None:
+        try:
+            synchronize(self._device)
+        except RuntimeError as error:
+            self.fail("crashed", f"{self.stage}{str(error).splitlines()[0]}")
+            raise DeviceLost(self.outcome) from error
+
+
+def status_of(error: BaseException) -> Status:
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    return "oom" if out_of_memory else "error"

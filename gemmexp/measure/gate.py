@@ -1,0 +1,171 @@
+"""The accuracy gate: no call is timed, and no time is kept, unless the call's results are right."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gemmexp.measure.distance import Distance, distance
+from gemmexp.measure.messages import Accuracy
+from gemmexp.measure.operands import Operands
+from gemmexp.ops.workload import Result, Tensors, Workload, decoded, unquantized
+from gemmexp.providers.base import Prepared
+from gemmexp_kernels.quantized import describe
+
+Prepare = Callable[[Any], Mapping[str, Prepared]]
+"""From inputs to a provider's ways of doing the work."""
+
+CHECKED_STEPS = 2
+_OWN_QUANTIZER_MARGIN = 1.1
+_OWN_QUANTIZER_TILE_MARGIN = 2.0
+
+
+class Wrong(Exception):
+    def __init__(self, reason: str, accuracy: Accuracy | None = None) -> None:
+        super().__init__(reason)
+        self.accuracy = accuracy
+
+
+@dataclass(frozen=True)
+class Admitted:
+    ways: Mapping[str, Prepared]
+    accuracy: Mapping[str, Accuracy]
+    prepare_s: float
+    """Preparing and the first calls, which is where kernels are compiled."""
+
+
+class Gate:
+    def __init__(self, workload: Workload) -> None:
+        self.workload, self.operands = workload, Operands(workload)
+        self.steps = min(workload.case.microbatches or 1, CHECKED_STEPS)
+        self.expected = self._exact(decoded)
+        ideal = self._exact(unquantized)
+        self._format_errors = {name: distance(_matrices(name, self.expected), _matrices(name, ideal)) for name in ideal}
+
+    def admit(self, prepare: Prepare) -> Admitted:
+        """Prepares on disguised activations and checks on the real ones, which exposes work done while preparing."""
+        try:
+            return self._admit(prepare, disguised=True)
+        except Wrong as wrong:
+            try:
+                self._admit(prepare, disguised=False)
+            except Wrong:
+                raise wrong from None
+            advice = "do that work in the timed call, or give Prepared a reload"
+            raise Wrong(f"it used the activations while preparing, and missed a change to them: {advice}") from None
+
+    def check(self, prepared: Prepared, run: Callable[[], Any], stale: Any, steps: int) -> Accuracy:
+        """Checks `run`, which does `steps` microbatches. `stale` is a list that holds only what it returned before."""
+        _poison(stale.pop())
+        self.workload.reset(self.operands.inputs, self.expected)
+        returned = run()
+        if modified := self.operands.modified():
+            self.operands.restore()
+            raise Wrong(f"it modified its inputs: {', '.join(modified)}")
+        if prepared.unpack is not None:
+            returned = prepared.unpack(returned)
+        results = self.workload.results(self.operands.inputs, returned, steps, self.expected)
+        verdicts = [self._judge(name, result, prepared.own_quantizer) for name, result in results.items()]
+        kernel, format = [errors for errors, _ in verdicts], self._format_errors.values()
+        accuracy = Accuracy(
+            max(errors.max_abs for errors in kernel),
+            max(errors.rel_l2 for errors in kernel),
+            max(errors.worst_tile for errors in kernel),
+            max(errors.max_abs for errors in format),
+            max(errors.rel_l2 for errors in format),
+        )
+        if faults := [fault for _, fault in verdicts if fault]:
+            raise Wrong("; ".join(faults), accuracy)
+        return accuracy
+
+    def _admit(self, prepare: Prepare, disguised: bool) -> Admitted:
+        self.operands.restore()
+        if disguised:
+            self.operands.disguise()
+        started = time.perf_counter()
+        ways = prepare(self.operands.inputs)
+        runs = {name: functools.partial(self.workload.run, way.call, self.steps) for name, way in ways.items()}
+        stale = {}
+        for name, way in ways.items():
+            start(self.workload, way)
+            stale[name] = [runs[name]()]
+        prepare_s = time.perf_counter() - started
+        if disguised:
+            self.operands.reveal()
+        accuracy = {}
+        for name, way in ways.items():
+            if way.reload is not None:
+                way.reload()
+            accuracy[name] = self.check(way, runs[name], stale[name], self.steps)
+        return Admitted(ways, accuracy, prepare_s)
+
+    def _judge(self, name: str, result: Result, own_quantizer: bool) -> tuple[Distance, str | None]:
+        expected, actual, recipe = self.expected[name], result.actual, self.workload.case.recipe
+        wanted = f"{result.dtype} {list(expected.shape)} on {expected.device}"
+        if describe(actual) != wanted:
+            raise Wrong(f"{name} should be {wanted}, but is {describe(actual)}")
+        actual = actual.detach()
+        if result.start is not None:
+            actual = actual.float() - result.start
+        if result.additions > 1:
+            actual = actual.float() / result.additions
+        # Each addition past those of a checked call can round a 16-bit sum by half a unit in its last place.
+        rounding = max(0, result.additions - CHECKED_STEPS) * torch.finfo(result.dtype).eps / 4
+        limit, tile_limit = recipe.max_rel_l2 + rounding, recipe.max_tile_rel_l2 + rounding
+        errors = judged = distance(_matrices(name, {name: actual}), _matrices(name, self.expected))
+        if own_quantizer:
+            reference = self._format_errors[name]
+            judged = distance(_matrices(name, {name: actual}), _matrices(name, self._ideal))
+            limit = max(limit, math.hypot(_OWN_QUANTIZER_MARGIN * reference.rel_l2, rounding))
+            tile_limit = max(tile_limit, _OWN_QUANTIZER_TILE_MARGIN * reference.worst_tile + rounding)
+        tile = f"the tile at {list(judged.worst_at)}"
+        if math.isinf(judged.max_abs):
+            return errors, f"{name} is NaN, infinite or not written in {tile}"
+        if judged.rel_l2 > limit:
+            return errors, f"{name} has a relative error of {judged.rel_l2:.2g}, over the limit of {limit:.2g}"
+        if judged.worst_tile > tile_limit:
+            return (
+                errors,
+                f"{name} has an error of {judged.worst_tile:.2g} in {tile}, over the limit of {tile_limit:.2g}",
+            )
+        return errors, None
+
+    @functools.cached_property
+    def _ideal(self) -> Tensors:
+        return self._exact(unquantized)
+
+    def _exact(self, decode: Any) -> Tensors:
+        # A provider may have allowed TF32.
+        torch.set_float32_matmul_precision("highest")
+        return self.workload.exact(decode)
+
+
+def start(workload: Workload, way: Prepared) -> None:
+    """What must happen between preparing and the first call."""
+    if way.reload is not None:
+        way.reload()
+    workload.begin(way.call)
+
+
+def _matrices(name: str, tensors: Tensors) -> torch.Tensor:
+    """Each group's bias gradient has a size of its own, as its weight gradient does."""
+    return tensors[name].unsqueeze(1) if name == "db" else tensors[name]
+
+
+def _poison(stale: Any) -> None:
+    """The next call may reuse this memory, and must not pass on what is left in it."""
+    with torch.inference_mode():
+        for tensor in _tensors_in(stale):
+            tensor.detach().fill_(math.nan if tensor.is_floating_point() else 99)
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _tensors_in(item)

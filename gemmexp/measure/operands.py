@@ -1,0 +1,58 @@
+"""A workload's inputs, with the copies needed to disguise them, restore them and tell if they were written to."""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+
+from gemmexp.ops.workload import Workload
+
+_DECOY_FACTOR = -0.3
+
+
+class Operands:
+    def __init__(self, workload: Workload) -> None:
+        self.inputs = workload.make_inputs()
+        self._live = {name: t for name, t in _tensors(self.inputs) if name not in workload.accumulators}
+        self._real = {name: tensor.clone() for name, tensor in self._live.items()}
+        decoys = dict(_tensors(workload.make_inputs(_DECOY_FACTOR)))
+        self._decoys = {name: decoys[name] for name, real in self._real.items() if not _same(decoys[name], real)}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for _, tensor in _tensors(self.inputs))
+
+    def disguise(self) -> None:
+        """Gives the activations other values, in place."""
+        self._fill(self._decoys)
+
+    def reveal(self) -> None:
+        """Undoes `disguise`, and nothing else that has happened since."""
+        self._fill({name: self._real[name] for name in self._decoys})
+
+    def restore(self) -> None:
+        self._fill(self._real)
+
+    def modified(self) -> list[str]:
+        """The inputs that no longer hold their values."""
+        return [name for name, tensor in self._live.items() if not _same(tensor, self._real[name])]
+
+    def _fill(self, values: dict[str, torch.Tensor]) -> None:
+        with torch.no_grad():
+            for name, value in values.items():
+                self._live[name].copy_(value)
+
+
+def _tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif is_dataclass(value):
+        for field in fields(value):
+            yield from _tensors(getattr(value, field.name), f"{name}.{field.name}".lstrip("."))
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Bit for bit, so that NaN equals itself."""
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[b.itemsize]
+    return a.shape == b.shape and torch.equal(a.detach().view(bits), b.view(bits))

@@ -1,0 +1,154 @@
+"""Times the entrants that have passed the gate, side by side, and checks them again afterwards."""
+
+import contextlib
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gemmexp.config.timing import TimingPolicy
+from gemmexp.measure.entrant import Dropped, Entrant
+from gemmexp.measure.gate import Admitted, Gate, start
+from gemmexp.measure.launcher import Launcher, NotCapturable
+from gemmexp.measure.sampling import Contestant, Sampler, Samples, cache_bytes
+from gemmexp.measure.timers import TIMERS, TimerFailed, synchronize
+from gemmexp.providers.base import Prepared
+
+_HEAT_SAMPLES = 4
+_MOST_COPIES = 256
+_HOST_CALLS = 5
+_NOISY = 0.02
+
+
+@dataclass(frozen=True)
+class _Lane:
+    """One of an entrant's ways of doing the work."""
+
+    entrant: Entrant
+    gate: Gate
+    admitted: Admitted
+    name: str
+    launcher: Launcher
+
+    @property
+    def way(self) -> Prepared:
+        return self.admitted.ways[self.name]
+
+    def rehearse(self) -> Any:
+        return self.gate.workload.run(self.way.call, self.gate.steps)
+
+
+class Race:
+    def __init__(self, sampler: Sampler, policy: TimingPolicy) -> None:
+        self._sampler, self._policy, self._device = sampler, policy, sampler.device
+        on_gpu = self._device.type == "cuda"
+        self._timer: str = policy.timer if on_gpu else "wall_clock"
+        self._graphs = on_gpu and policy.launch == "graph"
+        self._lanes: list[_Lane] = []
+        self._warnings: list[str] = []
+        self._copies: dict[Gate, list[Any]] = {}
+
+    def enter(self, entrant: Entrant, gate: Gate, admitted: Admitted) -> None:
+        """To be called within the entrant's turn."""
+        workload, steps = gate.workload, gate.workload.case.microbatches or 1
+        rotation = [admitted.ways, *map(entrant.prepare, self._more_inputs(gate))]
+        for name in admitted.ways:
+            calls = [functools.partial(workload.run, ways[name].call, steps) for ways in rotation]
+            for ways, call in zip(rotation[1:], calls[1:], strict=True):
+                start(workload, ways[name])
+                call()
+            lane = _Lane(entrant, gate, admitted, name, Launcher(calls, steps))
+            self._lanes.append(lane)
+            if self._graphs:
+                try:
+                    lane.launcher.capture(lane.rehearse)
+                except NotCapturable as why:
+                    self._graphs = False
+                    self._warnings.append(f"no CUDA graphs, since {entrant.spec.name} cannot be captured: {why}")
+                    for each in self._lanes:
+                        each.launcher.release()
+
+    def run(self) -> None:
+        """Completes the outcome of every entrant."""
+        self._keep_fastest_ways()
+        timed = self._sample(lambda lane: True, self._policy)
+        if modified := [lane.gate for lane, _ in timed if lane.gate.operands.modified()]:
+            self._warnings.append("a provider modified the inputs during the timing")
+            for gate in modified:
+                gate.operands.restore()
+        for lane, samples in timed:
+            lane.entrant.stage = "after timing: "
+            with contextlib.suppress(Dropped), lane.entrant.turn():
+                lane.gate.check(lane.way, lane.launcher, [lane.launcher()], lane.entrant.case.microbatches or 1)
+                self._record(lane, samples)
+
+    def _more_inputs(self, gate: Gate) -> list[Any]:
+        if self._policy.cache == "rotate" and gate not in self._copies:
+            copies = math.ceil(2 * cache_bytes(self._device) / gate.operands.nbytes)
+            if copies > _MOST_COPIES:
+                self._warnings.append(f"{_MOST_COPIES} copies of such small operands may stay in the cache")
+            self._copies[gate] = [gate.workload.make_inputs() for _ in range(min(copies, _MOST_COPIES) - 1)]
+        return self._copies.get(gate, [])
+
+    def _keep_fastest_ways(self) -> None:
+        """A short heat of its own, so that the samples that chose a way are not those that are reported."""
+        limits = {"min_samples": _HEAT_SAMPLES, "max_samples": _HEAT_SAMPLES, "warmup_s": 0}
+        heat = self._sample(lambda lane: len(lane.admitted.ways) > 1, self._policy.model_copy(update=limits))
+        slowest_first = sorted(heat, key=lambda result: -statistics.median(result[1].times_us))
+        best = {lane.entrant: lane for lane, _ in slowest_first}
+        self._lanes = [lane for lane in self._lanes if best.get(lane.entrant, lane) is lane]
+
+    def _sample(self, takes_part: Callable[[_Lane], bool], policy: TimingPolicy) -> list[tuple[_Lane, Samples]]:
+        """Starts over when an entrant or the timer fails, so that all samples are paired and from one timer."""
+        while lanes := [lane for lane in self._lanes if lane.entrant.alive and takes_part(lane)]:
+            for lane in lanes:
+                lane.entrant.stage = "while timed: "
+            contestants = [Contestant(lane.launcher, lane.entrant.turn) for lane in lanes]
+            try:
+                samples = self._sampler.sample(contestants, policy, TIMERS[self._timer](self._device))
+                return list(zip(lanes, samples, strict=True))
+            except Dropped:
+                continue
+            except TimerFailed as why:
+                self._timer = "events"
+                self._warnings.append(f"timed with CUDA events, since {why}")
+        return []
+
+    def _record(self, lane: _Lane, samples: Samples) -> None:
+        entrant, way = lane.entrant, lane.way
+        fell_back = self._device.type == "cuda" and self._policy.launch == "graph" and not self._graphs
+        entrant.note(
+            emulated=way.emulated,
+            kernels=samples.kernels,
+            extra=({"way": lane.name} if lane.name else {}) | dict(way.extra),
+            timer=self._timer + ("_eager" if fell_back else ""),
+            samples_us=tuple(samples.times_us),
+            host_us=self._host_us(lane),
+            accuracy=lane.admitted.accuracy[lane.name],
+            sm_mhz=round(statistics.median(samples.sm_mhz)) if samples.sm_mhz else None,
+            throttle=",".join(sorted(samples.throttles)) or None,
+            joules=samples.watts and samples.watts * statistics.median(samples.times_us) / 1e6,
+        )
+        for warning in self._warnings:
+            entrant.warn(warning)
+        if _NOISY < samples.imprecision < math.inf:
+            entrant.warn(f"noisy: the standard error is over {_NOISY:.0%} of the time")
+        if samples.throttles:
+            entrant.warn(f"the GPU was throttled: {entrant.outcome.throttle}")
+        if samples.shared_gpu:
+            entrant.warn("another process was using the GPU")
+
+    def _host_us(self, lane: _Lane) -> float | None:
+        """How long an eager call keeps Python busy."""
+        if self._device.type != "cuda":
+            return None
+        times_s = []
+        for _ in range(_HOST_CALLS):
+            synchronize(self._device)
+            started = time.perf_counter()
+            lane.rehearse()
+            times_s.append(time.perf_counter() - started)
+        return statistics.median(times_s) * 1e6 / lane.gate.steps

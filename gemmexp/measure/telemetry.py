@@ -1,0 +1,57 @@
+"""What NVML knows about the GPU. Every reading is None, or empty, where NVML or the card does not give it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+import torch
+
+# NVML's clock event reasons, leaving out those that only say that the card is idle or was set up so.
+_THROTTLES = {0x4: "power_cap", 0x8: "hardware_slowdown", 0x20: "thermal", 0x40: "thermal", 0x80: "power_brake"}
+
+
+def _ask(question: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return question(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def installed_gpus() -> int:
+    """As the driver sees them, whatever PyTorch can use."""
+    _ask(pynvml.nvmlInit)
+    return _ask(pynvml.nvmlDeviceGetCount) or 0
+
+
+class Telemetry:
+    def __init__(self, device: torch.device) -> None:
+        self.uuid = self._card = None
+        if device.type == "cuda" and installed_gpus():
+            self.uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+            self._card = _ask(pynvml.nvmlDeviceGetHandleByUUID, self.uuid)
+
+    def _read(self, question: Callable[..., Any], *arguments: Any) -> Any:
+        return None if self._card is None else _ask(question, self._card, *arguments)
+
+    def driver_version(self) -> str | None:
+        return None if self._card is None else _ask(pynvml.nvmlSystemGetDriverVersion)
+
+    def power_limit_w(self) -> float | None:
+        milliwatts = self._read(pynvml.nvmlDeviceGetEnforcedPowerLimit)
+        return None if milliwatts is None else milliwatts / 1e3
+
+    def sm_mhz(self) -> int | None:
+        return self._read(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM)
+
+    def throttles(self) -> set[str]:
+        mask = self._read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
+        return {name for bit, name in _THROTTLES.items() if mask & bit}
+
+    def energy_j(self) -> float | None:
+        """A running total, which the card updates about ten times a second."""
+        millijoules = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        return None if millijoules is None else millijoules / 1e3
+
+    def is_shared(self) -> bool:
+        """In a container NVML's process ids are not ours, so this can only count."""
+        return len(self._read(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()) > 1

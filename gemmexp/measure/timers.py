@@ -1,0 +1,138 @@
+"""The clocks. Each times any number of samples within a window, and gives their durations when it closes."""
+
+import contextlib
+import re
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+
+class TimerFailed(Exception):
+    """This timer does not work here, though another may."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    duration_us: float
+    kernels: tuple[str, ...] = ()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+class Timer(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def window(self) -> contextlib.AbstractContextManager[list[Reading]]:
+        """The list has one reading for each call of `time`, by the time that the window has closed."""
+
+    @abstractmethod
+    def time(self, work: Callable[[], object]) -> None:
+        """May return before the device has finished."""
+
+
+class WallClock(Timer):
+    name = "wall_clock"
+
+    @contextlib.contextmanager
+    def window(self) -> Iterator[list[Reading]]:
+        self._readings: list[Reading] = []
+        yield self._readings
+
+    def time(self, work: Callable[[], object]) -> None:
+        synchronize(self.device)
+        started = time.perf_counter()
+        work()
+        synchronize(self.device)
+        self._readings.append(Reading((time.perf_counter() - started) * 1e6))
+
+
+class Events(Timer):
+    name = "events"
+
+    @contextlib.contextmanager
+    def window(self) -> Iterator[list[Reading]]:
+        self._pairs: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+        readings: list[Reading] = []
+        yield readings
+        synchronize(self.device)
+        readings.extend(Reading(start.elapsed_time(end) * 1e3) for start, end in self._pairs)
+
+    def time(self, work: Callable[[], object]) -> None:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        stream = torch.cuda.current_stream(self.device)
+        start.record(stream)
+        work()
+        end.record(stream)
+        self._pairs.append((start, end))
+
+
+class Cupti(Timer):
+    """From the start of a sample's first kernel to the end of its last, by the GPU's own records.
+
+    A sample's kernels are those between two marks: launches of a kernel that no matrix product has a use for.
+    """
+
+    name = "cupti"
+    _MARK = "heaviside"
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._one = torch.ones(1, device=device)
+        self._mark()
+
+    @contextlib.contextmanager
+    def window(self) -> Iterator[list[Reading]]:
+        self._count = 0
+        readings: list[Reading] = []
+        with warnings.catch_warnings(action="ignore"):
+            profile = torch.autograd.profiler.profile(use_cpu=False, use_device="cuda", use_kineto=True)
+            with profile:
+                yield readings
+        assert profile.kineto_results is not None
+        on_gpu = [e for e in profile.kineto_results.events() if e.device_type().name == "CUDA"]
+        records = [(e.start_ns(), e.end_ns(), e.name()) for e in on_gpu if not e.is_user_annotation()]
+        readings.extend(spans(records, self._MARK, self._count))
+
+    def time(self, work: Callable[[], object]) -> None:
+        self._count += 1
+        self._mark()
+        work()
+        self._mark()
+
+    def _mark(self) -> None:
+        self._one.heaviside_(self._one)
+
+
+def spans(records: list[tuple[int, int, str]], mark: str, count: int) -> list[Reading]:
+    """The `count` samples in a window's records of (start_ns, end_ns, name)."""
+    records = sorted(records)
+    marks = [i for i, (_, _, name) in enumerate(records) if mark in name]
+    if len(marks) != 2 * count:
+        raise TimerFailed("CUPTI gave no complete record, as happens under Nsight")
+    readings = []
+    for before, after in zip(marks[::2], marks[1::2], strict=True):
+        if not (sample := records[before + 1 : after]):
+            raise TimerFailed("a call launched no kernel on the current stream")
+        duration_ns = max(end for _, end, _ in sample) - sample[0][0]
+        readings.append(Reading(duration_ns / 1e3, tuple(map(_short, dict.fromkeys(name for _, _, name in sample)))))
+    return readings
+
+
+def _short(kernel: str) -> str:
+    """Template arguments can run to thousands of characters."""
+    return re.sub(r"^void ", "", kernel)[:200]
+
+
+TIMERS: dict[str, type[Timer]] = {"cupti": Cupti, "events": Events, "wall_clock": WallClock}

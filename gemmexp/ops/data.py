@@ -1,0 +1,50 @@
+"""The values of a case's 16-bit tensors."""
+
+import zlib
+from dataclasses import dataclass
+
+import torch
+
+PROBE = "probe"
+"""Signed data whose magnitudes differ from block to block, on which a misplaced scale cannot pass."""
+
+_OUTLIER_SHARE, _OUTLIER_SIZE = 0.005, 50.0
+_TILE = 128
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tensor's values depend only on these fields, its name and its shape."""
+
+    data: str
+    seed: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def draw(self, name: str, *shape: int, size: float = 1.0) -> torch.Tensor:
+        """[..., rows, columns] whose typical magnitude is `size`."""
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
+        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+        for matrix in tensor.view(-1, *shape[-2:]):
+            matrix.copy_(self._matrix(name, matrix.shape, generator).mul_(size))
+        return tensor
+
+    def _matrix(self, name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
+        def uniform(rows: int, columns: int) -> torch.Tensor:
+            return torch.empty(rows, columns, device=self.device).uniform_(-1, 1, generator=generator)
+
+        rows, columns = shape
+        if self.data == "zeros":
+            return torch.zeros(shape, device=self.device)
+        if self.data == "uniform":
+            return uniform(rows, columns)
+        values = torch.randn(shape, device=self.device, generator=generator)
+        if self.data == "outliers" and name != "w":
+            # As in language models, a few channels of the activations are far larger than the rest.
+            channels = uniform(1, columns).topk(max(1, round(columns * _OUTLIER_SHARE))).indices[0]
+            values[:, channels] *= _OUTLIER_SIZE
+        elif self.data == PROBE:
+            tiles = torch.exp2(3 * uniform(-(-rows // _TILE), -(-columns // _TILE)))
+            values *= tiles.repeat_interleave(_TILE, 1)[:, :columns].repeat_interleave(_TILE, 0)[:rows]
+            values.mul_(torch.exp2(uniform(rows, 1))).mul_(torch.exp2(uniform(1, columns)))
+        return values

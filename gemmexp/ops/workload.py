@@ -1,0 +1,77 @@
+"""What the gate and the timers need to know about a variant of an op."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from gemmexp.ops.data import Source
+from gemmexp.planning.case import Case
+from gemmexp_kernels import Format, Quantized, quantize
+from gemmexp_kernels.quantized import DTYPES
+
+Tensors = Mapping[str, torch.Tensor]
+Decode = Callable[[torch.Tensor, Format], torch.Tensor]
+"""From a 16-bit matrix to the fp32 values that a product sees."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """One tensor of a checked call, and how it must relate to the exact product."""
+
+    actual: Any
+    dtype: torch.dtype
+    start: torch.Tensor | None = None
+    """What was in the tensor before the product was added to it."""
+    additions: int = 1
+
+
+class Workload(ABC):
+    """One case on one draw of data. Methods take `inputs` so that a timer can rotate copies of them."""
+
+    accumulators: ClassVar[tuple[str, ...]] = ()
+    """The fields of the inputs that a provider writes."""
+
+    def __init__(self, case: Case, data: str, device: torch.device) -> None:
+        self.case, self.formats, self.device = case, case.recipe.formats, device
+        self.out_dtype = DTYPES[case.out_dtype]
+        self.source = Source(data, case.seed, self.out_dtype, device)
+
+    @abstractmethod
+    def make_inputs(self, factor: float = 1.0) -> Any:
+        """What a provider may not work on while preparing, such as the activations, is multiplied by `factor`."""
+
+    @abstractmethod
+    def exact(self, decode: Decode) -> Tensors:
+        """The results in fp32. Plain PyTorch, sharing no code with any provider's product."""
+
+    @abstractmethod
+    def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
+        """Keyed like `exact`."""
+
+    def begin(self, call: Callable[..., Any]) -> None:
+        """Untimed work that must come before `run`."""
+        return
+
+    def reset(self, inputs: Any, expected: Tensors) -> None:
+        """Puts the accumulators into the state that `results` assumes."""
+        return
+
+    def run(self, call: Callable[..., Any], steps: int) -> Any:
+        """A provider's call, for `steps` microbatches if the variant has them."""
+        return call()
+
+
+def decoded(x: torch.Tensor, format: Format) -> torch.Tensor:
+    return quantized(x, format).dequantize()
+
+
+def unquantized(x: torch.Tensor, format: Format) -> torch.Tensor:
+    return x.float()
+
+
+def quantized(x: torch.Tensor, format: Format) -> Quantized:
+    """Operands come from the reference quantizer, so that a fault in a kernel cannot be in the reference too."""
+    return quantize(x, format, backend="reference")

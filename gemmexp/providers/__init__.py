@@ -1,0 +1,1 @@
+"""The implementations that can be measured, one module each."""

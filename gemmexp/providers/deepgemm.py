@@ -1,0 +1,100 @@
+"""DeepGEMM's grouped products, in its contiguous layout: each group's rows padded to a multiple of 128."""
+
+import importlib.util
+from typing import Any
+
+import torch
+
+from gemmexp.planning.case import Case
+from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
+from gemmexp.providers.pytorch import add_bias
+from gemmexp_kernels import Format, Quantized, backends
+from gemmexp_kernels.formats import BLOCK
+from gemmexp_kernels.quantized import DTYPES
+from gemmexp_kernels.splits import row_ranges
+
+
+class DeepGemm(PeerLayer):
+    def version(self) -> str | None:
+        return getattr(_deep_gemm(), "__version__", None)
+
+    def why_unavailable(self, case: Case, device: torch.device) -> str | None:
+        missing = [] if backends.capability(device) == (9, 0) else ["a GPU of compute capability 9.0"]
+        if importlib.util.find_spec("deep_gemm") is None:
+            missing.append('DeepGEMM: in the gemmexp folder, pip install ".[deepgemm]"')
+        return "needs " + ", and ".join(missing) if missing else None
+
+    def why_not(self, case: Case) -> str | None:
+        elements = {case.recipe.x.element, case.recipe.w.element, case.recipe.dy.element}
+        if not elements <= {"e4m3", "bf16"} or case.out_dtype != "bf16":
+            return "DeepGEMM multiplies e4m3 or bf16, into bf16"
+        return "DeepGEMM needs N and K to be multiples of 16" if case.n % 16 or case.k % 16 else None
+
+    def products(self, case: Case, device: torch.device) -> dict[str, Products]:
+        return {"contiguous": _Contiguous(case.splits, device)}
+
+
+def _deep_gemm() -> Any:
+    return importlib.import_module("deep_gemm")
+
+
+class _Contiguous(Products):
+    def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
+        super().__init__(splits, device)
+        self.library = _deep_gemm()
+        self.padded = [rows + -rows % BLOCK for rows in splits]
+        self.padded_on_device = torch.tensor(self.padded, dtype=torch.int32, device=device)
+        self.slots = row_ranges(self.padded)
+        self.real = [slice(slot.start, slot.start + rows) for slot, rows in zip(self.slots, splits, strict=True)]
+        self.group_of_row = torch.full((sum(self.padded),), -1, dtype=torch.int32, device=device)
+        for group, rows in enumerate(self.real):
+            self.group_of_row[rows] = group
+
+    def stage_rows(self, columns: int, format: Format) -> Staged | None:
+        rows = sum(self.padded)
+        if format.bits == 16 and rows == sum(self.splits):
+            return None
+        codes = torch.zeros(rows, columns, dtype=DTYPES[format.element], device=self.device)
+        scales = None if format.bits == 16 else torch.ones(-(-columns // BLOCK), rows, device=self.device).T
+        whole = Quantized(codes, scales, format)
+        return Staged(whole, [whole[real] for real in self.real])
+
+    def stage_columns(self, columns: int, format: Format) -> Staged | None:
+        """FP8 codes are flat: each group's matrix [columns, padded rows] after the one before."""
+        if format.bits == 16:
+            return self.stage_rows(columns, format)
+        codes = torch.zeros(sum(self.padded) * columns, dtype=DTYPES[format.element], device=self.device)
+        scales, parts = torch.ones(sum(self.padded) // BLOCK, columns, device=self.device).T, []
+        for slot, rows in zip(self.slots, self.splits, strict=True):
+            matrix = codes[slot.start * columns : slot.stop * columns].view(columns, slot.stop - slot.start)
+            parts.append(Quantized(matrix[:, :rows], scales[:, slot.start // BLOCK : slot.stop // BLOCK], format))
+        return Staged((codes, scales), parts)
+
+    def gemm(self, x: Quantized, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
+        y = torch.empty(x.shape[0], w.shape[1], dtype=out_dtype, device=self.device)
+        if x.format.bits == 8:
+            product, a, b = self.library.m_grouped_fp8_gemm_nt_contiguous, (x.codes, x.scales), (w.codes, w.scales)
+            product(a, b, y, self.group_of_row, compiled_dims="nk")
+        elif w.codes.is_contiguous():
+            self.library.m_grouped_bf16_gemm_nt_contiguous(x.codes, w.codes, y, self.group_of_row, compiled_dims="nk")
+        else:
+            self.library.m_grouped_bf16_gemm_nn_contiguous(
+                x.codes, w.codes.mT, y, self.group_of_row, compiled_dims="nk"
+            )
+        return add_bias(y, bias, self.real)
+
+    def wgrad(self, dy: Any, x: Any, grad: torch.Tensor, accumulate: bool) -> None:
+        """DeepGEMM only adds, and only into fp32."""
+        total = grad if grad.dtype == torch.float32 else torch.empty_like(grad, dtype=torch.float32)
+        if total is not grad or not accumulate:
+            total.zero_()
+        if isinstance(x, Quantized):
+            product, dy, x = self.library.k_grouped_bf16_gemm_tn_contiguous, dy.codes, x.codes
+        else:
+            product = self.library.k_grouped_fp8_gemm_nt_contiguous
+        product(dy, x, total, self.padded, self.padded_on_device, total)
+        if total is not grad:
+            (grad.add_ if accumulate else grad.copy_)(total)
+
+    def unpack(self, product: torch.Tensor) -> torch.Tensor:
+        return product if len(product) == sum(self.splits) else torch.cat([product[rows] for rows in self.real])

@@ -1,0 +1,94 @@
+"""The kernels of `gemmexp_kernels`, through its public functions."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+import gemmexp
+from gemmexp.ops.grouped import DgradInputs, FwdInputs, LayerFwdInputs, LayerStepInputs, WgradInputs
+from gemmexp.planning.case import Case
+from gemmexp.providers.base import Prepared, Provider
+from gemmexp_kernels import GroupedLinear, backends, grouped_gemm, grouped_wgrad
+from gemmexp_kernels.backends import Backend
+
+
+class Gemmexp(Provider):
+    """The fastest of our kernels for the case."""
+
+    backend: ClassVar[Backend] = "auto"
+
+    def version(self) -> str:
+        return gemmexp.__version__
+
+    def grouped_fwd(self, case: Case, inputs: FwdInputs) -> Prepared:
+        x, w, splits = inputs.x, inputs.w, self._splits(case, inputs.x.device)
+        options: dict[str, Any] = {"bias": inputs.bias, "out_dtype": inputs.out_dtype, "backend": self.backend}
+        return self._prepared(case, x.device, lambda: grouped_gemm(x, w, splits, **options))
+
+    def grouped_dgrad(self, case: Case, inputs: DgradInputs) -> Prepared:
+        return self.grouped_fwd(case, FwdInputs(inputs.dy, inputs.w_t, None, inputs.splits, inputs.out_dtype))
+
+    def grouped_wgrad(self, case: Case, inputs: WgradInputs) -> Prepared:
+        dy, x, grad, splits = inputs.dy, inputs.x, inputs.grad, self._splits(case, inputs.x.device)
+        return self._prepared(case, x.device, lambda: grouped_wgrad(dy, x, splits, grad, backend=self.backend))
+
+    def grouped_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> Prepared:
+        layer, splits = self._layer(case, inputs).requires_grad_(False), self._splits(case, inputs.x.device)
+        return self._prepared(case, inputs.x.device, lambda is_first: layer(inputs.x, splits, is_first))
+
+    def grouped_layer_step(self, case: Case, inputs: LayerStepInputs) -> Prepared:
+        layer, splits = self._layer(case, inputs), self._splits(case, inputs.x.device)
+        weight: Any = layer.weight
+        layer.fuse_wgrad_accumulation = inputs.grad_dtype != weight.dtype
+        if layer.fuse_wgrad_accumulation:
+            weight.main_grad = torch.empty_like(weight, dtype=inputs.grad_dtype)
+        if inputs.bias is not None:
+            # Autograd gives a gradient its parameter's type.
+            layer.bias = torch.nn.Parameter(inputs.bias.to(inputs.grad_dtype))
+
+        def step(is_first: bool) -> tuple[torch.Tensor | None, ...]:
+            if is_first:
+                layer.zero_grad()
+            x = inputs.x.detach().requires_grad_()
+            y = layer(x, splits, is_first)
+            y.backward(inputs.dy)
+            dw = weight.main_grad if layer.fuse_wgrad_accumulation else weight.grad
+            return y.detach(), x.grad, dw, None if layer.bias is None else layer.bias.grad
+
+        return self._prepared(case, inputs.x.device, step)
+
+    def _layer(self, case: Case, inputs: LayerFwdInputs) -> GroupedLinear:
+        layer = GroupedLinear(
+            case.groups, case.k, case.n, recipe=inputs.recipe, bias=case.bias, backend=self.backend, device="meta"
+        )
+        parameters = {"weight": inputs.w} | ({} if inputs.bias is None else {"bias": inputs.bias})
+        layer.load_state_dict(parameters, assign=True)
+        return layer
+
+    def _decodes(self, case: Case, device: torch.device) -> bool:
+        return backends.choose(self.backend, device, case.recipe.x) == "reference"
+
+    def _splits(self, case: Case, device: torch.device) -> tuple[int, ...] | torch.Tensor:
+        """On the device, where a router leaves them, unless PyTorch is to loop over them."""
+        return (
+            case.splits if self._decodes(case, device) else torch.tensor(case.splits, dtype=torch.int32, device=device)
+        )
+
+    def _prepared(self, case: Case, device: torch.device, call: Callable[..., Any]) -> Prepared:
+        return Prepared(call, emulated=self._decodes(case, device))
+
+
+class Triton(Gemmexp):
+    """Only our portable kernels."""
+
+    backend = "triton"
+
+    def why_unavailable(self, case: Case, device: torch.device) -> str | None:
+        return "needs an NVIDIA GPU" if device.type != "cuda" else backends.why_not("triton", device, case.recipe.x)
+
+
+class Reference(Gemmexp):
+    """Decodes the operands and multiplies them in fp32. Runs anywhere."""
+
+    backend = "reference"

@@ -1,0 +1,168 @@
+"""The grouped variants for a peer that has products but no layer.
+
+A peer says how it lays out its operands and how it multiplies them. In the layer variants our quantizer writes
+straight into that layout, so the peer pays for no extra pass over memory and no slower quantizer.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gemmexp.ops.grouped import DgradInputs, FwdInputs, LayerFwdInputs, LayerStepInputs, WgradInputs
+from gemmexp.planning.case import Case
+from gemmexp.providers.base import Prepared, Provider
+from gemmexp_kernels import Format, Quantized, quantize, quantize_dual, split_columnwise
+from gemmexp_kernels.quantizers.api import quantize_into
+from gemmexp_kernels.splits import row_ranges
+
+
+@dataclass(frozen=True)
+class Staged:
+    """An operand in a peer's layout: what the peer is passed, and a view of each group's real values within it."""
+
+    whole: Any
+    parts: Sequence[Quantized]
+
+
+class Products(ABC):
+    """One way to run the three products on groups of the given sizes."""
+
+    def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
+        self.splits, self.device, self.ranges = splits, device, row_ranges(splits)
+
+    def stage_rows(self, columns: int, format: Format) -> Staged | None:
+        """Room for [m, columns], in parts [rows, columns]. None if a `Quantized` [m, columns] will do as it is."""
+        return None
+
+    def stage_columns(self, columns: int, format: Format) -> Staged | None:
+        """The same for an operand of wgrad. FP8 parts are [columns, rows]; 16-bit ones stay [rows, columns]."""
+        return None
+
+    def weights(self, w: Quantized) -> Any:
+        return w
+
+    @abstractmethod
+    def gemm(self, x: Any, w: Any, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Any:
+        """Anything that `unpack` turns into [m, n]."""
+
+    @abstractmethod
+    def wgrad(self, dy: Any, x: Any, grad: torch.Tensor, accumulate: bool) -> None: ...
+
+    def unpack(self, product: Any) -> torch.Tensor:
+        return product
+
+
+class _Activation:
+    """Takes a 16-bit activation into the layouts of a peer's products."""
+
+    def __init__(self, products: Products, x: torch.Tensor, format: Format, columnwise: bool) -> None:
+        self.x, self.format, self.ranges = x, format, products.ranges
+        self.rows = products.stage_rows(x.shape[1], format)
+        shared = format.bits == 16 or not columnwise
+        self.columns = None if shared else products.stage_columns(x.shape[1], format)
+
+    def __call__(self) -> tuple[Any, Any]:
+        if self.rows is None:
+            plain = quantize(self.x, self.format)
+            return plain, plain
+        for group, rows in enumerate(self.ranges):
+            if self.format.bits == 16:
+                self.rows.parts[group].codes.copy_(self.x[rows])
+            else:
+                quantize_into(self.x[rows], self.rows.parts[group], self.columns.parts[group] if self.columns else None)
+        return self.rows.whole, (self.columns or self.rows).whole
+
+
+class PeerLayer(Provider, ABC):
+    @abstractmethod
+    def products(self, case: Case, device: torch.device) -> dict[str, Products]:
+        """The ways worth trying, by name."""
+
+    def grouped_fwd(self, case: Case, inputs: FwdInputs) -> dict[str, Prepared]:
+        return self._each_way(case, inputs.x.device, _fwd, inputs)
+
+    def grouped_dgrad(self, case: Case, inputs: DgradInputs) -> dict[str, Prepared]:
+        return self.grouped_fwd(case, FwdInputs(inputs.dy, inputs.w_t, None, inputs.splits, inputs.out_dtype))
+
+    def grouped_wgrad(self, case: Case, inputs: WgradInputs) -> dict[str, Prepared]:
+        return self._each_way(case, inputs.x.device, _wgrad, inputs)
+
+    def grouped_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> dict[str, Prepared]:
+        return self._each_way(case, inputs.x.device, _layer_fwd, inputs)
+
+    def grouped_layer_step(self, case: Case, inputs: LayerStepInputs) -> dict[str, Prepared]:
+        return self._each_way(case, inputs.x.device, _layer_step, inputs)
+
+    def _each_way(
+        self, case: Case, device: torch.device, prepare: Callable[[Products, Any], Prepared], inputs: Any
+    ) -> dict[str, Prepared]:
+        return {name: prepare(products, inputs) for name, products in self.products(case, device).items()}
+
+
+def _copy(sources: Sequence[Quantized], staged: Staged) -> None:
+    for source, part in zip(sources, staged.parts, strict=True):
+        part.codes.copy_(source.codes)
+        if part.scales is not None and source.scales is not None:
+            part.scales.copy_(source.scales)
+
+
+def _fwd(products: Products, inputs: FwdInputs) -> Prepared:
+    staged, w = products.stage_rows(inputs.x.shape[1], inputs.x.format), products.weights(inputs.w)
+    x = inputs.x if staged is None else staged.whole
+    return Prepared(
+        lambda: products.gemm(x, w, inputs.bias, inputs.out_dtype),
+        reload=None if staged is None else lambda: _copy([inputs.x[rows] for rows in products.ranges], staged),
+        unpack=products.unpack,
+    )
+
+
+def _wgrad(products: Products, inputs: WgradInputs) -> Prepared:
+    pairs = [(each, products.stage_columns(each.shape[1], each.format)) for each in (inputs.dy, inputs.x)]
+    dy, x = (operand if staged is None else staged.whole for operand, staged in pairs)
+
+    def reload() -> None:
+        for operand, staged in pairs:
+            if staged is not None and operand.format.bits == 16:
+                _copy([operand[rows] for rows in products.ranges], staged)
+            elif staged is not None:
+                _copy(split_columnwise(operand, inputs.splits), staged)
+
+    return Prepared(lambda: products.wgrad(dy, x, inputs.grad, True), reload=reload)
+
+
+def _layer_fwd(products: Products, inputs: LayerFwdInputs) -> Prepared:
+    take_x, w = _Activation(products, inputs.x, inputs.recipe.x, columnwise=False), None
+
+    def step(is_first: bool) -> Any:
+        nonlocal w
+        if is_first:
+            w = products.weights(quantize(inputs.w, inputs.recipe.w))
+        return products.gemm(take_x()[0], w, inputs.bias, inputs.x.dtype)
+
+    return Prepared(step, unpack=products.unpack)
+
+
+def _layer_step(products: Products, inputs: LayerStepInputs) -> Prepared:
+    recipe, dtype = inputs.recipe, inputs.x.dtype
+    weights: list[Any] = []
+    take_x, take_dy = _Activation(products, inputs.x, recipe.x, True), _Activation(products, inputs.dy, recipe.dy, True)
+    dw = torch.empty_like(inputs.w, dtype=inputs.grad_dtype)
+    db = None if inputs.bias is None else torch.empty_like(inputs.bias, dtype=inputs.grad_dtype)
+
+    def step(is_first: bool) -> tuple[Any, ...]:
+        if is_first:
+            weights[:] = map(products.weights, quantize_dual(inputs.w, recipe.w))
+        x_rows, x_columns = take_x()
+        y = products.gemm(x_rows, weights[0], inputs.bias, dtype)
+        dy_rows, dy_columns = take_dy()
+        dx = products.gemm(dy_rows, weights[1], None, dtype)
+        products.wgrad(dy_columns, x_columns, dw, not is_first)
+        if db is not None:
+            sums = torch.stack([inputs.dy[rows].sum(0, dtype=torch.float32) for rows in products.ranges])
+            (db.copy_ if is_first else db.add_)(sums)
+        return y, dx, dw, db
+
+    return Prepared(step, unpack=lambda out: (products.unpack(out[0]), products.unpack(out[1]), *out[2:]))

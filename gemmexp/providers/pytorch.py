@@ -1,0 +1,135 @@
+"""PyTorch's own products: cuBLAS for each group, its grouped kernel, and cuBLASLt's block scaling."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from gemmexp.planning.case import Case
+from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
+from gemmexp_kernels import Format, Quantized, backends
+from gemmexp_kernels.formats import BLOCK
+from gemmexp_kernels.quantized import DTYPES
+
+
+class Torch(PeerLayer):
+    def version(self) -> str:
+        return torch.__version__
+
+    def why_unavailable(self, case: Case, device: torch.device) -> str | None:
+        if case.recipe.x.bits == 16:
+            return None
+        if backends.capability(device) != (9, 0):
+            return "PyTorch's block-scaled FP8 product needs a GPU of compute capability 9.0"
+        if tuple(map(int, str(torch.version.cuda).split("."))) < (12, 9):
+            return "PyTorch's block-scaled FP8 product needs a build for CUDA 12.9 or later"
+        return None
+
+    def why_not(self, case: Case) -> str | None:
+        recipe = case.recipe
+        if recipe.x.bits == 16:
+            return None if recipe.x.element == case.out_dtype else "16-bit products have their operands' type"
+        if [recipe.x.element, recipe.w.element, recipe.dy.element].count("e5m2") > 1:
+            return "cuBLASLt does not multiply e5m2 by e5m2"
+        return "cuBLASLt needs N and K to be multiples of 16" if case.n % 16 or case.k % 16 else None
+
+    def products(self, case: Case, device: torch.device) -> dict[str, Products]:
+        if case.recipe.x.bits == 8:
+            return {"scaled_mm": _BlockScaled(case.splits, device)}
+        ways: dict[str, Products] = {"mm": _EachGroup(case.splits, device)}
+        has_kernel = (backends.capability(device) or (0, 0))[0] in (9, 10) and case.recipe.x.element == "bf16"
+        if has_kernel and 1 < case.groups < 1024 and case.n % 8 == case.k % 8 == 0:
+            ways["grouped_mm"] = _Grouped(case.splits, device)
+        return ways
+
+
+class _EachGroup(Products):
+    def gemm(self, x: Quantized, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
+        y = x.codes.new_empty(x.shape[0], w.shape[1])
+        for group, rows in enumerate(self.ranges):
+            if bias is not None:
+                torch.addmm(bias[group], x.codes[rows], w.codes[group].T, out=y[rows])
+            elif self.splits[group]:
+                torch.mm(x.codes[rows], w.codes[group].T, out=y[rows])
+        return y
+
+    def wgrad(self, dy: Quantized, x: Quantized, grad: torch.Tensor, accumulate: bool) -> None:
+        for total, rows in zip(grad, self.ranges, strict=True):
+            a, b = dy.codes[rows].T, x.codes[rows]
+            if not len(b):
+                _add(total, None, accumulate)
+            elif grad.dtype == b.dtype:
+                total.addmm_(a, b, beta=int(accumulate))
+            elif grad.is_cuda and grad.dtype == torch.float32:
+                torch.addmm(total, a, b, out_dtype=torch.float32, beta=int(accumulate), out=total)
+            else:
+                # fp16 would overflow on a sum over many rows.
+                _add(total, a.float() @ b.float(), accumulate)
+
+
+class _Grouped(Products):
+    def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
+        super().__init__(splits, device)
+        self.ends = torch.tensor(list(accumulate(splits)), dtype=torch.int32, device=device)
+
+    def gemm(self, x: Quantized, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
+        return add_bias(F.grouped_mm(x.codes, w.codes.mT, offs=self.ends), bias, self.ranges)
+
+    def wgrad(self, dy: Quantized, x: Quantized, grad: torch.Tensor, accumulate: bool) -> None:
+        _add(grad, F.grouped_mm(dy.codes.T, x.codes, offs=self.ends), accumulate)
+
+
+class _BlockScaled(Products):
+    """One call for each group. cuBLASLt wants a multiple of 4 rows, and of 16 along the sum."""
+
+    def stage_rows(self, columns: int, format: Format) -> Staged:
+        whole = [self._zeros(rows + -rows % 4, columns, format) for rows in self.splits]
+        return Staged(whole, [padded[:rows] for padded, rows in zip(whole, self.splits, strict=True)])
+
+    def stage_columns(self, columns: int, format: Format) -> Staged:
+        whole = [self._zeros(columns, rows + -rows % 16, format) for rows in self.splits]
+        parts = [Quantized(q.codes[:, :rows], q.scales, format) for q, rows in zip(whole, self.splits, strict=True)]
+        return Staged(whole, parts)
+
+    def weights(self, w: Quantized) -> Any:
+        assert w.scales is not None
+        return w.codes.mT, F.pad(w.scales, (0, -w.scales.shape[2] % 4)).mT
+
+    def gemm(self, x: list[Any], w: Any, bias: torch.Tensor | None, out_dtype: torch.dtype) -> list[torch.Tensor]:
+        rows, blocks, products = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128, []
+        for group, a in enumerate(x):
+            if self.splits[group]:
+                y = F.scaled_mm(a.codes, w[0][group], a.scales, rows, w[1][group], blocks, output_dtype=out_dtype)
+                products.append((y if bias is None else y.add_(bias[group]))[: self.splits[group]])
+        return products
+
+    def wgrad(self, dy: list[Any], x: list[Any], grad: torch.Tensor, accumulate: bool) -> None:
+        rows = F.ScalingType.BlockWise1x128
+        for total, a, b in zip(grad, dy, x, strict=True):
+            product = None
+            if a.shape[1]:
+                product = F.scaled_mm(a.codes, b.codes.T, a.scales, rows, b.scales, rows, output_dtype=grad.dtype)
+            _add(total, product, accumulate)
+
+    def unpack(self, product: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(product)
+
+    def _zeros(self, rows: int, columns: int, format: Format) -> Quantized:
+        codes = torch.zeros(rows, columns, dtype=DTYPES[format.element], device=self.device)
+        return Quantized(codes, torch.ones(-(-columns // BLOCK), rows, device=self.device).T, format)
+
+
+def add_bias(y: torch.Tensor, bias: torch.Tensor | None, ranges: list[slice]) -> torch.Tensor:
+    """For a product that takes no bias."""
+    if bias is not None:
+        for row, rows in zip(bias, ranges, strict=True):
+            y[rows] += row
+    return y
+
+
+def _add(total: torch.Tensor, product: torch.Tensor | None, accumulate: bool) -> None:
+    if product is not None:
+        (total.add_ if accumulate else total.copy_)(product)
+    elif not accumulate:
+        total.zero_()

@@ -1,0 +1,28 @@
+"""The grouped products in plain PyTorch: decode, then multiply in fp32."""
+
+import torch
+
+from gemmexp_kernels.quantized import Quantized
+from gemmexp_kernels.quantizers.columnwise import split_columnwise
+from gemmexp_kernels.splits import Splits, row_ranges
+
+
+def gemm(x: Quantized, w: Quantized, splits: Splits, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    with torch.autocast(out.device.type, enabled=False):
+        for group, rows in enumerate(row_ranges(splits)):
+            if len(out[rows]):
+                product = x[rows].dequantize() @ w[group].dequantize().T
+                out[rows] = product if bias is None else product + bias[group]
+
+
+def wgrad(dy: Quantized, x: Quantized, splits: Splits, out: torch.Tensor, accumulate: bool) -> None:
+    with torch.autocast(out.device.type, enabled=False):
+        for total, dy_t, x_t in zip(out, split_columnwise(dy, splits), split_columnwise(x, splits), strict=True):
+            if not accumulate:
+                total.zero_()
+            if x_t.shape[1]:
+                total.add_(dy_t.dequantize() @ x_t.dequantize().T)
+
+
+def column_sums(x: torch.Tensor, splits: Splits) -> torch.Tensor:
+    return torch.stack([x[rows].sum(0, dtype=torch.float32) for rows in row_ranges(splits)])

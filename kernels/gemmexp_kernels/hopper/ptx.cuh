@@ -1,0 +1,143 @@
+// The sm_90a instructions that the main loop uses. Shared-memory addresses are 32-bit.
+#pragma once
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+#define DEVICE __device__ __forceinline__
+
+struct alignas(64) TensorMap { char opaque[128]; };
+struct Coordinates { int inner, middle, outer; };
+
+template <int REGISTERS> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(REGISTERS)); }
+template <int REGISTERS> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS)); }
+
+// Tells the compiler that a value is the same in all lanes, so that it can live in a uniform register.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// True in one lane of the warp, the same one every time.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+// Barriers
+
+DEVICE void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_wait(u32 barrier, u32 phase) {
+  asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000; @!p bra again;}"
+               :: "r"(barrier), "r"(phase) : "memory");
+}
+
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+}
+
+DEVICE void barrier_arrive_in(u32 barrier, u32 cta) {
+  asm volatile("{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}"
+               :: "r"(barrier), "r"(cta) : "memory");
+}
+
+DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+}
+
+// Arrives once this thread's earlier copy_float calls have landed.
+DEVICE void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
+}
+
+template <int NAME, int THREADS> DEVICE void named_barrier() { asm volatile("bar.sync %0, %1;" :: "n"(NAME), "n"(THREADS) : "memory"); }
+
+// Asynchronous copies
+
+DEVICE void copy_float(u32 to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(to), "l"(from) : "memory");
+}
+
+DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
+
+// With CTAS > 1, the box lands at the same address, and on the same barrier, in every CTA of the cluster.
+template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
+  if constexpr (CTAS == 1)
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+                 :: "r"(to), "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(barrier) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 :: "r"(to), "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(barrier),
+                    "h"((unsigned short)((1 << CTAS) - 1)) : "memory");
+}
+
+DEVICE void tma_prefetch(const TensorMap& map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               :: "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer) : "memory");
+}
+
+template <bool ADD> DEVICE void tma_store(const TensorMap& map, Coordinates at, u32 from) {
+  if constexpr (ADD)
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 :: "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(from) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 :: "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(from) : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until all but the latest PENDING of this thread's stores have read their source.
+template <int PENDING> DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory"); }
+
+DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A window map (tensor_maps.py) shows a matrix through a window of ROWS rows that can be placed at any row.
+// These coordinates put a box's first `valid` rows on rows `row` onwards, and the rest outside the window,
+// where TMA reads zeros and drops writes. That ends a box at a group's last row.
+template <int ROWS> DEVICE Coordinates window(int column, int row, int valid) { return {column, ROWS - valid, row + valid}; }
+
+// Shared memory
+
+DEVICE float load_float(u32 at) {
+  float v;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v) : "r"(at) : "memory");
+  return v;
+}
+
+DEVICE void load_floats2(float* v, u32 at) {
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v[0]), "=f"(v[1]) : "r"(at) : "memory");
+}
+
+DEVICE void load_floats4(float* v, u32 at) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(at) : "memory");
+}
+
+DEVICE int load_int(u32 at) {
+  int v;
+  asm volatile("ld.shared.s32 %0, [%1];" : "=r"(v) : "r"(at) : "memory");
+  return v;
+}
+
+DEVICE void store_int(u32 at, int v) { asm volatile("st.shared.s32 [%0], %1;" :: "r"(at), "r"(v) : "memory"); }
+
+DEVICE void store_floats2(u32 at, const float* v) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" :: "r"(at), "f"(v[0]), "f"(v[1]) : "memory");
+}
+
+DEVICE void store_matrices4(u32 at, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" :: "r"(at), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+// Tensor cores
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving uses of an accumulator across the asynchronous wgmma.
+template <int COUNT> DEVICE void pin(float (&d)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i]) :: "memory");
+}

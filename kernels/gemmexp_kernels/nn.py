@@ -1,0 +1,174 @@
+"""GroupedLinear: the experts of a mixture-of-experts layer, trained in low precision."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from gemmexp_kernels import backends
+from gemmexp_kernels import splits as split_rules
+from gemmexp_kernels.backends import Backend
+from gemmexp_kernels.formats import Format, Recipe
+from gemmexp_kernels.grouped import reference
+from gemmexp_kernels.grouped.api import grouped_gemm, grouped_wgrad
+from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe
+from gemmexp_kernels.quantizers.api import quantize, quantize_dual, quantize_grouped
+from gemmexp_kernels.splits import Splits
+
+_BF16 = Recipe(Format("bf16"), Format("bf16"), Format("bf16"))
+
+
+class GroupedLinear(torch.nn.Module):
+    """y_g = x_g weight[g]^T + bias[g] for each group of consecutive rows, with all three products in `recipe`.
+
+    With `fuse_wgrad_accumulation` the weight gradient is added into `weight.main_grad` (fp32 unless you set it
+    yourself) by the product's own kernel, and `weight.grad` stays None.
+    """
+
+    def __init__(
+        self,
+        groups: int,
+        in_features: int,
+        out_features: int,
+        *,
+        recipe: Recipe = _BF16,
+        bias: bool = True,
+        fuse_wgrad_accumulation: bool = False,
+        backend: Backend = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if min(groups, in_features, out_features) < 1:
+            raise ValueError(f"sizes must be positive, not {groups} groups of {out_features} x {in_features}")
+        if not isinstance(recipe, Recipe):
+            raise TypeError(f"recipe must be a Recipe, not {describe(recipe)}")
+        self.groups, self.in_features, self.out_features = groups, in_features, out_features
+        self.recipe, self.fuse_wgrad_accumulation = recipe, fuse_wgrad_accumulation
+        self.backend: Backend = backend
+        self.weight = torch.nn.Parameter(torch.empty(groups, out_features, in_features, device=device, dtype=dtype))
+        self.bias = torch.nn.Parameter(self.weight.new_empty(groups, out_features)) if bias else None
+        self._cached: tuple[Quantized, Quantized | None] | None = None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """As `torch.nn.Linear` does."""
+        bound = self.in_features**-0.5
+        for parameter in self.parameters():
+            torch.nn.init.uniform_(parameter, -bound, bound)
+        self._cached = None
+
+    def forward(self, x: torch.Tensor, m_splits: Splits, is_first_microbatch: bool | None = None) -> torch.Tensor:
+        """x [..., in_features], whose rows are sorted by group; `m_splits` counts each group's rows.
+
+        `is_first_microbatch=True` quantizes the weights, keeps them, and makes a fused gradient overwrite
+        `main_grad`. False reuses the kept weights without checking that they are current. None keeps nothing.
+        """
+        if x.dtype not in FLOAT_NAMES or x.shape[-1:] != (self.in_features,) or x.device != self.weight.device:
+            wanted = f"bf16, fp16 or fp32 [..., {self.in_features}] on {self.weight.device}"
+            raise ValueError(f"x must be {wanted}, not {describe(x)}")
+        rows = x.reshape(-1, self.in_features)
+        splits = split_rules.checked(m_splits, self.groups, len(rows))
+        if x.is_cuda and backends.choose(self.backend, x.device, self.recipe.x) != "reference":
+            splits = split_rules.on_device(splits, x.device)
+        training, kind = torch.is_grad_enabled(), x.device.type
+        step = _Step(
+            self,
+            splits,
+            *self._quantized_weights(is_first_microbatch, transposed=training and x.requires_grad),
+            out_dtype=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype,
+            wants_wgrad=training and self.weight.requires_grad,
+            overwrite=bool(is_first_microbatch),
+        )
+        y = _GroupedLinear.apply(rows, self.weight, self.bias, step)
+        return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        sizes = f"groups={self.groups}, in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, recipe={self.recipe}"
+
+    def _quantized_weights(self, is_first: bool | None, transposed: bool) -> tuple[Quantized, Quantized | None]:
+        weights = self._cached if is_first is not None and not is_first else None
+        if weights is None or (transposed and weights[1] is None):
+            self._cached = None
+            if transposed:
+                weights = quantize_dual(self.weight, self.recipe.w, backend=self.backend)
+            else:
+                weights = quantize(self.weight, self.recipe.w, backend=self.backend), None
+        self._cached = None if is_first is None else weights
+        return weights
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        self._cached = None
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._cached = None
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Step:
+    layer: GroupedLinear
+    splits: Splits
+    w: Quantized
+    w_t: Quantized | None
+    out_dtype: torch.dtype
+    wants_wgrad: bool
+    overwrite: bool
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, step: _Step) -> Any:
+        recipe, backend = step.layer.recipe, step.layer.backend
+        if step.wants_wgrad:
+            rowwise, columnwise = quantize_grouped(x, recipe.x, step.splits, backend=backend)
+            ctx.save_for_backward(columnwise.codes, columnwise.scales)
+        else:
+            rowwise = quantize(x, recipe.x, backend=backend)
+        ctx.step, ctx.weight, ctx.x_dtype = step, weight, x.dtype
+        return grouped_gemm(rowwise, step.w, step.splits, bias=bias, out_dtype=step.out_dtype, backend=backend)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: torch.Tensor) -> Any:
+        step: _Step = ctx.step
+        recipe, backend = step.layer.recipe, step.layer.backend
+        # The gradient of a sum or a mean arrives as one expanded value.
+        dy, dx, dw, db = dy.contiguous(), None, None, None
+        if step.wants_wgrad:
+            rowwise, columnwise = quantize_grouped(dy, recipe.dy, step.splits, backend=backend)
+            x_codes, x_scales = ctx.saved_tensors
+            dw = _weight_gradient(step, ctx.weight, columnwise, Quantized(x_codes, x_scales, recipe.x))
+        elif step.w_t is not None:
+            rowwise = quantize(dy, recipe.dy, backend=backend)
+        if ctx.needs_input_grad[0] and step.w_t is not None:
+            dx = grouped_gemm(rowwise, step.w_t, step.splits, out_dtype=ctx.x_dtype, backend=backend)
+        if ctx.needs_input_grad[2]:
+            db = _bias_gradient(step, dy)
+        return dx, dw, db, None
+
+
+def _weight_gradient(step: _Step, weight: Any, dy: Quantized, x: Quantized) -> torch.Tensor | None:
+    backend = step.layer.backend
+    if not step.layer.fuse_wgrad_accumulation:
+        return grouped_wgrad(dy, x, step.splits, weight.new_empty(weight.shape), accumulate=False, backend=backend)
+    fresh = getattr(weight, "main_grad", None) is None
+    if fresh:
+        weight.main_grad = weight.new_empty(weight.shape, dtype=torch.float32)
+    grouped_wgrad(dy, x, step.splits, weight.main_grad, accumulate=not (fresh or step.overwrite), backend=backend)
+    return None
+
+
+def _bias_gradient(step: _Step, dy: torch.Tensor) -> torch.Tensor:
+    if not len(dy):
+        return dy.new_zeros(len(step.splits), dy.shape[1])
+    if backends.choose_memory_bound(step.layer.backend, dy.device, step.layer.recipe.dy) == "reference":
+        return reference.column_sums(dy, step.splits)
+    from gemmexp_kernels.grouped.column_sums import column_sums
+
+    with backends.on(dy.device):
+        return column_sums(dy, step.splits)

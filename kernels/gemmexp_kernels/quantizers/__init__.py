@@ -1,0 +1,1 @@
+"""Quantizers: public functions, a PyTorch reference, and Triton kernels that equal it bit for bit."""
