@@ -24,8 +24,7 @@ class Format:
 
     element: Element
     block: tuple[int, int] | None = None
-    scale: Float = Literal["bf16", "fp16", "fp32"]
-Scale = "fp32"
+    scale: Scale = "fp32"
 
     def __post_init__(self) -> None:
         if isinstance(self.block, list):
