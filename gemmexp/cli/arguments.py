@@ -62,7 +62,7 @@ def _run_parser() -> _Parser:
 
 
 def _plan_parser() -> _Parser:
-    parser = _Parser("gemmexp plan", "List the cases at full size, without measuring or writing anything.")
+    parser = _Parser("gemmexp plan", "List the cases at full size, and what would be skipped, without measuring.")
     parser.add_config_arguments()
     parser.add_argument("--format", type=str.lower, choices=["table", "json"], default="table")
     return parser

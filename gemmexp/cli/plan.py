@@ -4,21 +4,32 @@ import json
 from argparse import Namespace
 
 from gemmexp.cli.run import jobs_of
+from gemmexp.config.errors import InputError
+from gemmexp.planning.memory import least_memory
 from gemmexp.planning.ops import flops, nbytes
-from gemmexp.planning.plan import plan
-from gemmexp.report.plan_table import print_plan
-from gemmexp.report.text import make_console
+from gemmexp.planning.plan import PlannedCase, plan
+from gemmexp.report.plan_table import print_plan, print_skips
+from gemmexp.report.text import make_console, plain
+from gemmexp.runner.screening import screen
 
 
 def execute(options: Namespace) -> int:
-    cases = [
-        planned.columns(label) | {"flops": flops(planned.case), "bytes": nbytes(planned.case)}
-        for job in jobs_of(options)
-        for planned in plan(job)
-        for label in planned.labels
+    plans = [(job, plan(job)) for job in jobs_of(options)]
+    rows = [
+        planned.columns(label) | _work(planned) for _, cases in plans for planned in cases for label in planned.labels
     ]
     if options.format == "json":
-        print("[\n" + ",\n".join(map(json.dumps, cases)) + "\n]")
-    else:
-        print_plan(cases, make_console())
+        print("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]")
+        return 0
+    console = make_console()
+    print_plan(rows, console)
+    try:
+        print_skips(screen(plans), console)
+    except InputError as error:
+        # Planning on a cluster's login node is not a mistake.
+        console.print(plain(f"The providers were not asked what they would skip: {error}"))
     return 0
+
+
+def _work(planned: PlannedCase) -> dict[str, int]:
+    return {"flops": flops(planned.case), "bytes": nbytes(planned.case), "memory_bytes": least_memory(planned.case)}

@@ -8,7 +8,7 @@ from typing import Any
 SHRUNK = "no GPU in use, so sizes were shrunk"
 """How the warning on a shrunk row begins."""
 
-_MOST_ROWS = 1024
+_MOST_ROWS = 512
 _MOST_WIDTH = 1024
 _MOST_MICROBATCHES = 2
 _MOST_WEIGHTS = 8 * _MOST_WIDTH**2

@@ -1,13 +1,17 @@
 """A plan as a table, one line per case and layer. Lines are padded here, since a plan can have 100,000 of them."""
 
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.padding import Padding
 
+from gemmexp.measure.messages import Machine, Outcome
+from gemmexp.planning.plan import PlannedCase
 from gemmexp.planning.routing import imbalance
-from gemmexp.report.text import DETAILS, counted, figure, plain
+from gemmexp.report.text import DETAILS, counted, figure, plain, work
 from gemmexp.results.schema import Row
 
 _ALWAYS = ("variant", "layer", "m", "n", "k", "groups")
@@ -16,19 +20,43 @@ _NAMES = ("op", "model", "recipe", "variant", "layer", "routing")
 
 
 def print_plan(cases: Sequence[Row], console: Console) -> None:
-    """`cases` have the case columns, `flops` and `bytes`. What they all share is said once, above the table."""
+    """`cases` have the case columns, `flops` and `memory_bytes`. What they all share is said once, above the table."""
     values = {name: {case[name] for case in cases} - {None} for name in _IF_VARYING}
     shown = sorted([*_ALWAYS, *(name for name in values if len(values[name]) > 1)], key=lambda name: name not in _NAMES)
     columns = {name: ["" if case[name] is None else plain(str(case[name])) for case in cases] for name in shown}
     columns["imbalance"] = [f"{imbalance(json.loads(case['splits'])):.2f}" if case["splits"] else "" for case in cases]
     columns["GFLOP"] = [figure(case["flops"] / 1e9) for case in cases]
-    columns["MB"] = [figure(case["bytes"] / 1e6) for case in cases]
+    columns["GB"] = [figure(case["memory_bytes"] / 1e9, digits=2) for case in cases]
     heading, *lines = map("  ".join, zip(*(_padded(name, cells) for name, cells in columns.items()), strict=True))
     console.print(plain(", ".join(f"{name}={min(found)}" for name, found in values.items() if len(found) == 1)))
     console.out(f"\n{heading}", style="bold")
     console.file.write("".join(f"{line}\n" for line in lines))
     distinct = len({case["case_id"] for case in cases})
-    console.print(f"\n{counted(distinct, 'case')}. MB counts each operand and result of one call once.")
+    console.print(f"\n{counted(distinct, 'case')}. GB is the least device memory that each needs.")
+
+
+def print_skips(answers: Iterable[tuple[Machine, PlannedCase, Outcome]], console: Console) -> None:
+    """Each reason once, with the number of cases that it covers and the first of them."""
+    asked: Counter[tuple[str, str]] = Counter()
+    skips: dict[tuple[str, str, str], list[PlannedCase]] = {}
+    for machine, planned, outcome in answers:
+        asked[machine.device, outcome.provider] += 1
+        if outcome.status != "ok":
+            skips.setdefault((machine.device, outcome.provider, f"{outcome.status}: {outcome.reason}"), []).append(
+                planned
+            )
+    for device in dict.fromkeys(device for device, _ in asked):
+        lines = []
+        for (where, provider, why), cases in skips.items():
+            if where == device:
+                first = cases[0].columns(cases[0].labels[0])
+                some = f"{counted(len(cases), 'case')} ({work(first)}{', ...' if len(cases) > 1 else ''})"
+                lines.append(
+                    f"{provider} would skip {'every case' if len(cases) == asked[device, provider] else some}: {why}"
+                )
+        console.print(f"\nOn {plain(device)}:", style="bold")
+        for line in lines or ["no provider would skip a case"]:
+            console.print(Padding.indent(plain(line), 2))
 
 
 def _padded(name: str, cells: Sequence[str]) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Protocol
 
+from gemmexp.config.job import Settings
 from gemmexp.measure.messages import DeviceError, Machine, Outcome, ProviderSpec, Request
 from gemmexp.planning.plan import PlannedCase, plan
 from gemmexp.results.rows import RowMaker
@@ -31,6 +32,14 @@ class Observer(Protocol):
     def case_finished(self, planned: PlannedCase, outcomes: Sequence[Outcome]) -> None: ...
 
 
+def provider_specs(settings: Settings, machine: Machine) -> tuple[ProviderSpec, ...]:
+    return tuple(
+        ProviderSpec(name, provider.target, provider.options)
+        for name, provider in settings.provider.items()
+        if not (machine.on_gpu and name in settings.cpu_only)
+    )
+
+
 class Dispatcher:
     def __init__(
         self, run: Run, journal: Journal, stations: Sequence[Station], stop: threading.Event, observer: Observer
@@ -38,11 +47,7 @@ class Dispatcher:
         self._run, self._journal, self._stations, self._stop, self._observer = run, journal, stations, stop, observer
         self._settings = run.job.settings
         self._on_gpu = stations[0].machine.on_gpu
-        self._providers = tuple(
-            ProviderSpec(name, provider.target, provider.options)
-            for name, provider in self._settings.provider.items()
-            if not (self._on_gpu and name in self._settings.cpu_only)
-        )
+        self._providers = provider_specs(self._settings, stations[0].machine)
         self._rows = RowMaker(run.job, run.manifest.run_id, run.manifest.sweep_id)
         self._unimportable: dict[str, Outcome] = {}
         self._next_publish_s = 0.0

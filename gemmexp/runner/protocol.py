@@ -10,7 +10,11 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from gemmexp.measure.messages import Machine, Outcome
+from gemmexp.measure.messages import Machine, Outcome, Request
+
+
+class Screening(Request):
+    """A request that ends once each provider has said whether it would run."""
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer) -> Summary:
     summary, stop = Summary(), threading.Event()
     with stop_on_signal(stop), ExitStack() as cleanup:
         try:
-            stations = _open_stations(jobs, stop, cleanup)
+            stations = open_stations(jobs, stop, cleanup)
         except Stopped:
             return Summary(interrupted=True)
         models = [[stations[device].machine.device for device in job.settings.device] for job in jobs]
@@ -59,7 +59,7 @@ def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer) -> Summary:
     return summary
 
 
-def _open_stations(jobs: Sequence[Job], stop: threading.Event, cleanup: ExitStack) -> dict[str, Station]:
+def open_stations(jobs: Sequence[Job], stop: threading.Event, cleanup: ExitStack) -> dict[str, Station]:
     """One for each device that any job names. The workers load torch at the same time, and serve every job."""
     folders = [*dict.fromkeys(job.config_dir for job in jobs if job.config_dir), Path.cwd()]
     devices = dict.fromkeys(device for job in jobs for device in job.settings.device)

@@ -13,9 +13,13 @@ import time
 import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
-from gemmexp.measure.messages import DeviceError, DeviceLost, ProviderSpec, Request
-from gemmexp.runner.protocol import Lost, Measured, NoDevice, Raised, Ready, Reply, Running, encode
+from gemmexp.measure.messages import DeviceError, DeviceLost, Outcome, ProviderSpec, Request
+from gemmexp.runner.protocol import Lost, Measured, NoDevice, Raised, Ready, Reply, Running, Screening, encode
+
+if TYPE_CHECKING:
+    from gemmexp.measure.bench import Bench
 
 
 class _Server:
@@ -38,13 +42,24 @@ class _Server:
             for provider in request.providers:
                 self._import(provider)
             self._watch(None)
-            self.send(Measured(bench.measure(request, self._watch)))
+            if isinstance(request, Screening):
+                self.send(Measured([self._screen(bench, provider, request) for provider in request.providers]))
+            else:
+                self.send(Measured(bench.measure(request, self._watch)))
 
     def send(self, reply: Reply) -> None:
         self._connection.send_bytes(encode(reply))
 
     def _watch(self, provider: str | None) -> None:
         self.send(Running(provider, time.monotonic()))
+
+    def _screen(self, bench: "Bench", provider: ProviderSpec, request: Request) -> Outcome:
+        from gemmexp.measure.entrant import Dropped, Entrant
+
+        entrant = Entrant(provider, request.case, bench.device, self._watch)
+        with contextlib.suppress(Dropped), entrant.turn():
+            entrant.load()
+        return entrant.outcome
 
     def _import(self, provider: ProviderSpec) -> None:
         """Import apart from any case, so that a module that hangs or crashes is tried once a job, not once a case."""

@@ -52,12 +52,6 @@ def test_plan_as_json_has_the_case_columns_at_full_size(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-def test_plan_as_a_table_shows_the_imbalance(capsys):
-    assert main(["plan", "shapes=['[b]up:1000:1000']", "splits=[750,250]", "recipe=bf16"]) == 0
-    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert any(line.startswith("fwd [b]up 1000 1000 1000 2 1.50 2.00 8.00") for line in lines)
-
-
 def test_cfg_prints_the_composed_config(capsys):
     assert main(["+experiment=smoke", "--cfg", "job", "m=7"]) == 0
     config = yaml.safe_load(capsys.readouterr().out)

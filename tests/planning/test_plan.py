@@ -4,6 +4,7 @@ import pytest
 
 from gemmexp.config.compose import Composer
 from gemmexp.planning.command import rerun_command
+from gemmexp.planning.memory import least_memory
 from gemmexp.planning.ops import flops
 from gemmexp.planning.plan import plan
 
@@ -90,3 +91,8 @@ def test_a_rows_command_plans_the_same_case_alone(overrides, shrunk):
         again = _job(*shlex.split(rerun_command(job, planned, planned.labels[0], "torch"))[3:])
         assert [found.case_id for found in plan(again, shrunk)] == [planned.case_id]
         assert list(again.settings.provider) == ["torch"]
+
+
+def test_memory_counts_the_operands_the_result_and_two_exact_copies_of_it():
+    (case,) = _cases("recipe=bf16", "m=10", "shapes=w:20:30")
+    assert least_memory(case) == 2 * (10 * 30 + 20 * 30 + 10 * 20) + 2 * 4 * 10 * 20

@@ -1,0 +1,109 @@
+"""Whole commands with real workers, on the CPU."""
+
+import json
+
+import pandas as pd
+import pytest
+
+import gemmexp
+from gemmexp.cli import main
+
+MY_KERNEL = """
+import os
+
+import torch
+
+import gemmexp
+
+
+class Mine(gemmexp.Provider):
+    def __init__(self, factor=1, dies=False):
+        self.factor, self.dies = factor, dies
+
+    def why_not(self, case):
+        return "needs K % 256 == 0" if case.k % 256 else None
+
+    def grouped_fwd(self, case, inputs):
+        print("preparing")
+        if self.dies:
+            os._exit(9)
+
+        def call():
+            pairs = zip(inputs.x.dequantize().split(inputs.splits), inputs.w.dequantize())
+            return (self.factor * torch.cat([x @ w.T for x, w in pairs])).to(inputs.out_dtype)
+
+        return call
+"""
+MY_PROVIDERS = """
+mine: {_target_: my_kernel.Mine}
+doubled: {_target_: my_kernel.Mine, factor: 2}
+dying: {_target_: my_kernel.Mine, dies: true}
+nearby: {_target_: in_working_folder.Mine}
+absent: {_target_: no_such_module.Mine}
+"""
+QUICK = ("device=cpu", "timing.min_samples=3", "timing.max_samples=3")
+SHAPES = ("shapes=[even:128:256,odd:128:128]", "splits=[24,0,8]")
+
+
+@pytest.fixture(autouse=True)
+def _users_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COLUMNS", raising=False)
+    (tmp_path / "my/provider").mkdir(parents=True)
+    (tmp_path / "my/provider/mine.yaml").write_text(MY_PROVIDERS)
+    (tmp_path / "my/my_kernel.py").write_text(MY_KERNEL)
+    (tmp_path / "in_working_folder.py").write_text(MY_KERNEL)
+
+
+def test_the_headline_experiment_shrinks_and_gives_checked_rows(capsys):
+    assert main(["+experiment=deepseek_moe", "recipe=fp8_block", "ep=64", *QUICK]) == 0
+    shown = capsys.readouterr().out
+    frame = pd.read_parquet("outputs/results")
+    assert "sizes were shrunk" in shown
+    assert len(frame) == 4 * 6
+    assert frame.warnings.str.contains("shrunk").all()
+    assert frame[frame.status != "ok"].reason.notna().all()
+    ours = frame[frame.provider == "gemmexp"]
+    assert list(ours.variant) == ["fwd", "dgrad", "wgrad", "layer_step"]
+    assert (ours.kernel_rel_l2 < 0.01).all()
+    assert ours.format_rel_l2.between(0.03, 0.045).all()
+    assert ((ours.speedup_low <= ours.speedup) & (ours.speedup <= ours.speedup_high)).all()
+    assert list(ours.tflops) == pytest.approx(list(ours.flops / ours.median_us / 1e6))
+
+    assert main(["report"]) == 0
+    assert shown.startswith(capsys.readouterr().out)
+
+
+def test_a_sweep_of_the_smoke_experiment_ends_in_one_table(capsys):
+    table = gemmexp.run("-m", "+experiment=smoke", "recipe=bf16,fp8_sub_channel", *QUICK)
+    assert capsys.readouterr().out.count("TFLOP/s") == 1
+    assert table == gemmexp.load("outputs/results")
+    assert set(table["status"].to_pylist()) <= {"ok", "unavailable", "unsupported"}
+    assert gemmexp.best(table)["recipe"].to_pylist() == ["bf16"] * 5 + ["fp8_sub_channel"] * 5
+
+
+def test_a_users_providers_are_found_checked_and_contained():
+    assert main(["provider=[mine]", "--config-dir", "my", *SHAPES, *QUICK]) == 1
+    rows = {(row["layer"], row["provider"]): row for row in gemmexp.load().to_pylist()}
+    statuses = {provider: row["status"] for (layer, provider), row in rows.items() if layer == "even"}
+    failures = {"doubled": "wrong", "dying": "crashed", "absent": "error"}
+    assert statuses == {"mine": "ok", "nearby": "ok", "baseline": "ok"} | failures
+    assert (rows["odd", "mine"]["status"], rows["odd", "mine"]["reason"]) == ("unsupported", "needs K % 256 == 0")
+    assert rows["even", "mine"]["speedup"] > 0
+    assert rows["even", "doubled"]["median_us"] is None
+    assert json.loads(rows["even", "doubled"]["provider_options"]) == {"factor": 2}
+
+
+def test_plan_shows_the_imbalance_and_what_would_be_skipped(tmp_path, capsys):
+    assert main(["plan", "provider=[mine,triton]", "--config-dir", "my", *SHAPES, "device=cpu"]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "fwd even 32 128 256 3 2.25 0.00210" in text
+    assert "mine would skip 1 case (fwd fp8_block odd m=32 n=128 k=128): unsupported: needs K % 256 == 0" in text
+    assert "triton would skip every case: unavailable" in text
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_an_absent_card_is_bad_input(tmp_path, capsys):
+    assert main(["device=cuda:99"]) == 2
+    assert capsys.readouterr().err.startswith("gemmexp: device=cuda:99: ")
+    assert not (tmp_path / "outputs").exists()
