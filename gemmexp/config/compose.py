@@ -19,7 +19,7 @@ from pydantic import ValidationError
 from gemmexp.config.errors import InputError, explain, unknown
 from gemmexp.config.job import Job, Settings, key_of
 from gemmexp.config.library import GROUPS, Library
-from gemmexp.config.overrides import expand
+from gemmexp.config.overrides import expand, integer_list
 from gemmexp.config.providers import selected_providers
 from gemmexp.config.recipe import RecipeConfig
 from gemmexp.config.source import PRIMARY, SET_BY, LibrarySource
@@ -88,7 +88,12 @@ class Composer:
     def _compose(self, name: str, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The resolved config, and the file chosen in each group."""
         try:
-            config = self._loader.load_configuration(name, list(overrides), RunMode.RUN)
+            lists = {line: values for line in overrides if (values := integer_list(line))}
+            config = self._loader.load_configuration(
+                name, [line for line in overrides if line not in lists], RunMode.RUN
+            )
+            for line, values in lists.items():
+                config[key_of(line)] = values
             choices = _resolved(config.hydra.runtime.choices)
             with open_dict(config):
                 del config["hydra"]

@@ -34,12 +34,25 @@ def quote(text: str) -> str:
     return QuotedString(text=text, quote=Quote.double).with_quotes()
 
 
+def integer_list(override: str) -> list[int] | None:
+    """The value of an axis given as plain integers. Hydra's parser takes 2 s for every thousand, so these skip it."""
+    key, _, value = override.partition("=")
+    number = r" *(0|[1-9][0-9]{0,17}) *"
+    if key in ("m", "tp", "ep", "groups", "splits") and re.fullmatch(rf"\[{number}(,{number})*\]", value):
+        return [int(item) for item in value[1:-1].split(",")]
+    return None
+
+
 def expand(typed: Sequence[str], multirun: bool, library: Library, loader: ConfigLoader) -> list[tuple[str, ...]]:
     """The overrides of each job. Of two for one key, the later wins."""
     parser = OverridesParser.create(config_loader=loader)
     by_key: dict[str, list[str]] = {}
     for text in typed:
-        override = _parse(parser, _with_exact_key(text))
+        line = _with_exact_key(text)
+        if integer_list(line):
+            by_key[key_of(line)] = [line]
+            continue
+        override = _parse(parser, line)
         key = override.key_or_group
         lines = _swept(override, text, multirun) if override.is_sweep_override() else [str(override.input_line)]
         if key in GROUPS:

@@ -8,10 +8,9 @@ from typing import Any
 SHRUNK = "no GPU in use, so sizes were shrunk"
 """How the warning on a shrunk row begins."""
 
-_MOST_ROWS = 512
-_MOST_WIDTH = 1024
+_MOST_M, _MOST_N, _MOST_K = 1024, 512, 1024
 _MOST_MICROBATCHES = 2
-_MOST_WEIGHTS = 8 * _MOST_WIDTH**2
+_MOST_WEIGHTS = 2**22
 _BLOCK = 128
 
 # The command-line keys that fix each size.
@@ -42,9 +41,9 @@ def typed_sizes(typed: Set[str]) -> frozenset[str]:
 def shrink(sizes: Sizes, keep: Set[str]) -> Sizes:
     """Halve each size not in `keep` until it is within its limit. Experts go last, if the weights are still large."""
     smaller = {
-        "m": _halved(sizes.m, _MOST_ROWS),
-        "n": _halved(sizes.n, _MOST_WIDTH),
-        "k": _halved(sizes.k, _MOST_WIDTH),
+        "m": _halved(sizes.m, _MOST_M),
+        "n": _halved(sizes.n, _MOST_N),
+        "k": _halved(sizes.k, _MOST_K),
         "microbatches": sizes.microbatches and min(sizes.microbatches, _MOST_MICROBATCHES),
     }
     changes: dict[str, Any] = {name: value for name, value in smaller.items() if name not in keep}

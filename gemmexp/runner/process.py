@@ -41,7 +41,7 @@ class WorkerProcess:
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)},
+                env=_environment(),
                 start_new_session=True,
             )
 
@@ -94,6 +94,13 @@ class WorkerProcess:
             return Died("oom", "the host ran out of memory and killed the worker")
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         return Died("crashed", f"the worker was killed by {name} ({signal.strsignal(-code)})")
+
+
+def _environment() -> dict[str, str]:
+    """A worker imports what this process would, even if a notebook has changed `sys.path`."""
+    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    # OpenMP threads that spin while they wait make a CPU run many times slower when its cores are shared.
+    return {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "PYTHONPATH": path}
 
 
 def _oom_kills() -> int:

@@ -103,6 +103,10 @@ def test_names_need_no_quotes(compose, name):
     assert (settings.shapes[0].name, settings.shapes[0].n, settings.output_dir) == (name, 16, f"/data/{name}")
 
 
+def test_a_list_of_integers_can_be_interpolated(compose):
+    assert compose("groups=[2, 4]", "m=${groups}").settings.m == (2, 4)
+
+
 def test_the_command_line_beats_the_experiment(compose):
     settings = compose("recipe=bf16", "groups=2", "provider=reference", "+experiment=deepseek_moe").settings
     assert (settings.recipe.name, settings.groups, list(settings.provider)) == ("bf16", (2,), ["reference"])
