@@ -1,5 +1,6 @@
 """A recipe: the number formats of a case, and how far a kernel may stray from the exact product."""
 
+import dataclasses
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -8,18 +9,25 @@ from gemmexp_kernels import Format, Recipe
 
 
 class RecipeConfig(BaseModel):
+    """The fields of `gemmexp_kernels.Recipe`, a name, and the gate's limits."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
     x: Format
     w: Format
-    dy: Format
+    dy: Format | None = None
+    fast_accumulation: bool = False
+    amax_history: int = Field(default=0, le=65536)
+    margin: int = 0
+    hadamard: bool = False
+    stochastic_rounding: bool = False
     max_rel_l2: float = Field(default=1e-2, gt=0, allow_inf_nan=False)
     max_tile_rel_l2: float = Field(default=5e-2, gt=0, allow_inf_nan=False)
 
     @property
     def formats(self) -> Recipe:
-        return Recipe(self.x, self.w, self.dy)
+        return Recipe(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Recipe)})
 
     @model_validator(mode="after")
     def _formats_agree(self) -> Self:

@@ -11,7 +11,7 @@ import torch
 from gemmexp.config.recipe import RecipeConfig
 from gemmexp.measure.entrant import Dropped, Entrant, Watch, status_of
 from gemmexp.measure.gate import Gate
-from gemmexp.measure.machine import describe_machine, open_device
+from gemmexp.measure.machine import describe_machine, memory_bytes, open_device
 from gemmexp.measure.messages import BASELINE, Outcome, ProviderSpec, Request
 from gemmexp.measure.race import Race
 from gemmexp.measure.sampling import Sampler
@@ -19,6 +19,7 @@ from gemmexp.measure.telemetry import Telemetry
 from gemmexp.ops import grouped
 from gemmexp.ops.data import PROBE
 from gemmexp.planning.case import Case
+from gemmexp.planning.memory import least_memory
 from gemmexp_kernels import Format
 
 _WORKLOADS = {"grouped": grouped.WORKLOADS}
@@ -30,6 +31,7 @@ class Bench:
         self.device = open_device(device)
         telemetry = Telemetry(self.device)
         self.machine = describe_machine(self.device, telemetry)
+        self._memory_bytes = memory_bytes(self.device)
         self._sampler = Sampler(self.device, telemetry)
 
     def measure(self, request: Request, watch: Watch) -> list[Outcome]:
@@ -40,6 +42,9 @@ class Bench:
         for entrant in entrants:
             with contextlib.suppress(Dropped), entrant.turn():
                 entrant.load()
+            if entrant.alive and (needed := least_memory(request.case)) > self._memory_bytes:
+                have = f"{self.machine.device} has {self._memory_bytes / 2**30:.1f}"
+                entrant.fail("oom", f"the case needs at least {needed / 2**30:.1f} GiB, and {have}")
         try:
             self._probe(entrants)
             self._race(entrants, request)

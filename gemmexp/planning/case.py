@@ -10,15 +10,17 @@ from gemmexp.config.recipe import RecipeConfig
 class Case:
     """y[m, n] = x[m, k] w[n, k]^T, or one of its gradients. Expert g has its own w and `splits[g]` rows of x.
 
-    A field that does not apply to the variant is None.
+    An optional field that does not apply to the variant is None.
     """
 
     op: str
     variant: str
     m: int
+    """0 for the quantize op, whose one matrix is [n, k]."""
     n: int
     k: int
-    splits: tuple[int, ...]
+    splits: tuple[int, ...] = ()
+    """Empty unless the op is grouped."""
     recipe: RecipeConfig
     microbatches: int | None = None
     bias: bool = False

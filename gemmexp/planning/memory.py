@@ -3,7 +3,7 @@
 from gemmexp.planning.case import Case
 from gemmexp.planning.ops import nbytes
 
-_RESULTS = {"fwd": "y", "dgrad": "dx", "wgrad": "dw", "layer_fwd": "y", "layer_step": "y dx dw"}
+_RESULTS = {"dgrad": "dx", "wgrad": "dw", "layer_step": "y dx dw", "plain": "q", "ring": "q", "dual": "q q"}
 
 
 def least_memory(case: Case) -> int:
@@ -11,5 +11,6 @@ def least_memory(case: Case) -> int:
 
     A case that needs more than the device has cannot run. Each further provider adds its own results and workspace.
     """
-    elements = {"y": case.m * case.n, "dx": case.m * case.k, "dw": case.groups * case.n * case.k}
-    return nbytes(case) + 2 * 4 * sum(elements[name] for name in _RESULTS[case.variant].split())
+    m, n, k = case.m, case.n, case.k
+    elements = {"y": m * n, "dx": m * k, "dw": case.groups * n * k, "q": n * k}
+    return nbytes(case) + 2 * 4 * sum(elements[name] for name in _RESULTS.get(case.variant, "y").split())

@@ -21,7 +21,7 @@ class Variant:
 
 
 def _busy_experts(case: Case) -> int:
-    return case.groups - case.splits.count(0)
+    return case.groups - case.splits.count(0) if case.splits else 1
 
 
 def _weights(case: Case, formats: Recipe) -> int:
@@ -39,12 +39,13 @@ def _fwd(case: Case, formats: Recipe) -> int:
 
 
 def _dgrad(case: Case, formats: Recipe) -> int:
-    return formats.dy.nbytes(case.m, case.n) + _weights(case, formats) + _WIDE.nbytes(case.m, case.k)
+    return (formats.dy or formats.x).nbytes(case.m, case.n) + _weights(case, formats) + _WIDE.nbytes(case.m, case.k)
 
 
 def _wgrad(case: Case, formats: Recipe) -> int:
     # The sum runs over an expert's rows, so the operands are transposed and their blocks restart at each expert.
-    operands = sum(formats.dy.nbytes(case.n, rows) + formats.x.nbytes(case.k, rows) for rows in case.splits if rows)
+    dy = formats.dy or formats.x
+    operands = sum(dy.nbytes(case.n, rows) + formats.x.nbytes(case.k, rows) for rows in case.splits if rows)
     return operands + _weight_gradients(case)
 
 
@@ -56,7 +57,18 @@ def _layer_step(case: Case, formats: Recipe) -> int:
     return _layer_fwd(case, formats) + _WIDE.nbytes(case.m, case.n + case.k) + _weight_gradients(case)
 
 
+def _quantize(case: Case, formats: Recipe) -> int:
+    # The baseline is a bare cast: a byte for each code, and no scales.
+    written = case.n * case.k if formats is _BASELINE_FORMATS else formats.x.nbytes(case.n, case.k)
+    return _WIDE.nbytes(case.n, case.k) + written
+
+
+def _quantize_dual(case: Case, formats: Recipe) -> int:
+    return _quantize(case, formats) + (0 if formats is _BASELINE_FORMATS else formats.x.nbytes(case.k, case.n))
+
+
 OPS: Mapping[str, Mapping[str, Variant]] = {
+    "gemm": {"matmul": Variant(1, _fwd, ("bias",)), "layer": Variant(1, _layer_fwd, ("bias",))},
     "grouped": {
         "fwd": Variant(1, _fwd, ("bias",)),
         "dgrad": Variant(1, _dgrad),
@@ -64,6 +76,7 @@ OPS: Mapping[str, Mapping[str, Variant]] = {
         "layer_fwd": Variant(1, _layer_fwd, ("bias", "microbatches")),
         "layer_step": Variant(3, _layer_step, ("bias", "grad_dtype", "microbatches")),
     },
+    "quantize": {"plain": Variant(0, _quantize), "ring": Variant(0, _quantize), "dual": Variant(0, _quantize_dual)},
 }
 """An op's first variant is its default."""
 

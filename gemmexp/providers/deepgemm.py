@@ -28,7 +28,8 @@ class DeepGemm(PeerLayer):
         elements = {case.recipe.x.element, case.recipe.w.element, case.recipe.dy.element}
         if not elements <= {"e4m3", "bf16"} or case.out_dtype != "bf16":
             return "DeepGEMM multiplies e4m3 or bf16, into bf16"
-        return "DeepGEMM needs N and K to be multiples of 16" if case.n % 16 or case.k % 16 else None
+        multiple = 64 if "bf16" in elements else 16
+        return f"DeepGEMM needs N and K to be multiples of {multiple}" if case.n % multiple or case.k % multiple else None
 
     def products(self, case: Case, device: torch.device) -> dict[str, Products]:
         return {"contiguous": _Contiguous(case.splits, device)}

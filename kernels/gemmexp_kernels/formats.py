@@ -1,29 +1,52 @@
 """Number formats and recipes. Plain data: importing this module does not import torch."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
-Element = Literal["bf16", "fp16", "e4m3", "e5m2"]
+Element = Literal["bf16", "fp16", "e4m3", "e5m2", "e2m1", "int8", "int4"]
+Block = tuple[int, int] | Literal["row", "tensor"]
+Scale = Literal["fp32", "pow2", "e8m0", "e4m3"]
 Float = Literal["bf16", "fp16", "fp32"]
-Scale = Literal["fp32", "pow2"]
+Scheme = Literal["wide", "tensor", "row", "block", "mx", "nvfp4", "integer"]
 
 BLOCK = 128
-"""Elements along the summed axis that share a scale."""
+"""In the block scheme, the elements along the summed axis that share a scale."""
 
-_BLOCKS = ((1, BLOCK), (BLOCK, BLOCK))
-_LARGEST = {"bf16": 3.3895313892515355e38, "fp16": 65504.0, "e4m3": 448.0, "e5m2": 57344.0}
+FP8 = ("e4m3", "e5m2")
+_BITS = {"bf16": 16, "fp16": 16, "e4m3": 8, "e5m2": 8, "e2m1": 4, "int8": 8, "int4": 4}
+_LARGEST = {"bf16": 255 * 2.0**120, "fp16": 65504, "e4m3": 448, "e5m2": 57344, "e2m1": 6, "int8": 127, "int4": 7}
+
+
+@dataclass(frozen=True)
+class _Rule:
+    elements: tuple[Element, ...]
+    blocks: tuple[Block | None, ...]
+    """The first is that of activations; the last, that of weights."""
+    scales: tuple[Scale, ...] = ("fp32",)
+
+
+_SCHEMES: dict[Scheme, _Rule] = {
+    "wide": _Rule(("bf16", "fp16"), (None,)),
+    "tensor": _Rule(("e4m3", "e5m2"), ("tensor",)),
+    "row": _Rule(("e4m3", "e5m2"), ("row",), ("fp32", "pow2")),
+    "block": _Rule(("e4m3", "e5m2"), ((1, BLOCK), (BLOCK, BLOCK)), ("fp32", "pow2")),
+    "mx": _Rule(("e4m3", "e5m2"), ((1, 32),), ("e8m0",)),
+    "nvfp4": _Rule(("e2m1",), ((1, 16), (16, 16)), ("e4m3",)),
+    "integer": _Rule(("int8", "int4"), ("row",)),
+}
+_SCHEME_OF = {(e, block): name for name, rule in _SCHEMES.items() for e in rule.elements for block in rule.blocks}
 
 
 @dataclass(frozen=True)
 class Format:
     """How a matrix is stored: each value is a code of type `element` times its block's scale.
 
-    `block` is (rows, columns). The 16-bit elements have no blocks and no scales.
+    `block` is (rows, columns), "row" or "tensor". The 16-bit elements have no blocks and no scales.
     `scale="pow2"` rounds each scale to a power of two, still stored as fp32.
     """
 
     element: Element
-    block: tuple[int, int] | None = None
+    block: Block | None = None
     scale: Scale = "fp32"
 
     def __post_init__(self) -> None:
@@ -32,46 +55,92 @@ class Format:
         for name, value, choices in (("element", self.element, Element), ("scale", self.scale, Scale)):
             if value not in get_args(choices):
                 raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
-        if self.bits == 16:
-            if self.block is not None or self.scale != "fp32":
-                raise ValueError(f"{self.element} has no scales, so it takes no block and no scale type")
-        elif self.block not in _BLOCKS:
-            raise ValueError(f"{self.element} needs a block of {' or '.join(map(str, _BLOCKS))}, not {self.block!r}")
+        if self.bits == 16 and (self.block, self.scale) != (None, "fp32"):
+            raise ValueError(f"{self.element} has no scales, so it takes no block and no scale type")
+        blocks = [block for element, block in _SCHEME_OF if element == self.element]
+        if self.block not in blocks:
+            raise ValueError(f"{self.element} needs a block of {' or '.join(map(repr, blocks))}, not {self.block!r}")
+        if self.scale not in (scales := _SCHEMES[self.scheme].scales):
+            wanted = " or ".join(scales)
+            raise ValueError(f"{self.element} in blocks of {self.block!r} needs scale {wanted}, not {self.scale}")
+
+    @property
+    def scheme(self) -> Scheme:
+        """The family of formats that can be multiplied together."""
+        return _SCHEME_OF[self.element, self.block]
 
     @property
     def bits(self) -> int:
-        return 16 if self.element in ("bf16", "fp16") else 8
+        return _BITS[self.element]
 
     @property
     def largest(self) -> float:
         """The largest finite code."""
-        return _LARGEST[self.element]
+        return float(_LARGEST[self.element])
+
+    def block_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        """Of a matrix of this size."""
+        if isinstance(self.block, tuple):
+            return self.block
+        return 1 if self.block == "row" else max(rows, 1), max(columns, 1)
 
     def scales_shape(self, rows: int, columns: int) -> tuple[int, int]:
         """Blocks down and across a matrix; short blocks at the edges count."""
-        if self.block is None:
-            return 0, 0
-        return -(-rows // self.block[0]), -(-columns // self.block[1])
+        if isinstance(self.block, tuple):
+            return -(-rows // self.block[0]), -(-columns // self.block[1])
+        return {None: (0, 0), "row": (rows, 1), "tensor": (1, 1)}[self.block]
 
     def nbytes(self, rows: int, columns: int) -> int:
         """Bytes of the codes and scales of one matrix, without padding."""
         down, across = self.scales_shape(rows, columns)
-        return rows * columns * self.bits // 8 + 4 * down * across
+        scales = down * across * (4 if self.scale in ("fp32", "pow2") else 1) + (4 if self.scheme == "nvfp4" else 0)
+        return rows * columns * self.bits // 8 + scales
+
+    def why_not(self, columns: int) -> str | None:
+        """Why this format cannot hold rows of that length; None if it can."""
+        return f"{self.element} packs two codes a byte, so rows cannot have {columns}" if columns * self.bits % 8 else None
+
+
+def why_not_multiplied(x: Format, w: Format) -> str | None:
+    """Why x w^T is no product that this library has; None if it is one."""
+    if 16 in (x.bits, w.bits) and x != w:
+        return f"{x.element} and {w.element} cannot be multiplied: 16-bit types do not mix"
+    if x.scheme != w.scheme:
+        return f"{x.element} in blocks of {x.block!r} cannot be multiplied by {w.element} in blocks of {w.block!r}"
+    blocks = _SCHEMES[x.scheme].blocks
+    if x.block != blocks[0] or (x.scheme == "block" and w.block != blocks[-1]):
+        return f"activations need blocks of {blocks[0]} and weights of {blocks[-1]}, not {x.block} and {w.block}"
+    return "int4 activations need int4 weights" if x.bits < w.bits else None
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The formats of a linear layer's activations `x`, weights `w` and output gradients `dy`."""
+    """The formats of a linear layer's activations `x`, weights `w` and output gradients `dy`.
+
+    A recipe with no `dy` is for inference. docs/recipes.md describes the other fields.
+    """
 
     x: Format
     w: Format
-    dy: Format
+    dy: Format | None = None
+    _: KW_ONLY
+    fast_accumulation: bool = False
+    amax_history: int = 0
+    margin: int = 0
+    hadamard: bool = False
+    stochastic_rounding: bool = False
 
     def __post_init__(self) -> None:
-        formats = (self.x, self.w, self.dy)
-        if any(f.bits == 16 for f in formats):
-            if len(set(formats)) > 1:
-                elements = ", ".join(f.element for f in formats)
-                raise ValueError(f"if one of x, w and dy is 16-bit, all must be the same, not {elements}")
-        elif (self.x.block, self.w.block, self.dy.block) != ((1, BLOCK), (BLOCK, BLOCK), (1, BLOCK)):
-            raise ValueError(f"FP8 needs blocks of (1, {BLOCK}) for x and dy, and ({BLOCK}, {BLOCK}) for w")
+        scheme = self.x.scheme
+        if reason := why_not_multiplied(self.x, self.w) or why_not_multiplied(self.dy or self.x, self.w):
+            raise ValueError(reason)
+        if self.dy is not None and scheme == "integer":
+            raise ValueError("integer formats are for inference, so they take no dy")
+        if self.fast_accumulation and scheme not in ("tensor", "row"):
+            raise ValueError("fast_accumulation is for FP8 with a scale for each tensor or each row")
+        if self.amax_history < 0 or (self.amax_history and scheme != "tensor"):
+            raise ValueError("amax_history is a length, for FP8 with a scale for each tensor")
+        if not 0 <= self.margin < 64 or (self.margin and not self.amax_history):
+            raise ValueError("margin is a number of bits from 0 to 63, for a recipe with an amax_history")
+        if (self.hadamard or self.stochastic_rounding) and scheme != "nvfp4":
+            raise ValueError("hadamard and stochastic_rounding are for NVFP4")

@@ -1,6 +1,4 @@
-"""The block quantizer in Triton: a program reads 128 x 128 tiles once and writes either orientation or both."""
-
-from dataclasses import dataclass
+"""The block quantizer in Triton: a program reads a 128 x 128 tile once and writes either orientation or both."""
 
 import torch
 import triton
@@ -13,26 +11,22 @@ from gemmexp_kernels.quantized import Quantized
 from gemmexp_kernels.splits import Splits
 
 
-@dataclass(frozen=True)
-class Tiling:
-    span: int = 1
-    """Tiles side by side that a program takes in turn."""
-    stages: int = 1
-    warps: int = 8
-
-
-TILING = Tiling()
+OPTIONS = {"num_warps": 8, "maxnreg": 128}
+RUN = 8
 
 
 @triton.jit
-def _multiplier(amax_bits: tl.tensor, LARGEST: tl.constexpr, CEILING: tl.constexpr, POW2: tl.constexpr) -> tl.tensor:
-    """Compared as integers, magnitudes keep their order, and NaN is the largest."""
-    INFINITY: tl.constexpr = 0x7F800000
-    multiplier = tl.div_rn(LARGEST, amax_bits.to(tl.float32, bitcast=True))
-    multiplier = tl.where(multiplier.to(tl.int32, bitcast=True) == INFINITY, CEILING, multiplier)
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _multiplier(amax: tl.tensor, LARGEST: tl.constexpr, CEILING: tl.constexpr, POW2: tl.constexpr) -> tl.tensor:
+    multiplier = tl.div_rn(LARGEST, amax)
+    multiplier = tl.where(multiplier == float("inf"), CEILING, multiplier)
     if POW2:
-        multiplier = (multiplier.to(tl.int32, bitcast=True) & INFINITY).to(tl.float32, bitcast=True)
-    return tl.where((amax_bits > 0) & (amax_bits < INFINITY), multiplier, 1.0)
+        multiplier = (multiplier.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.where((amax > 0) & (amax < float("inf")), multiplier, 1.0)
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -56,56 +50,48 @@ def gemmexp_quantize_blocks(
     POW2: tl.constexpr,
     SQUARE: tl.constexpr,
     SLOTS: tl.constexpr,
-    SPAN: tl.constexpr,
-    STAGES: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     TILE: tl.constexpr = 128
-    across = tl.cdiv(columns, TILE * SPAN)
-    down, batch = tl.program_id(0) // across, tl.program_id(1).to(tl.int64)
+    tiles_across = tl.cdiv(columns, TILE)
+    down, across, batch = tl.program_id(0) // tiles_across, tl.program_id(0) % tiles_across, tl.program_id(1)
     if splits is None:
         first, left = down * TILE, rows - down * TILE
     else:
         _, first, left = find_tile(down, splits, groups, rows, TILE, SLOTS)
     if left <= 0:
         return
-    within = tl.arange(0, TILE)
-    row, real = first.to(tl.int64) + within, within < left
-    down = down.to(tl.int64)
-    start = tl.program_id(0) % across * SPAN
-    for tile in tl.range(start, tl.minimum(start + SPAN, tl.cdiv(columns, TILE)), num_stages=STAGES):
-        column = tile * TILE + within
-        inside = real[:, None] & (column < columns)[None, :]
-        column_64 = column.to(tl.int64)
-        source = x + batch * x_strides[0] + row[:, None] * x_strides[1] + column_64[None, :] * x_strides[2]
-        values = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-        magnitudes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    down, across, batch, within = down.to(tl.int64), across.to(tl.int64), batch.to(tl.int64), tl.arange(0, TILE)
+    row, column = first.to(tl.int64) + within, tl.max_contiguous(across * TILE + within, RUN)
+    real_row, real_column = within < left, column < columns
+    inside = real_row[:, None] & real_column[None, :]
+    x += batch * x_strides[0] + row[:, None] * x_strides[1] + column[None, :] * x_strides[2]
+    values = tl.load(x, mask=inside, other=0.0).to(tl.float32)
+    if SQUARE:
+        by_row = _multiplier(tl.reduce(tl.reduce(tl.abs(values), 1, larger), 0, larger), LARGEST, CEILING, POW2)
+        by_column = by_row
+    if codes is not None:
+        scales += batch * scales_strides[0] + across * scales_strides[2]
         if SQUARE:
-            shared = _multiplier(tl.max(magnitudes), LARGEST, CEILING, POW2)
-        if codes is not None:
-            at = scales + batch * scales_strides[0] + tl.cast(tile, tl.int64) * scales_strides[2]
-            if SQUARE:
-                scaled = values * shared
-                tl.store(at + down * scales_strides[1], tl.div_rn(1.0, shared))
-            else:
-                by_row = _multiplier(tl.max(magnitudes, 1), LARGEST, CEILING, POW2)
-                scaled = values * by_row[:, None]
-                tl.store(at + row * scales_strides[1], tl.div_rn(1.0, by_row), mask=real)
-            to = codes + batch * codes_strides[0] + row[:, None] * codes_strides[1] + column[None, :]
-            tl.store(to, scaled.to(codes.dtype.element_ty), mask=inside)
-        if codes_t is not None:
-            at_t = scales_t + batch * scales_t_strides[0] + down * scales_t_strides[1]
-            if SQUARE:
-                scaled = values * shared
-                tl.store(at_t + tl.cast(tile, tl.int64) * scales_t_strides[2], tl.div_rn(1.0, shared))
-            else:
-                by_column = _multiplier(tl.max(magnitudes, 0), LARGEST, CEILING, POW2)
-                scaled = values * by_column[None, :]
-                tl.store(at_t + column_64 * scales_t_strides[2], tl.div_rn(1.0, by_column), mask=column < columns)
-            to_t = codes_t + batch * codes_t_strides[0] + down * codes_t_strides[1]
-            to_t += column_64[None, :] * codes_t_strides[2] + within[:, None]
-            # A group's last block is written whole, so that its padding is zeros.
-            written = inside if splits is None else (column < columns)[None, :]
-            tl.store(to_t, scaled.to(codes_t.dtype.element_ty), mask=written)
+            tl.store(scales + down * scales_strides[1], tl.div_rn(1.0, by_row))
+        else:
+            by_row = _multiplier(tl.reduce(tl.abs(values), 1, larger), LARGEST, CEILING, POW2)[:, None]
+            tl.store(scales + row[:, None] * scales_strides[1], tl.div_rn(1.0, by_row), mask=real_row[:, None])
+        codes += batch * codes_strides[0] + row[:, None] * codes_strides[1] + column[None, :]
+        tl.store(codes, (values * by_row).to(codes.dtype.element_ty), mask=inside)
+    if codes_t is not None:
+        scales_t += batch * scales_t_strides[0] + down * scales_t_strides[1]
+        if SQUARE:
+            tl.store(scales_t + across * scales_t_strides[2], tl.div_rn(1.0, by_column))
+        else:
+            by_column = _multiplier(tl.reduce(tl.abs(values), 0, larger), LARGEST, CEILING, POW2)[None, :]
+            at = scales_t + column[None, :] * scales_t_strides[2]
+            tl.store(at, tl.div_rn(1.0, by_column), mask=real_column[None, :])
+        codes_t += batch * codes_t_strides[0] + down * codes_t_strides[1]
+        codes_t += column[None, :] * codes_t_strides[2] + within[:, None]
+        # A group's last block is written whole, so that its padding is zeros.
+        written = inside if splits is None else real_column[None, :]
+        tl.store(codes_t, (values * by_column).to(codes_t.dtype.element_ty), mask=written)
 
 
 def fill(x: torch.Tensor, rowwise: Quantized | None, transposed: Quantized | None) -> None:
@@ -140,7 +126,7 @@ def _launch(
     assert either is not None
     format, groups = either.format, 1 if splits is None else len(splits)
     codes, scales = (rowwise.codes, rowwise.scales) if rowwise else (None, None)
-    grid = (tiles_down * triton.cdiv(x.shape[-1], BLOCK * TILING.span), len(x) if x.ndim == 3 else 1)
+    grid = (tiles_down * triton.cdiv(x.shape[-1], BLOCK), len(x) if x.ndim == 3 else 1)
     gemmexp_quantize_blocks[grid](
         x,
         codes,
@@ -158,7 +144,6 @@ def _launch(
         POW2=format.scale == "pow2",
         SQUARE=format.block == (BLOCK, BLOCK),
         SLOTS=slots(groups),
-        SPAN=TILING.span,
-        STAGES=TILING.stages,
-        num_warps=TILING.warps,
+        RUN=RUN,
+        **OPTIONS,
     )

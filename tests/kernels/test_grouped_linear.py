@@ -1,0 +1,131 @@
+import pytest
+import torch
+
+from gemmexp_kernels import Format, GroupedLinear, Recipe, quantize
+
+ROWS = Format("e4m3", (1, 128))
+FP8, BF16 = Recipe(ROWS, Format("e4m3", (128, 128)), ROWS), Recipe(*[Format("bf16")] * 3)
+SPLITS, K, N = [130, 0, 27, 270], 144, 80
+
+
+def make(target, recipe=FP8, **options):
+    torch.manual_seed(0)
+    options = {"dtype": torch.bfloat16, **options}
+    layer = GroupedLinear(len(SPLITS), K, N, recipe=recipe, backend=target.backend, device=target.device, **options)
+    return layer, target.draw("x", sum(SPLITS), K).requires_grad_(), target.draw("dy", sum(SPLITS), N)
+
+
+@torch.no_grad()
+def exact(layer, x, dy):
+    def times(a, a_format, b, b_format):
+        a, b = (quantize(t, f, backend="reference").dequantize() for t, f in ((a, a_format), (b, b_format)))
+        return a @ b.T
+
+    r, parts = layer.recipe, list(zip(x.split(SPLITS), dy.split(SPLITS), layer.weight, layer.bias, strict=True))
+    return (
+        torch.cat([times(x, r.x, w, r.w) + b for x, _, w, b in parts]),
+        torch.cat([times(dy, r.dy, w.T, r.w) for _, dy, w, _ in parts]),
+        torch.stack([times(dy.T, r.dy, x.T, r.x) for x, dy, _, _ in parts]),
+        torch.stack([dy.float().sum(0) for _, dy, _, _ in parts]),
+    )
+
+
+@pytest.mark.parametrize("recipe", [FP8, BF16], ids=["fp8", "bf16"])
+def test_output_and_all_gradients(target, assert_near, recipe):
+    layer, x, dy = make(target, recipe)
+    y = layer(x, SPLITS)
+    y.backward(dy)
+    for actual, expected in zip((y, x.grad, layer.weight.grad, layer.bias.grad), exact(layer, x, dy), strict=True):
+        assert actual.dtype == torch.bfloat16
+        assert_near(actual, expected)
+
+
+def test_fused_gradient_restarts_on_the_first_microbatch(target, assert_near):
+    layer, x, dy = make(target, fuse_wgrad_accumulation=True)
+    for is_first, count in [(False, 1), (None, 2), (True, 1), (False, 2)]:
+        layer(x, SPLITS, is_first).backward(dy)
+        assert_near(layer.weight.main_grad, count * exact(layer, x, dy)[2], 1e-3)
+    assert layer.weight.grad is None and layer.weight.main_grad.dtype == torch.float32
+
+
+@torch.no_grad()
+def test_weights_are_kept_until_the_next_first_microbatch(target):
+    layer, x, _ = make(target, bias=False)
+    y = layer(x, SPLITS, True)
+    layer.weight.neg_()
+    assert torch.equal(layer(x, SPLITS, False), y)
+    assert torch.equal(layer(x, SPLITS, True), -y)
+    layer.load_state_dict({"weight": -layer.weight})
+    assert torch.equal(layer(x, SPLITS, False), y)
+
+
+def test_training_after_weights_were_kept_for_inference(target, assert_near):
+    layer, x, dy = make(target)
+    with torch.no_grad():
+        layer(x, SPLITS, True)
+    layer(x, SPLITS, False).backward(dy)
+    assert_near(x.grad, exact(layer, x, dy)[1])
+
+
+def test_frozen_weights_and_leading_dimensions(target, assert_near):
+    layer, x, dy = make(target)
+    layer.weight.requires_grad_(False)
+    y = layer(x.view(7, -1, K), torch.tensor(SPLITS))
+    assert y.shape == (7, sum(SPLITS) // 7, N)
+    y.sum().backward()
+    assert_near(x.grad, exact(layer, x, torch.ones_like(dy))[1])
+    assert layer.weight.grad is None and layer.bias.grad[:, 0].tolist() == SPLITS
+
+
+def test_autocast_with_fp32_parameters(target, assert_near):
+    layer, x, dy = make(target, dtype=torch.float32)
+    with torch.autocast(target.device.type, torch.bfloat16):
+        y = layer(x.float(), SPLITS)
+    y.backward(dy)
+    assert (y.dtype, layer.weight.grad.dtype) == (torch.bfloat16, torch.float32)
+    assert_near(layer.weight.grad, exact(layer, x, dy)[2], 1e-3)
+
+
+def test_a_rank_with_no_tokens(target):
+    layer, x, _ = make(target)
+    layer(x[:0], [0] * 4).sum().backward()
+    assert not layer.weight.grad.any() and not layer.bias.grad.any()
+
+
+def test_fp8_keeps_about_half_the_activation_bytes():
+    def kept(recipe):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), lambda t: t):
+            GroupedLinear(4, 256, 16, recipe=recipe)(torch.ones(8192, 256, dtype=torch.bfloat16), [2048] * 4)
+        return sum(sizes)
+
+    assert 0.5 < kept(FP8) / kept(BF16) <= 0.55
+
+
+def test_wrong_width_names_the_right_one():
+    with pytest.raises(ValueError, match=r"\[\.\.\., 32\]"):
+        GroupedLinear(2, 32, 16)(torch.ones(4, 16), [2, 2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_device", [True, False])
+def test_a_step_in_a_cuda_graph_never_waits_and_follows_its_inputs(assert_near, on_device):
+    layer = GroupedLinear(4, K, N, recipe=FP8, fuse_wgrad_accumulation=True, device="cuda", dtype=torch.bfloat16)
+    x, dy = (torch.randn(sum(SPLITS), width, device="cuda").bfloat16() for width in (K, N))
+    splits = torch.tensor(SPLITS[::-1], device="cuda") if on_device else SPLITS
+
+    def step():
+        leaf = x.detach().requires_grad_()
+        y = layer(leaf, splits, True)
+        dx, db = torch.autograd.grad(y, (leaf, layer.bias), dy)
+        return y.detach(), dx, layer.weight.main_grad, db
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+    x.neg_()
+    if on_device:
+        splits.copy_(torch.tensor(SPLITS))
+    graph.replay()
+    for actual, expected in zip(results, exact(layer, x, dy), strict=True):
+        assert_near(actual, expected)
