@@ -19,7 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A name need not fit the locale's encoding.
     try:
         options = parse(sys.argv[1:] if arguments is None else arguments)
-        status: int = import_module(f"{__name__}.{options.command}").execute(options)
+        module = import_module(f"{__name__}.{options.command}")
+        status: int = module.doctor(options.device) if options.command == "doctor" else module.execute(options)
         sys.stdout.flush()
         return status
     except InputError as error:

@@ -1,6 +1,7 @@
 """The subcommands and their flags. Flags may stand anywhere among the overrides."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -12,7 +13,9 @@ from gemmexp.config.library import GROUPS, Library
 _EXAMPLES = """\
 other commands (each has its own --help):
   gemmexp plan [KEY=VALUE ...]   list the cases without measuring them
-  gemmexp report [RUN ...]       show earlier results
+  gemmexp report [RUN ...]       sum up earlier results, as text, data or charts
+  gemmexp compare RUN_A RUN_B    say what became faster or slower
+  gemmexp doctor                 check this machine and its providers
 
 examples:
   gemmexp +experiment=smoke
@@ -25,6 +28,13 @@ keys: op variant shapes layers m tp ep groups routing splits microbatches bias
   out_dtype grad_dtype data seed baseline cpu_only device timeout_s output_dir
   resume, and these config groups:
 """
+
+REPORT_FORMATS = ("table", "markdown", "csv", "json", "html", "png", "svg")
+REPORT_SECTIONS = (
+    *("models", "kept_16_bit", "crossovers", "providers", "versus"),
+    *("versus_cases", "best", "notes", "rows"),
+)
+_RUN = "a run id, a sweep id, a Parquet file, a folder, or last"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,6 +49,9 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, in Hydra's override syntax")
         self.add_argument("-m", "--multirun", action="store_true", help="one job for each combination of a=1,2 b=3,4")
         self.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help="a folder of your own config files")
+
+    def add_output_dir(self) -> None:
+        self.add_argument("--output-dir", default="outputs", metavar="DIR", help="where ids are looked up (outputs)")
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -69,12 +82,48 @@ def _plan_parser() -> _Parser:
 
 
 def _report_parser() -> _Parser:
-    parser = _Parser("gemmexp report", "Show earlier results. Only their Parquet files are needed.")
-    runs = "a run id, a sweep id, a Parquet file, a folder, or last (the default)"
-    parser.add_argument("runs", nargs="*", metavar="RUN", help=runs)
-    parser.add_argument("--format", type=str.lower, choices=["table"], default="table")
-    parser.add_argument("--output-dir", default="outputs", metavar="DIR", help="where ids are looked up (outputs)")
+    parser = _Parser("gemmexp report", "Sum up earlier results. Only their Parquet files are needed.")
+    parser.add_argument("runs", nargs="*", metavar="RUN", help=f"{_RUN} (the default)")
+    parser.add_argument("--format", type=str.lower, choices=REPORT_FORMATS, help="by --output's suffix, or else table")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="in place of stdout; for png and svg, a folder")
+    sections = f"only this part, at full length: {', '.join(REPORT_SECTIONS)}"
+    parser.add_argument("--section", type=str.lower, choices=REPORT_SECTIONS, metavar="NAME", help=sections)
+    parser.add_argument("--provider", metavar="NAME", help="whom the versus sections set against the rest (gemmexp)")
+    parser.add_output_dir()
     return parser
 
 
-_PARSERS = {"run": _run_parser, "plan": _plan_parser, "report": _report_parser}
+def _compare_parser() -> _Parser:
+    parser = _Parser("gemmexp compare", "Say what is faster, slower or lost in RUN_B, as Markdown.")
+    parser.add_argument("before", metavar="RUN_A", help=_RUN)
+    parser.add_argument("after", metavar="RUN_B", help="the run to judge against RUN_A")
+    failing = "exit with 1 if a row is slower by more than this, lost or wrong"
+    parser.add_argument("--fail-above", type=_percent, metavar="PERCENT", help=failing)
+    parser.add_argument("--allow-mixed", action="store_true", help="compare across cards, timing policies or data")
+    parser.add_output_dir()
+    return parser
+
+
+def _doctor_parser() -> _Parser:
+    parser = _Parser("gemmexp doctor", "Check this machine, and say which providers can run on it.")
+    parser.add_argument("--device", default="auto", metavar="DEVICE", help="auto (the default), cpu, cuda or cuda:N")
+    return parser
+
+
+def _percent(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a percentage of 0 or more, such as 5 or 2.5, not {text!r}")
+    return value
+
+
+_PARSERS = {
+    "run": _run_parser,
+    "plan": _plan_parser,
+    "report": _report_parser,
+    "compare": _compare_parser,
+    "doctor": _doctor_parser,
+}
