@@ -32,6 +32,7 @@ class Request:
     providers: tuple[ProviderSpec, ...]
     baseline: bool
     timing: TimingPolicy
+    profile: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
