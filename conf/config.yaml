@@ -7,7 +7,7 @@ defaults:
   - timing: cold
 
 # What to measure. From `variant` to `routing`, a key takes one value or a list.
-op: grouped
+op: gemm
 variant: null # the op's first
 shapes: null # NAME:N:K, in place of the model's layers
 layers: null # all of them
@@ -17,7 +17,7 @@ ep: 1
 groups: null # the model's experts over ep
 routing: uniform
 splits: null # the rows of each expert, in place of m, groups and routing
-microbatches: 1
+microbatches: 1 # null: layer_fwd gets its weights already quantized
 bias: false
 out_dtype: null # bf16, or the recipe's own 16-bit type
 grad_dtype: fp32

@@ -1,12 +1,9 @@
 # @package _global_
-# Every variant once, on small uneven experts: does this installation work?
+# One small weight at a decode size and a larger one: does this installation work?
 defaults:
   - override /provider: [gemmexp, torch, reference]
 
-op: grouped
-variant: [fwd, dgrad, wgrad, layer_fwd, layer_step]
+op: gemm
+variant: [matmul, layer]
 shapes: [small:256:384]
-m: 256
-groups: 4
-routing: random
-microbatches: 2
+m: [16, 256]

@@ -7,16 +7,20 @@ from gemmexp.cli.run import jobs_of
 from gemmexp.config.errors import InputError
 from gemmexp.planning.memory import least_memory
 from gemmexp.planning.ops import flops, nbytes
-from gemmexp.planning.plan import PlannedCase, plan
+from gemmexp.planning.plan import Label, PlannedCase, plan
 from gemmexp.report.plan_table import print_plan, print_skips
 from gemmexp.report.text import make_console, plain
+from gemmexp.results.schema import Row
 from gemmexp.runner.screening import screen
 
 
 def execute(options: Namespace) -> int:
     plans = [(job, plan(job)) for job in jobs_of(options)]
     rows = [
-        planned.columns(label) | _work(planned) for _, cases in plans for planned in cases for label in planned.labels
+        planned.columns(label) | _work(planned, label)
+        for _, cases in plans
+        for planned in cases
+        for label in planned.labels
     ]
     if options.format == "json":
         print("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]")
@@ -31,5 +35,11 @@ def execute(options: Namespace) -> int:
     return 0
 
 
-def _work(planned: PlannedCase) -> dict[str, int]:
-    return {"flops": flops(planned.case), "bytes": nbytes(planned.case), "memory_bytes": least_memory(planned.case)}
+def _work(planned: PlannedCase, label: Label) -> Row:
+    case = planned.case
+    return {
+        "flops": flops(case) or None,
+        "bytes": nbytes(case),
+        "memory_bytes": least_memory(case),
+        "keeps_16_bits": label.shard.keeps_16_bits,
+    }

@@ -1,6 +1,6 @@
 """A model as a catalog of weight shapes."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -17,20 +17,54 @@ class _Entry(BaseModel):
 
 
 class Layer(_Entry):
-    """A weight [n, k] that the model has `count` times. Tensor parallelism divides the axis `split`."""
+    """A weight [n, k] that the model has `count` times. Tensor parallelism divides the axis `split`.
+
+    That axis may consist of `heads`, which are never cut, and then also of a key and a value for each of `kv_heads`.
+    A `routed` layer has one such weight for each of the model's experts.
+    """
 
     n: Size
     k: Size
     count: Size = 1
     split: Annotated[Literal["n", "k"], one_of("n", "k")] | None = None
+    heads: Size | None = None
+    kv_heads: Size | None = None
+    routed: bool = False
+    keeps_16_bits: bool = False
+
+    @model_validator(mode="after")
+    def _heads_fill_the_axis(self) -> Self:
+        if self.kv_heads and not self.heads:
+            raise ValueError("kv_heads needs heads, the number of query heads")
+        if self.heads:
+            if self.split is None:
+                raise ValueError("heads needs split, the axis that holds them")
+            parts, size = self.heads + 2 * (self.kv_heads or 0), getattr(self, self.split)
+            if size % parts:
+                raise ValueError(f"{self.split}={size} is not {parts} heads of one width")
+        return self
 
 
 class Catalog(_Entry):
-    """With `experts`, each layer is that many routed experts, shared out by expert parallelism."""
+    """Each token goes to `top_k` of the `experts`. With experts and no layer marked `routed`, all of them are."""
 
     name: Name
     experts: Size | None = None
+    top_k: Size | None = None
     layers: dict[Name, Layer] = Field(min_length=1)
+
+    @property
+    def routed(self) -> frozenset[str]:
+        marked = frozenset(name for name, layer in self.layers.items() if layer.routed)
+        return marked or frozenset(self.layers if self.experts else ())
+
+    @model_validator(mode="after")
+    def _experts_are_counted(self) -> Self:
+        if self.experts is None and (self.routed or self.top_k):
+            raise ValueError("a model with top_k or a routed layer needs experts, the number of routed experts")
+        if self.experts and self.top_k and self.top_k > self.experts:
+            raise ValueError(f"top_k={self.top_k} is more than the {self.experts} experts")
+        return self
 
 
 class Shape(_Entry):

@@ -68,7 +68,7 @@ class Settings(BaseModel):
     groups: Axis[Groups] | None = None
     routing: Axis[Name]
     splits: Several[Count] | None = None
-    microbatches: Size
+    microbatches: Size | None
     bias: bool
     out_dtype: Annotated[Literal["bf16", "fp16"], one_of("bf16", "fp16")] | None = None
     grad_dtype: Annotated[Literal["fp32", "bf16"], one_of("fp32", "bf16")]
@@ -165,7 +165,10 @@ class Job:
         try:
             return choose(kind, name, choices)
         except InputError as error:
-            raise InputError(f"{self.set_by[key]}: {key}: {error}" if key in self.set_by else str(error)) from None
+            raise self.refusal(key, str(error)) from None
+
+    def refusal(self, key: str, problem: str) -> InputError:
+        return InputError(f"{self.set_by[key]}: {key}: {problem}" if key in self.set_by else problem)
 
     def with_settings(self, **changes: Any) -> Self:
         return replace(self, settings=self.settings.model_copy(update=changes))

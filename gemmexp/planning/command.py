@@ -1,43 +1,65 @@
 """The shell command that measures one row again."""
 
+import re
 import shlex
 
 from gemmexp.config.job import Job, key_of
 from gemmexp.config.overrides import quote
 from gemmexp.measure.messages import BASELINE
-from gemmexp.planning.plan import Label, PlannedCase
+from gemmexp.planning.case import Case
+from gemmexp.planning.ops import OPS
+from gemmexp.planning.plan import ON_EXPERTS, Label, PlannedCase
 
 _NARROWED = (
-    *("variant", "shapes", "layers", "m", "tp", "ep", "groups", "routing", "splits", "microbatches"),
+    *("op", "variant", "shapes", "layers", "m", "tp", "ep", "groups", "routing", "splits", "microbatches"),
     *("provider", "cpu_only", "resume"),
 )
+_ON_TOKENS = {grouped: dense for dense, grouped in ON_EXPERTS.items()}
 
 
 def rerun_command(job: Job, planned: PlannedCase, label: Label, provider: str) -> str:
     """The job's own command, narrowed to one case and provider. Its sizes are typed, so they stay as they ran."""
-    arguments = ["python", "-m", "gemmexp"]
-    if job.config_dir:
-        arguments += ["--config-dir", str(job.config_dir)]
-    arguments += [override for override in job.overrides if key_of(override).split(".")[0] not in _NARROWED]
-    return shlex.join([*arguments, *_case_overrides(job, planned, label), *_provider_overrides(job, provider)])
-
-
-def _case_overrides(job: Job, planned: PlannedCase, label: Label) -> list[str]:
     case, shard = planned.case, label.shard
-    layer = shard.layer.replace("${", r"\${")
-    overrides = [f"variant={case.variant}", f"tp={shard.tp}"]
-    if shard.model and (case.n, case.k) == (shard.n, shard.k):
-        overrides.append(f"layers=[{quote(layer)}]")
-    else:
-        overrides.append(f"shapes=[{quote(f'{layer}:{case.n}:{case.k}')}]")
-    if label.routing is None:
-        overrides.append(f"splits=[{','.join(map(str, case.splits))}]")
-    else:
-        experts = f"ep={shard.ep}" if shard.ep and case.groups == shard.groups else f"groups={case.groups}"
-        overrides += [f"m={case.m}", experts, f"routing={label.routing}"]
-    if case.microbatches:
-        overrides.append(f"microbatches={case.microbatches}")
+    whole = (case.n, case.k, case.groups or shard.groups) == (shard.n, shard.k, shard.groups)
+    overrides = _in_the_model(case, label) if shard.model and whole else _by_hand(case, label)
+    narrowed = {*_NARROWED, *map(key_of, overrides)}
+    arguments = ["python", "-m", "gemmexp", *(["--config-dir", str(job.config_dir)] if job.config_dir else [])]
+    arguments += [override for override in job.overrides if key_of(override).split(".")[0] not in narrowed]
+    return shlex.join([*arguments, *overrides, *_provider_overrides(job, provider)])
+
+
+def _in_the_model(case: Case, label: Label) -> list[str]:
+    shard = label.shard
+    overrides = [f"layers=[{_literal(shard.layer)}]", f"tp={shard.tp}"]
+    overrides.append(f"ep={shard.ep}" if shard.ep else f"groups={case.groups}")
+    if label.tokens and case.splits:
+        variant = _ON_TOKENS[case.variant]
+        return ["op=gemm", f"variant={variant}", *overrides, f"m={label.tokens}", f"routing={label.routing}"]
+    return [f"op={case.op}", f"variant={case.variant}", *overrides, *_rows(case, label)]
+
+
+def _by_hand(case: Case, label: Label) -> list[str]:
+    shard = label.shard
+    shape = _literal(f"{shard.layer}:{case.n}:{case.k}")
+    overrides = [f"op={case.op}", f"variant={case.variant}", f"shapes=[{shape}]", f"tp={shard.tp}"]
+    overrides.append(f"groups={case.groups}" if case.splits else f"ep={shard.ep}")
+    if shard.keeps_16_bits:
+        overrides.append(f"recipe={case.recipe.name}")
+    return [*overrides, *_rows(case, label)]
+
+
+def _rows(case: Case, label: Label) -> list[str]:
+    overrides = [f"m={case.m}"] if case.m else []
+    if case.splits:
+        overrides.append(f"routing={label.routing}" if label.routing else f"splits=[{','.join(map(str, case.splits))}]")
+    if "microbatches" in OPS[case.op][case.variant].uses:
+        overrides.append(f"microbatches={case.microbatches or 'null'}")
     return overrides
+
+
+def _literal(text: str) -> str:
+    """`text` as a value that is not interpolated. Backslashes are escapes only before `${`."""
+    return quote(re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
 
 
 def _provider_overrides(job: Job, provider: str) -> list[str]:

@@ -1,28 +1,37 @@
 """From a job's settings to the list of cases to measure."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any
 
-from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job, Settings
+from gemmexp.config.library import SHIPPED
+from gemmexp.config.recipe import RecipeConfig
+from gemmexp.config.yaml_file import read_yaml
+from gemmexp.planning.axes import Axes, axes_of
 from gemmexp.planning.case import Case
 from gemmexp.planning.identity import canonical_json, case_id, recipe_options
 from gemmexp.planning.ops import OPS
-from gemmexp.planning.routing import ROUTINGS, route
-from gemmexp.planning.sharding import Shard, count_shards, shards
-from gemmexp.planning.sizes import Sizes, shrink, shrink_warning, typed_sizes
+from gemmexp.planning.routing import route
+from gemmexp.planning.sharding import Shard
+from gemmexp.planning.sizes import Sizes, shrink, shrink_m, shrink_warning, typed_sizes
 
-MOST_CASES = 100_000
+ON_EXPERTS = {"matmul": "fwd", "layer": "layer_fwd"}
+"""The grouped variant that does a dense variant's work for routed experts."""
 
 
 @dataclass(frozen=True)
 class Label:
-    """One place in the model where a case occurs. `shard` is not shrunk; `routing` is None for given splits."""
+    """One place in the model where a case occurs. `shard` is not shrunk; `routing` is None for given splits.
+
+    `tokens` is the m of a gemm job, whatever rows a layer gets of them.
+    """
 
     shard: Shard
     routing: str | None
+    tokens: int | None
     warnings: tuple[str, ...]
 
 
@@ -44,15 +53,15 @@ class PlannedCase:
             "model": shard.model,
             "layer": shard.layer,
             "layer_count": shard.layer_count,
-            "tokens": None,
-            "m": case.m,
+            "tokens": label.tokens,
+            "m": case.m or None,
             "n": case.n,
             "k": case.k,
-            "groups": case.groups,
+            "groups": case.groups or None,
             "tp": shard.tp,
             "ep": shard.ep,
             "routing": label.routing,
-            "splits": canonical_json(case.splits),
+            "splits": canonical_json(case.splits) if case.splits else None,
             "microbatches": case.microbatches,
             "bias": case.bias,
             "out_dtype": case.out_dtype,
@@ -66,71 +75,63 @@ class PlannedCase:
 
 def checked(jobs: Iterable[Job]) -> list[Job]:
     """Refuse whatever `plan` would refuse in any of `jobs`, without building a case."""
-    accepted, total = [], 0
+    accepted, cases = [], 0
     for job in jobs:
-        rows, routings = _rows_and_routings(job)
-        total += count_shards(job) * len(rows) * len(routings) * len(_variants(job))
-        if total > MOST_CASES:
-            raise InputError(f"this asks for at least {total:,} cases, more than the limit of {MOST_CASES:,}")
-        list(shards(job))
+        cases += axes_of(job, cases).cases
         accepted.append(job)
     return accepted
 
 
 def plan(job: Job, shrunk: bool = False) -> list[PlannedCase]:
-    settings = job.settings
-    op = job.choose("op", "op", settings.op, OPS)
-    rows, routings = _rows_and_routings(job)
-    keep = typed_sizes(job.typed)
-    all_shards = list(shards(job))
-    effective_tps = {1, *(shard.tp for shard in all_shards if shard.divided)}
+    settings, axes, keep = job.settings, axes_of(job), typed_sizes(job.typed)
+    smaller_m = shrink_m(axes.m) if shrunk and "m" not in keep else {}
+    effective_tps = {1, *(shard.tp for shard in axes.shards if shard.divided or axes.routes(shard))}
     labels: dict[Case, dict[object, Label]] = {}
-    for shard, m, routing, variant in itertools.product(all_shards, rows, routings, _variants(job)):
-        uses = OPS[op][variant].uses
-        asked = Sizes(m, shard.n, shard.k, shard.groups, settings.microbatches if "microbatches" in uses else None)
-        sizes = shrink(asked, keep) if shrunk else asked
-        warnings = [shrink_warning(asked, sizes)] if sizes != asked else []
-        if shard.tp not in effective_tps:
-            warnings.append(f"tp={shard.tp} divides nothing: it applies to a model's split layers, when ep is 1")
-        case = Case(
-            op=op,
-            variant=variant,
-            m=sizes.m,
-            n=sizes.n,
-            k=sizes.k,
-            splits=route(routing, sizes.m, sizes.groups, settings.seed)
-            if routing
-            else _fitted(settings.splits or (), sizes),
-            recipe=settings.recipe,
-            microbatches=sizes.microbatches,
-            bias=settings.bias and "bias" in uses,
-            out_dtype=_out_dtype(settings),
-            grad_dtype=settings.grad_dtype if "grad_dtype" in uses else None,
-            data=settings.data,
-            seed=settings.seed,
-        )
-        row_key = (shard.layer, shard.tp, shard.ep)
-        labels.setdefault(case, {}).setdefault(row_key, Label(shard, routing, tuple(warnings)))
+    for shard, m in itertools.product(axes.shards, axes.m):
+        for routing, variant in itertools.product(axes.routings_of(shard), axes.variants):
+            groups = shard.groups if axes.op == "grouped" or axes.routes(shard) else 0
+            asked = Sizes(m, shard.n, shard.k, groups, _microbatches(settings, axes.op, variant))
+            sizes = shrink(replace(asked, m=smaller_m.get(m, m)), keep) if shrunk else asked
+            warnings = [shrink_warning(asked, sizes)] if sizes != asked else []
+            if shard.tp not in effective_tps:
+                warnings.append(f"tp={shard.tp} divides nothing: it applies to split layers, and not within ep")
+            label = Label(shard, routing, sizes.m if axes.op == "gemm" else None, tuple(warnings))
+            case = _case(settings, axes, variant, label, sizes)
+            labels.setdefault(case, {}).setdefault((shard.layer, shard.tp, shard.ep, label.tokens), label)
     return [PlannedCase(case_id(case), case, tuple(found.values())) for case, found in labels.items()]
 
 
-def _variants(job: Job) -> list[str]:
-    op = job.choose("op", "op", job.settings.op, OPS)
-    names = job.settings.variant or [next(iter(OPS[op]))]
-    return [job.choose("variant", f"{op} variant", name, OPS[op]) for name in names]
+def _case(settings: Settings, axes: Axes, variant: str, label: Label, sizes: Sizes) -> Case:
+    op, variant = ("grouped", ON_EXPERTS[variant]) if axes.routes(label.shard) else (axes.op, variant)
+    uses, rows = OPS[op][variant].uses, axes.rows(label.shard, sizes.m)
+    splits: tuple[int, ...] = ()
+    if label.routing:
+        splits = route(label.routing, rows, sizes.groups, settings.seed)
+    elif sizes.groups and settings.splits:
+        splits = _fitted(settings.splits, sizes)
+    out_dtype = settings.out_dtype or ("fp16" if settings.recipe.x.element == "fp16" else "bf16")
+    return Case(
+        op=op,
+        variant=variant,
+        m=rows,
+        n=sizes.n,
+        k=sizes.k,
+        splits=splits,
+        recipe=_shipped_recipe(out_dtype) if label.shard.keeps_16_bits else settings.recipe,
+        microbatches=sizes.microbatches,
+        bias=settings.bias and "bias" in uses,
+        out_dtype=out_dtype,
+        grad_dtype=settings.grad_dtype if "grad_dtype" in uses else None,
+        data=settings.data,
+        seed=settings.seed,
+    )
 
 
-def _rows_and_routings(job: Job) -> tuple[Sequence[int], Sequence[str | None]]:
-    settings, splits = job.settings, job.settings.splits
-    if splits is None:
-        return settings.m, [job.choose("routing", "routing", name, ROUTINGS) for name in settings.routing]
-    if "m" in job.typed and settings.m != (sum(splits),):
-        raise InputError(f"splits add up to {sum(splits)} rows, which is not m; leave m out")
-    if "groups" in job.typed and settings.groups not in (None, (len(splits),)):
-        raise InputError(f"splits has {len(splits)} experts, which is not groups; leave groups out")
-    if "routing" in job.typed:
-        raise InputError("routing and splits both set the rows of each expert; give one of them")
-    return [sum(splits)], [None]
+def _microbatches(settings: Settings, op: str, variant: str) -> int | None:
+    if "microbatches" not in OPS[op][variant].uses:
+        return None
+    # Only inference can quantize its weights beforehand.
+    return settings.microbatches or (None if variant == "layer_fwd" else 1)
 
 
 def _fitted(splits: Sequence[int], sizes: Sizes) -> tuple[int, ...]:
@@ -140,5 +141,6 @@ def _fitted(splits: Sequence[int], sizes: Sizes) -> tuple[int, ...]:
     return tuple(end - start for start, end in itertools.pairwise(edges))
 
 
-def _out_dtype(settings: Settings) -> Literal["bf16", "fp16"]:
-    return settings.out_dtype or ("fp16" if settings.recipe.x.element == "fp16" else "bf16")
+@functools.cache
+def _shipped_recipe(name: str) -> RecipeConfig:
+    return RecipeConfig.model_validate(read_yaml(SHIPPED / "recipe" / f"{name}.yaml").content)

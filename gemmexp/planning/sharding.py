@@ -1,6 +1,7 @@
 """What one rank holds of a model: each layer's weight and its local experts, for each parallel size."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -23,22 +24,23 @@ class Shard:
     k: int
     groups: int
     divided: bool
+    routed: bool
+    keeps_16_bits: bool
 
 
-def count_shards(job: Job) -> int:
-    return len(_layers(job)) * len(job.settings.tp) * len(_local_experts(job))
+def count_shards(job: Job, op: str) -> int:
+    return len(_layers(job)) * len(job.settings.tp) * len(_local_experts(job, op))
 
 
-def shards(job: Job) -> Iterator[Shard]:
-    settings = job.settings
-    for (name, layer), tp, (ep, groups) in itertools.product(_layers(job).items(), settings.tp, _local_experts(job)):
+def shards(job: Job, op: str) -> Iterator[Shard]:
+    settings, layers = job.settings, _layers(job)
+    routed = _routed(job, op, layers)
+    for (name, layer), tp, (ep, groups) in itertools.product(layers.items(), settings.tp, _local_experts(job, op)):
         sizes = {"n": layer.n, "k": layer.k}
         # Expert parallelism shares out whole experts, as serving engines do.
-        axis = layer.split if tp > 1 and ep in (None, 1) else None
+        axis = layer.split if tp > 1 and (name not in routed or ep in (None, 1)) else None
         if axis:
-            if sizes[axis] % tp:
-                raise InputError(f"tp={tp} does not divide {axis}={sizes[axis]} of layer {name!r}")
-            sizes[axis] //= tp
+            sizes[axis] = _part(name, layer, sizes[axis], tp)
         yield Shard(
             model=None if settings.shapes else settings.model.name,
             layer=name,
@@ -47,9 +49,29 @@ def shards(job: Job) -> Iterator[Shard]:
             ep=ep,
             n=sizes["n"],
             k=sizes["k"],
-            groups=groups,
+            groups=groups if name in routed else 1,
             divided=axis is not None,
+            routed=name in routed,
+            keeps_16_bits=layer.keeps_16_bits and op != "quantize",
         )
+
+
+def _part(name: str, layer: Layer, size: int, tp: int) -> int:
+    """One rank's share of the split axis."""
+    if layer.heads and layer.heads % tp:
+        raise InputError(f"tp={tp} does not divide the {layer.heads} heads (num_attention_heads) of layer {name!r}")
+    if layer.heads and layer.kv_heads:
+        if max(layer.kv_heads, tp) % min(layer.kv_heads, tp):
+            raise InputError(
+                f"tp={tp} neither divides the {layer.kv_heads} KV heads (num_key_value_heads) of layer {name!r} "
+                "nor is a multiple of them"
+            )
+        # With fewer KV heads than ranks, each rank holds a copy of one.
+        head_width = size // (layer.heads + 2 * layer.kv_heads)
+        return (layer.heads // tp + 2 * max(1, layer.kv_heads // tp)) * head_width
+    if size % tp:
+        raise InputError(f"tp={tp} does not divide {layer.split}={size} of layer {name!r}")
+    return size // tp
 
 
 def _layers(job: Job) -> Mapping[str, Layer]:
@@ -62,22 +84,34 @@ def _layers(job: Job) -> Mapping[str, Layer]:
     return {name: layers[name] for name in (job.choose("layers", "layer", name, layers) for name in settings.layers)}
 
 
-def _local_experts(job: Job) -> list[tuple[int | None, int]]:
-    """Pairs of ep and the experts on this rank."""
+def _routed(job: Job, op: str, layers: Mapping[str, Layer]) -> frozenset[str]:
+    """The layers that have a weight for each local expert."""
+    settings = job.settings
+    known = frozenset() if settings.shapes else settings.model.routed
+    if op == "grouped" and (settings.splits or not known & layers.keys()):
+        return frozenset(layers if settings.splits or settings.groups or not known else ())
+    return known
+
+
+def _local_experts(job: Job, op: str) -> list[tuple[int | None, int]]:
+    """Pairs of ep and the experts on the fullest rank."""
     settings, experts = job.settings, job.settings.model.experts
     if settings.splits or settings.groups:
-        if "ep" in job.typed and settings.ep != (1,):
-            rival = "splits" if settings.splits else "groups"
-            raise InputError(f"ep and {rival} both set the number of local experts; give one of them")
-        counts = (len(settings.splits),) if settings.splits else settings.groups or ()
-        return [(None, groups) for groups in counts]
+        key = "splits" if settings.splits else "groups"
+        if op == "grouped":
+            if "ep" in job.typed and settings.ep != (1,):
+                raise InputError(f"ep and {key} both set the number of local experts; give one of them")
+            counts = (len(settings.splits),) if settings.splits else settings.groups or ()
+            return [(None, groups) for groups in counts]
+        # An op typed on the command line displaces the experts that an experiment has for its own op.
+        if (key in job.typed or "op" not in job.typed) and (settings.splits or settings.groups != (1,)):
+            raise job.refusal(key, f"{key} is for op=grouped, and the op is {op}; set op=grouped")
     for ep in settings.ep:
         if experts is None and ep > 1:
-            raise InputError(
-                f"ep={ep}, but model {settings.model.name} has no experts; set groups= to the local experts"
-            )
-        if experts and experts % ep:
-            raise InputError(f"ep={ep} does not divide the {experts} experts of {settings.model.name}; or set groups=")
-        if experts and experts // ep > MOST_GROUPS:
-            raise InputError(f"ep={ep} leaves {experts // ep} local experts, more than the limit of {MOST_GROUPS}")
-    return [(ep, (experts or 1) // ep) for ep in settings.ep]
+            cure = "set groups= to the local experts" if op == "grouped" else "leave ep out"
+            raise InputError(f"ep={ep}, but model {settings.model.name} has no experts; {cure}")
+        if experts and ep > experts:
+            raise InputError(f"ep={ep} is more than the {experts} experts of {settings.model.name}")
+        if experts and (local := math.ceil(experts / ep)) > MOST_GROUPS:
+            raise InputError(f"ep={ep} leaves {local} local experts, more than the limit of {MOST_GROUPS}")
+    return [(ep, math.ceil((experts or 1) / ep)) for ep in settings.ep]

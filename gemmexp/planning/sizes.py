@@ -1,9 +1,11 @@
 """A case's sizes, and the fixed rule that shrinks them for a machine with no GPU."""
 
 import math
-from collections.abc import Set
+from collections.abc import Collection, Set
 from dataclasses import dataclass, fields, replace
 from typing import Any
+
+from gemmexp.config.values import LARGEST_SIZE
 
 SHRUNK = "no GPU in use, so sizes were shrunk"
 """How the warning on a shrunk row begins."""
@@ -38,10 +40,19 @@ def typed_sizes(typed: Set[str]) -> frozenset[str]:
     return frozenset(size for size, setters in _SET_BY.items() if keys.intersection(setters))
 
 
+def shrink_m(values: Collection[int]) -> dict[int, int]:
+    """What each of a job's values of m shrinks to. They stay distinct and in order, so that each keeps its rows."""
+    shrunk: dict[int, int] = {}
+    above = LARGEST_SIZE
+    for rank, m in reversed(list(enumerate(sorted(values), start=1))):
+        alignment = math.gcd(m, _BLOCK)
+        above = shrunk[m] = max(min(_halved(m, _MOST_M), (above - 1) // alignment * alignment), min(rank, m))
+    return shrunk
+
+
 def shrink(sizes: Sizes, keep: Set[str]) -> Sizes:
-    """Halve each size not in `keep` until it is within its limit. Experts go last, if the weights are still large."""
+    """Halve each size but m and those in `keep` to within its limit. Experts go last, if the weights are large."""
     smaller = {
-        "m": _halved(sizes.m, _MOST_M),
         "n": _halved(sizes.n, _MOST_N),
         "k": _halved(sizes.k, _MOST_K),
         "microbatches": sizes.microbatches and min(sizes.microbatches, _MOST_MICROBATCHES),

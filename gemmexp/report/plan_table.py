@@ -25,7 +25,7 @@ def print_plan(cases: Sequence[Row], console: Console) -> None:
     shown = sorted([*_ALWAYS, *(name for name in values if len(values[name]) > 1)], key=lambda name: name not in _NAMES)
     columns = {name: ["" if case[name] is None else plain(str(case[name])) for case in cases] for name in shown}
     columns["imbalance"] = [f"{imbalance(json.loads(case['splits'])):.2f}" if case["splits"] else "" for case in cases]
-    columns["GFLOP"] = [figure(case["flops"] / 1e9) for case in cases]
+    columns["GFLOP"] = [figure(case["flops"] / 1e9) if case["flops"] else "" for case in cases]
     columns["GB"] = [figure(case["memory_bytes"] / 1e9, digits=2) for case in cases]
     heading, *lines = map("  ".join, zip(*(_padded(name, cells) for name, cells in columns.items()), strict=True))
     console.print(plain(", ".join(f"{name}={min(found)}" for name, found in values.items() if len(found) == 1)))

@@ -2,8 +2,9 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from gemmexp import __version__
 from gemmexp.config.job import Job
@@ -12,7 +13,7 @@ from gemmexp.planning.case import Case
 from gemmexp.planning.command import rerun_command
 from gemmexp.planning.identity import canonical_json
 from gemmexp.planning.ops import flops, nbytes
-from gemmexp.planning.plan import PlannedCase
+from gemmexp.planning.plan import Label, PlannedCase
 from gemmexp.results.schema import SCHEMA, SCHEMA_VERSION, Row
 from gemmexp.results.statistics import speedup, summarize
 
@@ -39,6 +40,7 @@ class RowMaker:
             | planned.columns(label)
             | columns
             | {
+                "extra": canonical_json(_finite(outcome.extra) | self._marks(label)),
                 "command": rerun_command(self.job, planned, label, outcome.provider),
                 "warnings": "\n".join((*label.warnings, *outcome.warnings)) or None,
             }
@@ -59,18 +61,28 @@ class RowMaker:
             "gemmexp_version": __version__,
         }
 
+    def _marks(self, label: Label) -> dict[str, Any]:
+        """What reports must know of a row beyond its columns."""
+        marks: dict[str, Any] = {}
+        if label.shard.keeps_16_bits:
+            marks |= {"keeps_16_bits": True, "job_recipe": self.job.settings.recipe.name}
+        return marks
+
     def _options(self, provider: str) -> Row:
         options = {} if provider == BASELINE else self.job.settings.provider[provider].options
         return {"provider_options": canonical_json(options), "is_baseline": provider == BASELINE}
 
 
+def _finite(extra: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON proper has no NaN or Infinity."""
+    return dict(json.loads(json.dumps(dict(extra)), parse_constant=lambda _: None))
+
+
 def _outcome_columns(outcome: Outcome) -> Row:
     """Each field of the outcome and of its accuracy goes to the column of the same name."""
     fields = vars(outcome) | (asdict(outcome.accuracy) if outcome.accuracy else {})
-    # JSON proper has no NaN or Infinity.
-    extra = json.loads(json.dumps(dict(outcome.extra)), parse_constant=lambda _: None)
     row = {name: value for name, value in fields.items() if name in _COLUMNS}
-    row |= {"kernels": outcome.kernels or None, "extra": canonical_json(extra)}
+    row |= {"kernels": outcome.kernels or None}
     if outcome.status == "ok":
         return row | summarize(outcome.samples_us)
     return row | {"samples_us": None, "host_us": None, "reason": outcome.reason or "no reason was given"}
@@ -79,11 +91,11 @@ def _outcome_columns(outcome: Outcome) -> Row:
 def _rates(case: Case, outcome: Outcome, baseline: Outcome | None) -> Row:
     work = {"flops": flops(case), "bytes": nbytes(case, baseline=outcome.provider == BASELINE)}
     # A case far too large to run can overflow the columns.
-    row: Row = {name: amount for name, amount in work.items() if amount < 2**63}
+    row: Row = {name: amount for name, amount in work.items() if 0 < amount < 2**63}
     if outcome.status != "ok":
         return row
     if median_us := summarize(outcome.samples_us)["median_us"]:
-        row |= {"tflops": work["flops"] / median_us / 1e6, "gb_per_s": work["bytes"] / median_us / 1e3}
+        row |= {"tflops": work["flops"] / median_us / 1e6 or None, "gb_per_s": work["bytes"] / median_us / 1e3}
     if baseline and (ratio := speedup(outcome.samples_us, baseline.samples_us)):
         row |= {"speedup": ratio.value, "speedup_low": ratio.low, "speedup_high": ratio.high}
     return row

@@ -1,0 +1,2 @@
+humming:
+  _target_: gemmexp.providers.humming.Humming

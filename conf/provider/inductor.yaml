@@ -1,0 +1,2 @@
+inductor:
+  _target_: gemmexp.providers.inductor.Inductor

@@ -1,0 +1,97 @@
+"""The values that a job combines, with the names that planning owns checked."""
+
+from dataclasses import dataclass
+
+from gemmexp.config.errors import InputError, fold
+from gemmexp.config.job import Job
+from gemmexp.config.values import LARGEST_SIZE
+from gemmexp.planning.ops import OPS
+from gemmexp.planning.routing import ROUTINGS
+from gemmexp.planning.sharding import Shard, count_shards, shards
+
+MOST_CASES = 100_000
+
+
+@dataclass(frozen=True)
+class Axes:
+    """`m` is (0,) for the quantize op. `routings` is (None,) when splits are given."""
+
+    op: str
+    variants: tuple[str, ...]
+    m: tuple[int, ...]
+    routings: tuple[str | None, ...]
+    shards: tuple[Shard, ...]
+    top_k: int | None
+
+    def routes(self, shard: Shard) -> bool:
+        """Whether m counts tokens, which this layer of a dense op shares out among experts."""
+        return self.op == "gemm" and shard.routed
+
+    def routings_of(self, shard: Shard) -> tuple[str | None, ...]:
+        return self.routings if self.op == "grouped" or self.routes(shard) else (None,)
+
+    def rows(self, shard: Shard, m: int) -> int:
+        """The rows multiplied. Ranks that share their tokens (tp) and hold different experts (ep) split the rows."""
+        if not self.routes(shard):
+            return m
+        return -(-m * (self.top_k or 1) // min(shard.tp, shard.ep or 1))
+
+    @property
+    def cases(self) -> int:
+        """Before equal ones are merged."""
+        return sum(len(self.routings_of(shard)) for shard in self.shards) * len(self.m) * len(self.variants)
+
+
+def axes_of(job: Job, earlier_cases: int = 0) -> Axes:
+    """Raises InputError for all that cannot be planned. `earlier_cases` count towards the limit."""
+    op = job.choose("op", "op", job.settings.op, OPS)
+    variants = _variants(job, op)
+    m, routings = _m_and_routings(job, op)
+    _check_limit(earlier_cases + count_shards(job, op) * len(m) * len(variants))
+    axes = Axes(op, variants, m, routings, tuple(shards(job, op)), job.settings.model.top_k)
+    _check_limit(earlier_cases + axes.cases)
+    for shard in filter(axes.routes, axes.shards):
+        if axes.top_k is None:
+            raise InputError(
+                f"model {shard.model} lacks top_k, the experts that each token goes to; add it, or set op=grouped"
+            )
+        if (rows := axes.rows(shard, max(m))) > LARGEST_SIZE:
+            raise InputError(f"m={max(m)} gives layer {shard.layer!r} {rows} rows; sizes must be below 2^31")
+    return axes
+
+
+def _check_limit(cases: int) -> None:
+    if cases > MOST_CASES:
+        raise InputError(f"this asks for at least {cases:,} cases, more than the limit of {MOST_CASES:,}")
+
+
+def _variants(job: Job, op: str) -> tuple[str, ...]:
+    names = job.settings.variant or ()
+    if "op" in job.typed and "variant" not in job.typed:
+        # The experiment's variants may be those of the op that the command line displaced.
+        names = tuple(name for name in names if _op_with(name) in (op, None))
+    for name in names:
+        if (owner := _op_with(name)) not in (op, None):
+            raise job.refusal(
+                "variant", f"{name} is a variant of op={owner}; set that, or choose from {', '.join(OPS[op])}"
+            )
+    chosen = [job.choose("variant", f"{op} variant", name, OPS[op]) for name in names]
+    return tuple(dict.fromkeys(chosen or [next(iter(OPS[op]))]))
+
+
+def _op_with(variant: str) -> str | None:
+    return next((op for op, variants in OPS.items() if fold(variant) in variants), None)
+
+
+def _m_and_routings(job: Job, op: str) -> tuple[tuple[int, ...], tuple[str | None, ...]]:
+    settings, splits = job.settings, job.settings.splits
+    if splits is None or op != "grouped":
+        routings = tuple(job.choose("routing", "routing", name, ROUTINGS) for name in settings.routing)
+        return (0,) if op == "quantize" else settings.m, routings
+    if "m" in job.typed and settings.m != (sum(splits),):
+        raise InputError(f"splits add up to {sum(splits)} rows, which is not m; leave m out")
+    if "groups" in job.typed and settings.groups not in (None, (len(splits),)):
+        raise InputError(f"splits has {len(splits)} experts, which is not groups; leave groups out")
+    if "routing" in job.typed:
+        raise InputError("routing and splits both set the rows of each expert; give one of them")
+    return (sum(splits),), (None,)
