@@ -21,12 +21,12 @@ examples:
   gemmexp +experiment=smoke
   gemmexp +experiment=deepseek_moe recipe=fp8_block
   gemmexp -m +experiment=deepseek_moe recipe=bf16,fp8_block
-  gemmexp 'shapes=[up:2048:7168]' 'm=[512,4096]' groups=8 routing=zipf
+  gemmexp op=grouped 'shapes=[up:2048:7168]' 'm=[512,4096]' groups=8 routing=zipf
   gemmexp resume=last
 
 keys: op variant shapes layers m tp ep groups routing splits microbatches bias
   out_dtype grad_dtype data seed baseline cpu_only device timeout_s output_dir
-  resume, and these config groups:
+  profile resume, and these config groups:
 """
 
 REPORT_FORMATS = ("table", "markdown", "csv", "json", "html", "png", "svg")

@@ -1,17 +1,106 @@
-"""`gemmexp report`: show earlier results."""
+"""`gemmexp report`: sum up earlier results."""
 
+import importlib.util
+import io
+import sys
 from argparse import Namespace
+from pathlib import Path
 
+from rich.console import Console
+
+from gemmexp.cli.arguments import REPORT_FORMATS, REPORT_SECTIONS
+from gemmexp.cli.destination import check_destination, writing
 from gemmexp.config.errors import InputError
-from gemmexp.report.table import print_results
-from gemmexp.report.text import make_console
-from gemmexp.results.store import load
+from gemmexp.report.document import chapters, preface
+from gemmexp.report.exports import write_csv, write_json
+from gemmexp.report.markdown import markdown
+from gemmexp.report.sections import Report
+from gemmexp.report.table import print_standings
+from gemmexp.report.terminal import print_chapters, print_summaries
+from gemmexp.report.text import make_console, plain
+from gemmexp.results.ranking import Standings
+from gemmexp.results.store import find
+
+MOST_ROWS_LISTED = 50_000
+
+_IMAGES = ("png", "svg")
+_BY_SUFFIX = {"md": "markdown", "htm": "html"} | {name: name for name in REPORT_FORMATS}
 
 
 def execute(options: Namespace) -> int:
+    output: Path | None = options.output and options.output.expanduser()
+    kind = _format(options, output)
     runs = options.runs or ["last"]
-    table = load(*runs, output_dir=options.output_dir)
-    if not len(table):
+    files = find(runs, options.output_dir)
+    if output:
+        check_destination(output, files, is_folder=kind in _IMAGES)
+    standings = Standings.of_files(files) if files else None
+    if standings is None or not len(standings.table):
         raise InputError(f"there are no results in {' or '.join(runs)}")
-    print_results(table, make_console())
+    report = Report(standings, options.provider)
+    if output and kind in _IMAGES:
+        _write_images(report, kind, output)
+    elif kind == "table" and not output:
+        _print_table(report, options.section, make_console())
+    else:
+        _write(report, kind, options.section, output)
     return 0
+
+
+def _format(options: Namespace, output: Path | None) -> str:
+    kind: str = options.format or _BY_SUFFIX.get(output.suffix[1:].lower() if output else "", "table")
+    if kind in _IMAGES and (not output or (output.suffix[1:].lower() in _IMAGES and not output.is_dir())):
+        raise InputError(f"each chart is a file of its own, so name a folder: --format {kind} --output charts")
+    if kind in _IMAGES and options.section:
+        raise InputError(f"--section chooses a table, and --format {kind} writes only charts")
+    if kind in ("html", *_IMAGES) and not all(map(importlib.util.find_spec, ("altair", "vl_convert"))):
+        raise InputError(f"--format {kind} needs the charts extra: pip install altair vl-convert-python")
+    return kind
+
+
+def _write(report: Report, kind: str, section: str | None, output: Path | None) -> None:
+    names = [section] if section else [name for name in REPORT_SECTIONS if name != "rows"]
+    with writing(output) as file:
+        if kind == "csv":
+            write_csv(report.section(section or "rows"), file)
+        elif kind == "json":
+            write_json({name: report.section(name) for name in names}, file)
+        elif kind == "markdown":
+            file.write(markdown("gemmexp report", preface(report), chapters(report, names, bool(section))).encode())
+        elif kind == "html":
+            from gemmexp.report.page import page
+
+            file.write(page(report, names, bool(section)).encode())
+        else:
+            text = io.StringIO()
+            _print_table(report, section, make_console(file=text))
+            file.write(text.getvalue().encode())
+
+
+def _print_table(report: Report, section: str | None, console: Console) -> None:
+    if section == "rows":
+        print_standings(report.standings, console)
+    elif section:
+        console.print("\n".join(preface(report)))
+        print_chapters(chapters(report, [section], whole=True), console)
+    else:
+        if len(report.standings.table) <= MOST_ROWS_LISTED:
+            print_standings(report.standings, console)
+        else:
+            console.print("\n".join([*preface(report), "That is too many to list; --format csv has every row."]))
+            print_chapters(chapters(report, ["notes"], whole=False), console)
+        print_summaries(report, console)
+
+
+def _write_images(report: Report, kind: str, folder: Path) -> None:
+    from gemmexp.report.page import images
+
+    files, remarks = images(report, kind)
+    if not files:
+        raise InputError("there is nothing to chart: no row of these results has a time")
+    for name, content in files.items():
+        with writing(folder / name) as file:
+            file.write(content)
+        print(plain(str(folder / name)))
+    for remark in remarks:
+        print(remark, file=sys.stderr)

@@ -1,137 +1,159 @@
-"""Results as a table that fits 80 columns: each case is a caption, and its providers are the rows under it."""
+"""Results as a table that fits 80 columns: each case is a caption, and its providers are the rows under it.
 
-import json
-from collections.abc import Iterator, Sequence
+Lines are padded here, since rich takes milliseconds to lay out each small table.
+"""
 
+import itertools
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from rich.cells import cell_len
-from rich.console import Console, Group, RenderableType
-from rich.rule import Rule
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len, chop_cells, set_cell_size
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
 
-from gemmexp.planning.sizes import SHRUNK
-from gemmexp.report.notes import Notes
-from gemmexp.report.text import DETAILS, figure, plain, setting, work
-from gemmexp.results.ranking import leaders
+from gemmexp.report.notes import Notes, shrinking
+from gemmexp.report.sections import Report
+from gemmexp.report.terminal import print_summaries
+from gemmexp.report.text import DETAILS, OptionNames, amount, error, plain, ratio, setting, work
+from gemmexp.results.columns import among, extra_is, group_ids, rows_of
+from gemmexp.results.ranking import LABELS, Standings
 from gemmexp.results.schema import FAILURES, Row
 
-_SECTION = ("device", "timing", "timing_options")
+_SECTION = ("device", "timing", "timing_options", "quantizes")
 _SHAPE = ("op", "variant", "layer", "m", "n", "k", "splits", "tp", "ep")
-_HEADINGS = {"time (us)": 11, "TFLOP/s": 8, "speedup": 7, "kernel err": 10, "format err": 10}
-_VERDICT_WIDTH = 12
-_LEGEND = (
+_REMARKS_WIDTH = 12
+
+_Line = tuple[str, str]
+"""Text and its style."""
+
+
+@dataclass(frozen=True)
+class _Figure:
+    heading: str
+    width: int
+    column: str
+    write: Callable[..., str]
+
+
+_TIME, _SPEEDUP = _Figure("time (us)", 11, "median_us", amount), _Figure("speedup", 7, "speedup", ratio)
+_PRODUCT = (
+    *(_TIME, _Figure("TFLOP/s", 8, "tflops", amount), _SPEEDUP),
+    *(_Figure("kernel err", 10, "kernel_rel_l2", error), _Figure("format err", 10, "format_rel_l2", error)),
+)
+_QUANTIZER = (_TIME, _Figure("GB/s", 8, "gb_per_s", amount), _SPEEDUP, _Figure("max error", 9, "format_max_abs", error))
+_ORIENTATIONS = _Figure("orientations", 12, "orientations", lambda text: text or "")
+_PRODUCT_LEGEND = (
     "Times are medians, and speedup is over the baseline, PyTorch's 16-bit call. Errors are relative L2: the kernel's "
     "against the exact product of its operands, the format's against the unquantized product."
+)
+_QUANTIZER_LEGEND = (
+    "A quantizer's time is the median, and its speedup is over the baseline, PyTorch's bare cast. Its error is the "
+    "largest absolute one after decoding."
 )
 
 
 def print_results(table: pa.Table, console: Console) -> None:
+    report = Report(Standings.of_table(table))
+    print_standings(report.standings, console)
+    print_summaries(report, console)
+
+
+def print_standings(standings: Standings, console: Console) -> None:
     """Device models and timing policies are never compared, so each gets a section of its own."""
-    notes = Notes()
-    sections = _grouped(table, _SECTION)
-    for indices in sections:
-        for part in _Section(table.take(indices), notes, console.width, len(sections) > 1).parts():
-            console.print(part)
+    table = standings.table
+    agree, differ = (extra_is(table, "orientations_agree", value) for value in (True, False))
+    quantizes = among(table, "op", "quantize")
+    for name, column in {
+        "quantizes": quantizes,
+        "orientations": pa.array(np.where(agree, "agree", "differ"), mask=~(agree | differ)),
+        "verdict": standings.row_verdicts(),
+        "paired": standings.paired[standings.contest],
+        "superseded": ~standings.current & among(table, "status", "ok", *FAILURES),
+        "profiled": extra_is(table, "profiled"),
+        "keeps_16_bits": extra_is(table, "keeps_16_bits"),
+        "place": group_ids(table, LABELS, standings.contest),
+    }.items():
+        table = table.append_column(name, pa.array(column))
+    notes, timings, sections = Notes(), OptionNames(table, "timing"), group_ids(table, _SECTION)
+    for number in range(sections.max(initial=-1) + 1):
+        lines = _Section(table.filter(sections == number), notes, console.width).lines(timings)
+        segments = [part for text, style in lines for part in (Segment(text, Style.parse(style)), Segment.line())]
+        console.print(Segments(segments), crop=False)
     console.print(notes.table())
-    console.print(_LEGEND, style="dim", width=min(console.width, 120))
+    for legend, applies in ((_PRODUCT_LEGEND, ~quantizes), (_QUANTIZER_LEGEND, quantizes)):
+        if applies.any():
+            console.print(legend, style="dim", width=min(console.width, 120))
 
 
 class _Section:
-    def __init__(self, table: pa.Table, notes: Notes, page_width: int, has_siblings: bool) -> None:
-        self._table, self._notes, self._has_siblings = table, notes, has_siblings
-        self._details = {name: pc.unique(table[name]).drop_null().to_pylist() for name in DETAILS}
+    def __init__(self, table: pa.Table, notes: Notes, page_width: int) -> None:
+        self._table, self._notes, self._page_width = table, notes, page_width
+        self._details = {name: pc.unique(table[name]).drop_null().to_pylist() for name in (*DETAILS, "model")}
         self._varying = [name for name, values in self._details.items() if len(values) > 1]
-        self._options: dict[str, list[dict[str, object]]] = {}
-        entrants = table.group_by(["provider", "provider_options"]).aggregate([]).to_pylist()
-        for entrant in entrants:
-            self._options.setdefault(entrant["provider"], []).append(json.loads(entrant["provider_options"] or "{}"))
-        others = sum(_HEADINGS.values()) + _VERDICT_WIDTH + len(_HEADINGS) + 3
-        longest = max(len("provider"), *(cell_len(self._name(entrant)) for entrant in entrants))
+        self._name, self._recipe = OptionNames(table, "provider"), OptionNames(table, "recipe")
+        self._figures: Sequence[_Figure] = _QUANTIZER if table["quantizes"][0].as_py() else _PRODUCT
+        if table["orientations"].null_count < len(table):
+            self._figures = (*self._figures, _ORIENTATIONS)
+        others = sum(figure.width + 1 for figure in self._figures) + _REMARKS_WIDTH + 3
+        longest = max(map(cell_len, ["provider", *self._name.names.values()]))
         self._name_width = max(min(longest, page_width - others), 4)
         self._width = min(self._name_width + others, page_width)
-        self._page_width = page_width
 
-    def parts(self) -> Iterator[RenderableType]:
-        yield Text(self._title(), style="bold")
-        lines = pc.list_flatten(pc.split_pattern(pc.unique(self._table["warnings"]), "\n")).to_pylist()
-        if shrunk := sorted({line.removeprefix(f"{SHRUNK}: ") for line in lines if line.startswith(SHRUNK)}):
-            changes = dict.fromkeys(change for line in shrunk for change in line.split(", "))
-            yield Text(plain(f"{SHRUNK[0].upper()}{SHRUNK[1:]}: {', '.join(changes)}."), style="yellow")
-        header = self._grid()
-        header.add_row("", "provider", *_HEADINGS, "", style="bold")
-        rule = Table.grid()
-        rule.add_column(width=self._width)
-        rule.add_row(Rule(style="dim"))
-        yield Group("", header, rule)
-        for rows in self._cases():
-            yield Group(self._caption(rows[0]), self._providers(rows), "")
-
-    def _title(self) -> str:
-        first = self._table.slice(0, 1).to_pylist()[0]
-        timing = f"{first['timing']} {first['timing_options']}" if self._has_siblings else first["timing"]
+    def lines(self, timings: OptionNames) -> Iterator[_Line]:
+        table = self._table
+        # A sweep's runs of one shape come together, and the layers that stay 16-bit come last.
+        keys = [group_ids(table, ["run_id"]), table["place"], group_ids(table, _SHAPE), table["keeps_16_bits"]]
+        rows = rows_of(table.drop_columns("timestamp").take(np.lexsort([np.asarray(key) for key in keys])))
         constant = [f"{name}={values[0]}" for name, values in self._details.items() if len(values) == 1]
-        return f"{plain(str(first['device']))}\n{plain(', '.join([f'timing={timing}', *constant]))}"
+        yield from self._wrapped(plain(str(rows[0]["device"])), "bold")
+        yield from self._wrapped(plain(", ".join([f"timing={timings(rows[0])}", *constant])), "bold")
+        yield from self._wrapped(shrinking(table) or "", "yellow")
+        yield "", "none"
+        yield from self._row("provider", [figure.heading for figure in self._figures], "", "bold")
+        yield "-" * self._width, "dim"
+        for _, case in itertools.groupby(rows, lambda row: row["place"]):
+            yield from self._case(list(case))
+            yield "", "none"
 
-    def _cases(self) -> Iterator[list[Row]]:
-        """The rows of each case and run. A sweep's runs of one shape come together."""
-        for indices in _grouped(self._table, _SHAPE):
-            cases: dict[tuple[str, str], list[Row]] = {}
-            for row in pa.concat_tables(self._table.slice(index, 1) for index in indices).to_pylist():
-                cases.setdefault((row["run_id"], row["case_id"]), []).append(row)
-            repeated = len({case_id for _, case_id in cases}) < len(cases)
-            for rows in cases.values():
-                yield [row | {"repeated": repeated} for row in rows]
+    def _case(self, rows: Sequence[Row]) -> Iterator[_Line]:
+        first = rows[0]
+        what = work(first | {"recipe": self._recipe(first)})
+        marks = ("stays 16-bit" if first["keeps_16_bits"] else "", "" if first["paired"] else "unpaired")
+        rest = ", ".join(filter(None, (setting(first, self._varying), *marks)))
+        for line in [f"{what}  {rest}".rstrip()] if cell_len(what + rest) + 2 <= self._page_width else [what, rest]:
+            yield from self._wrapped(line, "bold cyan")
+        anyone_tried = any(row["status"] != "unavailable" for row in rows)
+        for run_id, of_run in itertools.groupby(rows, lambda row: row["run_id"]):
+            if first["run_id"] != rows[-1]["run_id"]:
+                yield from self._wrapped(plain(f"run_id={run_id}"), "dim")
+            for row in of_run:
+                notes = "".join(f"[{number}]" for number in self._notes.add(row))
+                # That a provider is unavailable is a fact about the machine, which the note states once.
+                if row["status"] != "unavailable" or not anyone_tried:
+                    yield from self._provider(row, notes)
 
-    def _caption(self, case: Row) -> Text:
-        what, rest = work(case), setting(case, [*self._varying, *["run_id"] * case["repeated"]])
-        gap = "  " if cell_len(what + rest) + 2 <= self._page_width else "\n"
-        return Text.assemble((what, "bold cyan"), (gap + rest if rest else "", "cyan"))
+    def _provider(self, row: Row, notes: str) -> Iterator[_Line]:
+        verdict = row["verdict"] if row["verdict"] != "only" else None
+        traits = [name for name in ("emulated", "profiled", "superseded") if row[name]]
+        cells = [figure.write(row[figure.column]) for figure in self._figures]
+        style = "bold green" if verdict else "dim" if row["superseded"] else "none"
+        if row["status"] != "ok":
+            cells[0], style = plain(str(row["status"])), "red" if row["status"] in FAILURES else "dim"
+        return self._row(self._name(row), cells, " ".join(filter(None, (verdict, *traits, notes))), style)
 
-    def _providers(self, rows: Sequence[Row]) -> Table:
-        grid = self._grid()
-        leading = [row["provider"] for row in leaders(rows)]
-        for row in rows:
-            marks = "".join(f"[{number}]" for number in self._notes.add(row))
-            if row["status"] == "unavailable" and any(other["status"] != "unavailable" for other in rows):
-                continue  # That is a fact about the machine, which the note states once.
-            verdict = "" if row["provider"] not in leading else "winner" if len(leading) == 1 else "tie"
-            style = "red" if row["status"] in FAILURES else "dim" if row["status"] != "ok" else ""
-            remarks = " ".join(filter(None, (verdict, "emulated" if row["emulated"] else "", marks)))
-            grid.add_row("", self._name(row), *_figures(row), remarks, style="bold green" if verdict else style)
-        return grid
+    def _row(self, name: str, cells: Sequence[str], remarks: str, style: str) -> Iterator[_Line]:
+        figures = " ".join(cell.rjust(figure.width) for cell, figure in zip(cells, self._figures, strict=True))
+        room = max(self._page_width - self._name_width - len(figures) - 4, 8)
+        names = [name] if cell_len(name) <= self._name_width else chop_cells(name, self._name_width)
+        said = [remarks] if len(remarks) <= room else textwrap.wrap(remarks, room)
+        for left, middle, right in itertools.zip_longest(names, [figures], said, fillvalue=""):
+            yield f"  {set_cell_size(left, self._name_width)} {middle.ljust(len(figures))} {right}".rstrip(), style
 
-    def _grid(self) -> Table:
-        grid = Table(box=None, show_header=False, padding=(0, 1, 0, 0), pad_edge=False)
-        grid.add_column(width=1)
-        grid.add_column(width=self._name_width, overflow="fold")
-        for width in _HEADINGS.values():
-            grid.add_column(width=width, justify="right", overflow="fold")
-        grid.add_column(overflow="fold")
-        return grid
-
-    def _name(self, row: Row) -> str:
-        """The provider, with those of its options that vary in this table."""
-        own, every = json.loads(row["provider_options"] or "{}"), self._options[row["provider"]]
-        swept = [f"{key}={value}" for key, value in own.items() if any(other.get(key) != value for other in every)]
-        return plain(" ".join([row["provider"], *swept]))
-
-
-def _figures(row: Row) -> list[str]:
-    errors = [
-        "" if row[name] is None else f"{row[name]:.1e}" if row[name] else "0"
-        for name in ("kernel_rel_l2", "format_rel_l2")
-    ]
-    if row["status"] != "ok":
-        return [row["status"], "", "", *errors]
-    rate = "" if row["tflops"] is None else figure(row["tflops"]) if row["tflops"] >= 1e-4 else f"{row['tflops']:.1e}"
-    return [figure(row["median_us"]), rate, "" if row["speedup"] is None else f"{row['speedup']:.2f}x", *errors]
-
-
-def _grouped(table: pa.Table, columns: Sequence[str]) -> list[list[int]]:
-    """The indices of the rows that agree in `columns`, in order of first appearance."""
-    groups: dict[tuple[object, ...], list[int]] = {}
-    for index, key in enumerate(zip(*(table[name].to_pylist() for name in columns), strict=True)):
-        groups.setdefault(key, []).append(index)
-    return list(groups.values())
+    def _wrapped(self, text: str, style: str) -> Iterator[_Line]:
+        for line in [text] if text and len(text) <= self._page_width else textwrap.wrap(text, self._page_width):
+            yield line, style

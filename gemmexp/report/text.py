@@ -4,10 +4,14 @@ import json
 import math
 import os
 from collections.abc import Collection
+from typing import TextIO
 
+import pyarrow as pa
 from rich.console import Console
 
+from gemmexp.config.errors import InputError
 from gemmexp.planning.routing import imbalance
+from gemmexp.results.columns import firsts, group_ids, json_object
 from gemmexp.results.schema import Row
 
 _LOG_WIDTH = 200
@@ -16,9 +20,9 @@ DETAILS = ("microbatches", "out_dtype", "grad_dtype", "data", "seed")
 """Case columns that are said once above a table, unless they vary within it."""
 
 
-def make_console(stderr: bool = False) -> Console:
+def make_console(stderr: bool = False, file: TextIO | None = None) -> Console:
     """With no terminal the page is wide, so that a log has one fact a line."""
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console = Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False)
     if not (console.is_terminal or console.is_jupyter or "COLUMNS" in os.environ):
         console.width = _LOG_WIDTH
     return console
@@ -26,7 +30,8 @@ def make_console(stderr: bool = False) -> Console:
 
 def plain(text: str) -> str:
     """`text` on one line, with no character that a terminal would obey."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in " ".join(text.split()))
+    text = " ".join(text.split())
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def counted(count: int, noun: str) -> str:
@@ -41,6 +46,39 @@ def figure(value: float, digits: int = 3) -> str:
     return f"{value:.{decimals}f}"
 
 
+def amount(value: float | None) -> str:
+    return "" if value is None else figure(value) if value >= 1e-4 else error(value)
+
+
+def ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x"
+
+
+def error(value: float | None) -> str:
+    return "" if value is None else f"{value:.1e}" if value else "0"
+
+
+class OptionNames:
+    """Names a provider, recipe or timing policy, with those of its options that vary in a table."""
+
+    def __init__(self, table: pa.Table, column: str) -> None:
+        self._columns = column, f"{column}_options"
+        every: dict[str, dict[str, Row]] = {}
+        for row in table.select(self._columns).take(firsts(group_ids(table, self._columns))).to_pylist():
+            name, text = row.values()
+            every.setdefault(name, {})[text] = json_object(text, self._columns[1])
+        self.names: dict[tuple[str, str], str] = {}
+        for name, kinds in every.items():
+            first, *others = kinds.values()
+            shared = {key for key, value in first.items() if all(other.get(key) == value for other in others)}
+            for text, options in kinds.items():
+                swept = [f"{key}={value}" for key, value in options.items() if key not in shared]
+                self.names[name, text] = plain(" ".join([name or "", *swept]))
+
+    def __call__(self, row: Row) -> str:
+        return self.names.get((row[self._columns[0]], row[self._columns[1]]), "")
+
+
 def work(case: Row) -> str:
     """What a case does, from its case columns."""
     sizes = " ".join(f"{size}={case[size]}" for size in ("m", "n", "k") if case[size] is not None)
@@ -49,10 +87,18 @@ def work(case: Row) -> str:
 
 def setting(case: Row, varying: Collection[str] = ()) -> str:
     """The rest of a case: its experts and their imbalance, its parallel sizes, and the columns in `varying`."""
-    parts = [counted(case["groups"], "expert")] if case["groups"] else []
+    parts = [counted(case["tokens"], "token")] if case["tokens"] not in (None, case["m"]) else []
+    parts += [counted(case["groups"], "expert")] if case["groups"] else []
     parts += [f"{size}={case[size]}" for size in ("tp", "ep") if case[size] not in (None, 1)]
     if case["splits"] and case["groups"] != 1:
-        parts += [case["routing"] or "given splits", f"imbalance {imbalance(json.loads(case['splits'])):.2f}"]
+        parts += [case["routing"] or "given splits", f"imbalance {_imbalance(case['splits']):.2f}"]
     if case["bias"]:
         parts.append("bias")
     return plain(", ".join(parts + [f"{name}={case[name]}" for name in varying if case[name] is not None]))
+
+
+def _imbalance(splits: str) -> float:
+    try:
+        return imbalance(json.loads(splits))
+    except (ValueError, TypeError, ZeroDivisionError):
+        raise InputError(f"the results' column 'splits' should hold each expert's rows, not {splits[:60]!r}") from None

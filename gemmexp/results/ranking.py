@@ -1,39 +1,154 @@
-"""Who is fastest. Baselines and failed rows never compete, and nothing is ranked across devices or timing policies."""
+"""Who is fastest in each case, over any number of runs.
 
-from collections.abc import Sequence
+Baselines and profiled or failed rows never compete, and nothing is ranked across devices, timing policies or data.
+"""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from gemmexp.results.schema import Row
-from gemmexp.results.statistics import clearly_faster
+from gemmexp.results.columns import (
+    Floats,
+    Indices,
+    Mask,
+    among,
+    at,
+    count,
+    extra_is,
+    flags,
+    group_ids,
+    least,
+    numbers,
+)
+from gemmexp.results.schema import FAILURES
+from gemmexp.results.statistics import DRIFT, clearly_faster
+from gemmexp.results.store import load_compact, stream_samples
 
-# The data and the recipe are part of `case_id`.
-_CONTEST = ["case_id", "model", "layer", "tp", "ep", "device", "timing", "timing_options"]
+SETTING = ("device", "timing", "timing_options", "data")
+"""Times are ranked and summed only where these columns agree."""
+
+LABELS = ("model", "layer", "tp", "ep", "tokens", "routing", "recipe")
+"""With the case, these tell one place in a model from another."""
+
+CASE = (
+    *("case_id", "op", "variant", "model", "layer", "layer_count", "tokens", "m", "n", "k", "groups", "tp", "ep"),
+    *("routing", "microbatches", "bias", "out_dtype", "grad_dtype", "seed", "recipe", "recipe_options"),
+)
+FIGURES = (
+    *("median_us", "p20_us", "p80_us", "tflops", "gb_per_s", "speedup", "speedup_low", "speedup_high"),
+    *("kernel_rel_l2", "format_rel_l2", "format_max_abs"),
+)
+_READ = (
+    *(*SETTING, *CASE, *FIGURES, "run_id", "timestamp", "experiment", "splits", "roofline_fraction"),
+    *("provider", "provider_options", "is_baseline", "emulated", "status", "reason", "warnings", "extra"),
+)
 
 
 def best(table: pa.Table) -> pa.Table:
     """The row with the lowest median of each case and layer, for each device model and timing policy."""
-    table = table.filter((pc.field("status") == "ok") & ~pc.field("is_baseline"))
-    by_speed = pc.sort_indices(table["median_us"]).to_numpy()
-    places = table.select(_CONTEST).take(by_speed).append_column("place", pa.array(np.arange(len(table))))
-    firsts = places.group_by(_CONTEST).aggregate([("place", "min")])["place_min"].to_numpy()
-    return table.take(np.sort(by_speed[firsts]))
+    times_us = np.where(flags(table, "is_baseline"), np.nan, usable_times(table))
+    fastest = least(group_ids(table, ("case_id", *SETTING, *LABELS)), times_us)
+    return table.take(np.sort(fastest[fastest >= 0]))
 
 
-def leaders(rows: Sequence[Row]) -> list[Row]:
-    """Of one case's rows from one run, the fastest and those that it does not clearly beat.
+def usable_times(table: pa.Table) -> Floats:
+    """The medians, with NaN for rows that failed or ran under a profiler."""
+    medians = numbers(table, "median_us")
+    return np.where(among(table, "status", "ok") & ~extra_is(table, "profiled") & (medians > 0), medians, np.nan)
 
-    One is a winner, and several are a tie. A provider with no rival leads nothing.
+
+def standing_rows(table: pa.Table, ids: Indices) -> Indices:
+    """The row that speaks for each group: its latest attempt, if there was one.
+
+    An environment that lacks a provider says nothing against the one that measured it.
     """
-    rivals = sorted(
-        (row for row in rows if row["status"] == "ok" and not row["is_baseline"]), key=lambda row: row["median_us"]
-    )
-    if len(rivals) < 2:
-        return []
-    fastest, *others = rivals
-    return [
-        fastest,
-        *(row for row in others if not clearly_faster(fastest["samples_us"] or (), row["samples_us"] or ())),
-    ]
+    attempted = among(table, "status", "ok", *FAILURES) & ~extra_is(table, "profiled")
+    tier = np.where(attempted, 2, ~among(table, "status", "unavailable"))
+    top = np.zeros(ids.max(initial=-1) + 1, np.intp)
+    np.maximum.at(top, ids, tier)
+    return least(ids, np.where(tier == top[ids], ages(table), np.nan))
+
+
+def ages(table: pa.Table) -> Floats:
+    """Lower for later rows."""
+    return -table["timestamp"].cast(pa.int64()).fill_null(0).to_numpy().astype(np.float64)
+
+
+class Standings:
+    """A contest is a case in one setting, whatever its labels and runs. An entrant is a provider with its options.
+
+    Of an entrant's rows in a contest, one stands and the others point to it. `leader`, `paired` and `verdicts` have
+    an element for each contest, and the other arrays one for each row.
+    """
+
+    def __init__(self, table: pa.Table, samples_us: Iterable[pa.Array]) -> None:
+        """`samples_us` is that column in pieces, which `table` then need not have."""
+        self.table = table
+        self.contest = group_ids(table, ("case_id", *SETTING))
+        self.run = group_ids(table, ["run_id"])
+        entries = group_ids(table, ("provider", "provider_options", "is_baseline"), self.contest)
+        self.standing = standing_rows(table, entries)[entries]
+        self.competes = (self.standing == np.arange(len(table))) & ~flags(table, "is_baseline")
+        self.times_us = np.where(self.competes, usable_times(table), np.nan)
+        self.leader = least(self.contest, self.times_us)
+        timed, leaders = ~np.isnan(self.times_us), self.leader[self.contest]
+        rivals, same_run = timed & (leaders != np.arange(len(table))), self.run == self.run[leaders]
+        self.paired = count(self.contest, rivals & ~same_run) == 0
+        # Samples of different runs do not pair up, so the lead must exceed both the drift and the samples' spread.
+        beaten = self.times_us > at(self.times_us, leaders) * (1 + DRIFT)
+        beaten &= ~(numbers(table, "p20_us") <= at(numbers(table, "p80_us"), leaders))
+        pairs = np.flatnonzero(rivals & same_run)
+        beaten[pairs] = _clear_leads(leaders[pairs], pairs, samples_us)
+        self.tied = rivals & ~beaten
+        outcomes = [self.leader < 0, count(self.contest, rivals) == 0, count(self.contest, self.tied) > 0]
+        self.verdicts = (
+            pa.array(["none", "only", "tie", "winner"]).dictionary_encode().take(np.select(outcomes, [0, 1, 2], 3))
+        )
+
+    @classmethod
+    def of_files(cls, files: Sequence[Path]) -> "Standings":
+        return cls(load_compact(files, _READ), stream_samples(files))
+
+    @classmethod
+    def of_table(cls, table: pa.Table) -> "Standings":
+        return cls(table.select(_READ).combine_chunks(), table["samples_us"].chunks)
+
+    @property
+    def current(self) -> Mask:
+        """The rows that hold the standing measurement, under any of its labels."""
+        return self.run == self.run[self.standing]
+
+    @property
+    def leads(self) -> Mask:
+        return self.current & (self.standing == self.leader[self.contest])
+
+    def row_verdicts(self) -> pa.Array:
+        """The contest's verdict for its leader and those tied with it, and null for the rest."""
+        return self.verdicts.take(pa.array(self.contest, mask=~(self.leads | self.current & self.tied[self.standing])))
+
+
+def _clear_leads(leaders: Indices, rivals: Indices, samples_us: Iterable[pa.Array]) -> Mask:
+    """Judges each pair of rows as soon as both have been read, and holds only the samples that are still wanted."""
+    clear = np.zeros(len(rivals), bool)
+    if not len(rivals):
+        return clear
+    ready_at = np.maximum(leaders, rivals)
+    order = np.argsort(ready_at, kind="stable")
+    wanted_until = np.zeros(ready_at.max() + 1, np.intp)
+    for rows in (leaders, rivals):
+        np.maximum.at(wanted_until, rows, ready_at)
+    ready_at = ready_at[order]
+    held: list[pa.Array] = []
+    held_rows, start = np.arange(0), 0
+    for piece in samples_us:
+        end = start + len(piece)
+        samples, rows = pa.concat_arrays([*held, piece]), np.append(held_rows, np.arange(start, end))
+        due = order[np.searchsorted(ready_at, start) : np.searchsorted(ready_at, end)]
+        clear[due] = clearly_faster(*(samples.take(np.searchsorted(rows, side[due])) for side in (leaders, rivals)))
+        if end >= len(wanted_until):
+            break
+        keep = wanted_until[rows] >= end
+        held, held_rows, start = [samples.filter(keep)], rows[keep], end
+    return clear

@@ -6,10 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gemmexp.results.columns import Floats, Mask
 
 CONFIDENCE = 0.99
 NOISE_FLOOR = 0.01
 """One kernel can differ from itself by this much, through where its buffers lie and its place in the round."""
+
+DRIFT = 0.10
+"""On a GPU, one kernel's time can differ by this much between runs, with power and clocks."""
 
 FEWEST_ROUNDS = math.ceil(1 - math.log2(1 - CONFIDENCE))
 """With fewer, even the whole range of the ratios falls short of `CONFIDENCE`."""
@@ -44,14 +51,28 @@ def speedup(samples_us: Sequence[float], rival_us: Sequence[float]) -> Ratio | N
     if not samples_us or len(samples_us) != len(rival_us) or min(*samples_us, *rival_us) <= 0:
         return None
     value = float(np.median(rival_us) / np.median(samples_us))
-    ratios = np.sort(np.divide(rival_us, samples_us))
-    outside = _ratios_outside(len(ratios))
-    return Ratio(value, min(value, float(ratios[outside])), max(value, float(ratios[-1 - outside])))
+    paired = median_interval(np.divide(rival_us, samples_us))
+    return Ratio(value, min(value, paired.low), max(value, paired.high))
 
 
-def clearly_faster(samples_us: Sequence[float], rival_us: Sequence[float]) -> bool:
-    ratio = speedup(samples_us, rival_us)
-    return ratio is not None and len(samples_us) >= FEWEST_ROUNDS and ratio.low > 1 + NOISE_FLOOR
+def median_interval(values: Sequence[float] | Floats) -> Ratio:
+    """The median, and the sign test's interval for it."""
+    ordered, outside = np.sort(values), _ratios_outside(len(values))
+    return Ratio(float(np.median(ordered)), float(ordered[outside]), float(ordered[-1 - outside]))
+
+
+def clearly_faster(samples_us: pa.Array, rivals_us: pa.Array) -> Mask:
+    """For each pair of lists, whether the interval of the paired ratios lies above the noise floor."""
+    rounds, rival_rounds = (pc.list_value_length(each).fill_null(0).to_numpy() for each in (samples_us, rivals_us))
+    clear = (rounds == rival_rounds) & (rounds >= FEWEST_ROUNDS)
+    if clear.any():
+        own, rival = (each.filter(clear).flatten().to_numpy(zero_copy_only=False) for each in (samples_us, rivals_us))
+        rounds = rounds[clear]
+        ahead = (own > 0) & (rival > own * (1 + NOISE_FLOOR))
+        leads = np.add.reduceat(ahead, np.cumsum(rounds) - rounds, dtype=np.intp)
+        lengths, which = np.unique(rounds, return_inverse=True)
+        clear[clear] = rounds - leads <= np.array([_ratios_outside(int(length)) for length in lengths])[which]
+    return clear
 
 
 @functools.cache

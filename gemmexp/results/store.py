@@ -1,8 +1,10 @@
 """The results folder: one Parquet file per run, written whole or not at all."""
 
+import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,6 +15,8 @@ from gemmexp.config.errors import InputError, choose
 from gemmexp.results.schema import SCHEMA, Row
 
 _ROWS_PER_GROUP = 4096
+_READERS = 4
+_COMPACT_TEXT = pa.dictionary(pa.int32(), pa.string())
 _ESSENTIAL = ("schema_version", "run_id", "case_id", "provider", "status")
 
 
@@ -40,10 +44,34 @@ def load(*runs: str | os.PathLike[str], output_dir: str | os.PathLike[str] = "ou
 
     A run is a Parquet file, a folder of them, or, within `output_dir`, a run id, a sweep id or "last".
     """
+    tables = [_read(file) for file in find(runs, output_dir)]
+    return pa.concat_tables(tables) if tables else SCHEMA.empty_table()
+
+
+def find(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.PathLike[str]) -> list[Path]:
+    """The files that `load` reads, each once."""
     output = Path(output_dir).expanduser()
     files = [file for run in runs or [output] for file in _files(run, output)]
-    tables = [_read(file) for file in {file.resolve(): file for file in files}.values()]
-    return pa.concat_tables(tables) if tables else SCHEMA.empty_table()
+    return list({file.resolve(): file for file in files}.values())
+
+
+def load_compact(files: Sequence[Path], columns: Sequence[str]) -> pa.Table:
+    """These columns in one chunk each, with text dictionary-encoded, which takes a tenth of the memory."""
+    with ThreadPoolExecutor(_READERS) as pool:
+        tables = list(pool.map(lambda file: _read(file, columns, compact=True), files))
+    return pa.concat_tables(tables).combine_chunks()
+
+
+def stream_samples(files: Sequence[Path]) -> Iterator[pa.Array]:
+    """The column `samples_us`, a few thousand rows at a time. It can outweigh all the others together."""
+    kind = SCHEMA.field("samples_us").type
+    for path in files:
+        with _opened(path) as file:
+            if "samples_us" not in file.schema_arrow.names:
+                yield pa.nulls(file.metadata.num_rows, kind)
+                continue
+            for batch in file.iter_batches(_ROWS_PER_GROUP, columns=["samples_us"], use_threads=False):
+                yield batch.column(0).cast(kind)
 
 
 def _files(run: str | os.PathLike[str], output: Path) -> list[Path]:
@@ -74,16 +102,43 @@ def _folder(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!._]*.parquet"))
 
 
-def _read(path: Path, columns: Sequence[str] = tuple(SCHEMA.names)) -> pa.Table:
+def _read(path: Path, columns: Sequence[str] = tuple(SCHEMA.names), compact: bool = False) -> pa.Table:
     """Columns that the file lacks are null."""
-    schema = pa.schema([SCHEMA.field(name) for name in columns])
+    with _opened(path) as file:
+        present = set(file.schema_arrow.names)
+        wanted = [name for name in columns if name in present]
+        if compact:
+            with pq.ParquetFile(path, metadata=file.metadata, read_dictionary=wanted) as encoded:
+                table = encoded.read(wanted, use_threads=False)
+        else:
+            table = file.read(wanted)
+    arrays = []
+    for name in columns:
+        kind = SCHEMA.field(name).type
+        stored = _COMPACT_TEXT if compact and kind == pa.string() else kind
+        column = table[name] if name in present else pa.nulls(len(table), stored)
+        try:
+            arrays.append(column if column.type == stored else _converted(column, kind, stored))
+        except pa.ArrowException:
+            raise InputError(f"column {name!r} of {path} holds {column.type} values that are not {kind}") from None
+    return pa.table(arrays, names=list(columns))
+
+
+def _converted(column: pa.ChunkedArray, kind: pa.DataType, stored: pa.DataType) -> pa.ChunkedArray:
+    """Other libraries write the results back with types of their own, above all for an empty column."""
+    if column.null_count == len(column):
+        return pa.chunked_array([pa.nulls(len(column), stored)])
+    column = column.cast(kind)
+    return column if stored == kind else column.dictionary_encode()
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
         with pq.ParquetFile(path) as file:
             present = set(file.schema_arrow.names)
             if missing := [name for name in _ESSENTIAL if name not in present]:
                 raise InputError(f"{path} does not hold gemmexp results: it has no column {missing[0]!r}")
-            table = file.read([name for name in columns if name in present])
-        arrays = [table[name] if name in present else pa.nulls(len(table)) for name in columns]
-        return pa.table(arrays, names=list(columns)).cast(schema)
+            yield file
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"cannot read {path} as Parquet results: {str(error).splitlines()[0]}") from None

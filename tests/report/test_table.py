@@ -71,7 +71,34 @@ def test_devices_get_their_own_sections_and_repeats_name_their_run(show):
     text = show(_ok("a", 1.0), _ok("b", 2.0, device="NVIDIA H200"), _ok("b", 3.0, run_id="r2"))
     assert text.count("TFLOP/s") == 2
     assert "run_id=r2" in text
-    assert "winner" not in text
+    assert "unpaired" in text
+    assert text.count("winner") == 1
+
+
+def test_a_dense_case_has_no_experts(show):
+    text = show(_ok("a", 1.0, op="gemm", variant="matmul", groups=None, routing=None, splits=None, ep=1, tokens=65536))
+    assert "matmul fp8_sub_channel expert_up m=65536 n=2048 k=7168" in text.splitlines()
+
+
+def test_a_quantizer_shows_its_bandwidth_its_largest_error_and_whether_the_orientations_agree(show):
+    quantizer = dict.fromkeys(("m", "tflops", "groups", "routing", "splits", "ep"))
+    quantizer |= {"op": "quantize", "variant": "dual", "gb_per_s": 2512.3, "format_max_abs": 0.125}
+    text = show(
+        _ok("a", 5.0, **quantizer, extra='{"orientations_agree":true}'),
+        _ok("b", 9.0, **quantizer, extra='{"orientations_agree":false}', emulated=True),
+        _ok("c", 7.0, case_id="c2"),
+    )
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert "provider time (us) GB/s speedup max error orientations" in lines
+    assert "a 5.00 2512 1.50x 1.2e-01 agree winner" in lines
+    assert "b 9.00 2512 1.50x 1.2e-01 differ emulated" in lines
+    assert "c 7.00 1234 1.50x 1.7e-03 3.7e-02" in lines
+
+
+def test_a_profiled_row_says_so_and_does_not_win(show):
+    text = show(_ok("a", 1.0, extra='{"profiled":true}'), _ok("b", 2.0), _ok("c", 3.0))
+    ends = {line.split()[0]: line.split()[-1] for line in text.splitlines() if line.startswith("  ")}
+    assert (ends["a"], ends["b"]) == ("profiled", "winner")
 
 
 def test_what_a_sweep_varies_is_shown(show):

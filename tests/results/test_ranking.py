@@ -1,7 +1,9 @@
+import numpy as np
 import pyarrow as pa
+import pytest
 
 import gemmexp
-from gemmexp.results.ranking import leaders
+from gemmexp.results.ranking import Standings
 from gemmexp.results.schema import SCHEMA
 
 
@@ -14,8 +16,9 @@ def _best(*rows):
     return gemmexp.best(pa.Table.from_pylist(list(rows), SCHEMA))["provider"].to_pylist()
 
 
-def test_best_never_counts_a_baseline_or_a_failure():
+def test_best_never_counts_a_baseline_a_failure_or_a_profiled_row():
     losers = [_row("baseline", 1, is_baseline=True), _row("broken", 2, status="wrong")]
+    losers.append(_row("under_ncu", 3, extra='{"profiled":true}'))
     assert _best(*losers, _row("slow", 9), _row("fast", 5)) == ["fast"]
     assert _best(*losers) == []
 
@@ -25,9 +28,47 @@ def test_best_ranks_across_runs_but_not_across_cases_devices_or_timing():
     assert _best(_row("a", 1, run_id="r1"), _row("later", 2, run_id="r2"), *apart) == ["a", "b", "c", "d"]
 
 
-def test_leaders_are_a_winner_or_a_tie():
-    fast, near, slow = _row("fast", 100), _row("near", 100.2), _row("slow", 120)
+def _verdicts(*rows):
+    return Standings.of_table(pa.Table.from_pylist(list(rows), SCHEMA)).row_verdicts().to_pylist()
+
+
+def test_a_case_has_a_winner_or_a_tie():
+    fast, near, slow = _row("fast", 100), _row("near", 100.2), _row("slow", 103)
     baseline = _row("baseline", 1, is_baseline=True)
-    assert leaders([slow, fast, baseline]) == [fast]
-    assert leaders([near, slow, fast]) == [fast, near]
-    assert leaders([fast, baseline]) == []
+    assert _verdicts(slow, fast, baseline) == [None, "winner", None]
+    assert _verdicts(near, slow, fast) == ["tie", None, "tie"]
+    assert _verdicts(fast, baseline) == ["only", None]
+
+
+@pytest.mark.parametrize(
+    ("rival", "verdicts"),
+    [({"median_us": 108}, ["tie", "tie"]), ({}, ["winner", None]), ({"p20_us": 101}, ["tie", "tie"])],
+)
+def test_across_runs_a_lead_must_exceed_the_drift_and_the_spread(rival, verdicts):
+    assert _verdicts(_row("a", 100, run_id="r1", p80_us=102), _row("b", 120, run_id="r2") | rival) == verdicts
+
+
+@pytest.mark.parametrize(
+    ("later", "verdicts"),
+    [
+        ({"status": "unavailable"}, ["winner", None, None]),
+        ({"extra": '{"profiled":true}'}, ["winner", None, None]),
+        ({"status": "wrong"}, [None, "only", None]),
+        ({}, [None, "winner", None]),
+    ],
+)
+def test_a_providers_latest_attempt_stands(later, verdicts):
+    first = [_row(name, us, run_id="r1", timestamp=1) for name, us in (("a", 100), ("b", 200))]
+    assert _verdicts(*first, _row("a", 300, run_id="r2", timestamp=2) | later) == verdicts
+
+
+def test_samples_pair_up_however_far_apart_their_rows_lie():
+    rows = [
+        _row(name, us, case_id=f"c{case}")
+        for case in range(40)
+        for name, us in (("a", 100), ("b", 105 if case % 3 else 100.5), ("c", 200))
+    ]
+    shuffled = pa.Table.from_pylist(rows, SCHEMA).take(np.random.default_rng(0).permutation(len(rows)))
+    standings = Standings.of_table(pa.Table.from_batches(shuffled.to_batches(max_chunksize=7)))
+    tied = shuffled.filter(standings.tied).select(["provider", "case_id"]).to_pylist()
+    assert {tuple(row.values()) for row in tied} == {("b", f"c{case}") for case in range(0, 40, 3)}

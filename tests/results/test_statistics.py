@@ -1,7 +1,13 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 
-from gemmexp.results.statistics import Ratio, clearly_faster, speedup, summarize
+from gemmexp.results import statistics
+from gemmexp.results.statistics import NOISE_FLOOR, Ratio, speedup, summarize
+
+
+def clearly_faster(samples, rival):
+    return statistics.clearly_faster(pa.array([samples]), pa.array([rival]))[0]
 
 
 def test_the_time_columns():
@@ -37,3 +43,13 @@ def test_no_winner_within_the_noise_floor_or_from_too_few_rounds():
 @pytest.mark.parametrize(("samples", "rival"), [([], []), ([1.0], [1.0, 2.0]), ([0.0], [1.0])])
 def test_samples_that_cannot_be_paired_give_no_ratio(samples, rival):
     assert speedup(samples, rival) is None
+
+
+def test_many_pairs_at_once_are_judged_by_their_intervals():
+    random = np.random.default_rng(1)
+    pairs = [(random.lognormal(5, 0.03, rounds), random.lognormal(5.04, 0.03, rounds)) for rounds in range(8, 120)]
+    expected = [speedup(list(own), list(rival)).low > 1 + NOISE_FLOOR for own, rival in pairs]
+    own, rivals = ([*side, None, [1.0] * 9] for side in zip(*pairs, strict=True))
+    found = statistics.clearly_faster(pa.array(own), pa.array([*rivals[:-1], [2.0] * 10]))
+    assert list(found) == [*expected, False, False]
+    assert 0 < sum(expected) < len(expected)

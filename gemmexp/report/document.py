@@ -1,0 +1,103 @@
+"""A report as titled tables of plain text, for the terminal, Markdown or HTML to set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from gemmexp.report.layouts import LAYOUTS, Layout
+from gemmexp.report.notes import shrinking
+from gemmexp.report.sections import Report
+from gemmexp.report.text import OptionNames, counted, plain
+from gemmexp.results.columns import distinct, group_ids, rows_of
+from gemmexp.results.ranking import SETTING
+from gemmexp.results.schema import Row
+
+MOST_LINES = 1000
+"""Of one section, unless it was asked for by name."""
+
+_MOST_RUNS_NAMED = 6
+_SYNTHETIC = (
+    "The format error was measured on synthetic data. On normal data every FP8 recipe has about the same error, so "
+    "it cannot choose between them: run data=outliers or data=FILE.safetensors too, and report the runs together."
+)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Every string is plain text on one line."""
+
+    caption: str
+    headings: Sequence[str]
+    numeric: Sequence[bool]
+    lines: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Chapter:
+    title: str
+    paragraphs: Sequence[str]
+    grids: Sequence[Grid]
+
+
+class Captions:
+    """Names what a row was measured under. Options and small details are named only where they vary."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._options = {name: OptionNames(table, name) for name in ("provider", "recipe", "timing")}
+        self._quiet = {name for name in ("seed", "bias", "grad_dtype") if len(distinct(table[name])[0]) <= 2}
+
+    def named(self, row: Row) -> Row:
+        return row | {name: names(row) for name, names in self._options.items() if f"{name}_options" in row}
+
+    def caption(self, named_row: Row, names: Sequence[str]) -> str:
+        if "device" not in named_row:
+            return ""
+        known = [name for name in ("timing", "data", *names) if named_row[name] is not None and name not in self._quiet]
+        return plain(", ".join([str(named_row["device"]), *(f"{name}={named_row[name]}" for name in known)]))
+
+
+def preface(report: Report) -> list[str]:
+    table = report.standings.table
+    runs = distinct(table["run_id"])[0].drop_null()
+    named = ", ".join(runs[:_MOST_RUNS_NAMED].to_pylist()) + (" and more" if len(runs) > _MOST_RUNS_NAMED else "")
+    statuses, codes = distinct(table["status"])
+    tally = ", ".join(f"{count:,} {name}" for name, count in zip(statuses, np.bincount(codes), strict=False) if count)
+    summary = plain(f"{counted(len(table), 'row')} ({tally}) from {counted(len(runs), 'run')}: {named}.")
+    return [summary, *filter(None, [shrinking(table)])]
+
+
+def chapters(report: Report, names: Sequence[str], whole: bool) -> list[Chapter]:
+    """`whole` keeps long sections uncut, and empty ones in."""
+    captions, found = Captions(report.standings.table), []
+    for name in names:
+        table, layout = report.section(name), LAYOUTS[name]
+        if not len(table) and not whole:
+            continue
+        paragraphs = [layout.explanation] if len(table) else ["These results have nothing for this section."]
+        if name == "models" and any(table["synthetic"].to_numpy()):
+            paragraphs.append(_SYNTHETIC)
+        keys = [key for key in (*SETTING, *layout.captioned) if key in table.column_names]
+        ids = group_ids(table, [*keys, "recipe_options"] if "recipe" in keys else keys)
+        shown = np.argsort(ids, kind="stable")[: None if whole else MOST_LINES]
+        if len(shown) < len(table):
+            paragraphs.append(f"These are the first {len(shown):,} of {len(table):,} lines; --section {name} has all.")
+        parts: dict[int, list[Row]] = {}
+        for number, row in zip(ids[shown].tolist(), rows_of(table.take(shown)), strict=True):
+            parts.setdefault(number, []).append(captions.named(row))
+        grids = [_grid(layout, rows, captions) for rows in parts.values()]
+        found.append(Chapter(plain(layout.title.format(provider=report.provider)), paragraphs, grids))
+    return found
+
+
+def _grid(layout: Layout, rows: Sequence[Row], captions: Captions) -> Grid:
+    if all(row.get("tokens") == row["m"] for row in rows if "m" in row) and "m" in rows[0]:
+        rows = [row | {"tokens": None} for row in rows]
+    cells = {column: [plain(column.write(row)) for row in rows] for column in layout.columns}
+    cells = {column: texts for column, texts in cells.items() if any(texts)}
+    caption = captions.caption(rows[0], layout.captioned)
+    if layers := dict.fromkeys(layer for row in rows for layer in (row.get("layers") or "").split(", ") if layer):
+        caption += plain(f"; layers {', '.join(layers)}")
+    headings, numeric = [column.heading for column in cells], [column.numeric for column in cells]
+    return Grid(caption, headings, numeric, list(zip(*cells.values(), strict=True)))

@@ -1,0 +1,70 @@
+"""What the charts show: the standing measurements, in sets that may share a chart."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gemmexp.report.document import Captions
+from gemmexp.report.text import counted, plain
+from gemmexp.results.columns import extra_is, flags, group_ids, least, rows_of, tabulate
+from gemmexp.results.models import by_tokens
+from gemmexp.results.ranking import SETTING, Standings, ages, usable_times
+from gemmexp.results.schema import Row
+
+MOST_SETS = 6
+MOST_SHAPES = 24
+MOST_POINTS = 5000
+
+_CAPTIONED = ("model", "variant", "tp", "microbatches", "bias", "grad_dtype", "seed")
+_SHAPE = ("layer", "n", "k", "groups", "ep", "routing")
+_SERIES = ("recipe", "recipe_options", "out_dtype", "provider", "provider_options")
+_FIGURES = ("median_us", "p20_us", "p80_us", "tflops", "gb_per_s", "speedup", "format_rel_l2", "roofline_fraction")
+
+
+@dataclass(frozen=True)
+class PointSet:
+    caption: str
+    points: list[Row]
+    quantizes: bool
+
+
+def point_sets(standings: Standings) -> tuple[list[PointSet], list[str]]:
+    """The sets, and a sentence if some measurements were left out to keep the charts legible."""
+    table = standings.table
+    usable = np.flatnonzero(standings.current & ~np.isnan(usable_times(table)))
+    marks = {"best": standings.leads, "keeps_16_bits": extra_is(table, "keeps_16_bits")}
+    table = by_tokens(tabulate(dict(zip(table.column_names, table.columns, strict=True)) | marks))
+    sets = group_ids(table.select((*SETTING, *_CAPTIONED)).take(usable), (*SETTING, *_CAPTIONED))
+    captions, found, dropped = Captions(table), [], int((sets >= MOST_SETS).sum())
+    for number in range(min(sets.max(initial=-1) + 1, MOST_SETS)):
+        rows = table.take(usable[sets == number])
+        shapes, is_baseline = group_ids(rows, _SHAPE), flags(rows, "is_baseline")
+        # Each recipe has a baseline of its own, and one line stands for them all.
+        series = np.where(is_baseline, 0, group_ids(rows, _SERIES) + 1)
+        chosen = least(group_ids(rows, ["tokens"], shapes * (series.max() + 1) + series), ages(rows))
+        kept = chosen[np.argsort(shapes[chosen], kind="stable")]
+        kept = kept[shapes[kept] < MOST_SHAPES][:MOST_POINTS]
+        dropped += len(chosen) - len(kept)
+        named = [captions.named(row) for row in rows_of(rows.drop_columns("timestamp").take(kept))]
+        varying = [name for name in ("ep", "routing") if len({row[name] for row in named} - {None}) > 1]
+        typed = len({(row["recipe"], row["out_dtype"]) for row in named}) > len({row["recipe"] for row in named})
+        points = [_point(row, varying, typed) for row in named]
+        found.append(PointSet(captions.caption(named[0], _CAPTIONED), points, named[0]["op"] == "quantize"))
+    left_out = f"The charts leave out {counted(dropped, 'measurement')}; report fewer runs at a time to see them."
+    return found, [left_out] if dropped else []
+
+
+def _point(row: Row, varying: Sequence[str], typed: bool) -> Row:
+    experts = [counted(row["groups"], "expert")] if row["groups"] else []
+    experts += [f"{name}={row[name]}" for name in varying if row[name] is not None]
+    recipe = f"{row['recipe']} to {row['out_dtype']}" if typed else row["recipe"]
+    return {name: row[name] if row[name] is None or math.isfinite(row[name]) else None for name in _FIGURES} | {
+        "shape": plain(", ".join([f"{row['layer']} {row['n']}x{row['k']}", *experts])),
+        "M": row["tokens"],
+        "recipe": "baseline" if row["is_baseline"] else plain(recipe),
+        "provider": row["provider"] + (" (emulated)" if row["emulated"] else ""),
+        "best": row["best"],
+        "keeps_16_bits": row["keeps_16_bits"],
+    }

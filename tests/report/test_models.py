@@ -1,0 +1,109 @@
+"""Whole-model sums, and the M from which a recipe pays."""
+
+from pytest import approx
+
+EXPERTS = {"op": "grouped", "variant": "layer_fwd", "layer": "expert_up", "n": 256, "groups": 2, "routing": "uniform"}
+HEAD = {"layer": "lm_head", "n": 32000, "recipe": "bf16", "extra": '{"job_recipe":"fp8","keeps_16_bits":true}'}
+
+
+def test_a_model_is_the_sum_of_its_layers_counts_times_their_best_providers(results):
+    results.run(
+        "r1",
+        results.case({"a": 10, "b": 8, "c": "wrong", "baseline": 4}, layer_count=3),
+        results.case({"a": 20, "b": 30, "baseline": 40}, layer="down", k=2048, layer_count=2, error=0.05),
+        results.case({"a": 100, "baseline": 150}, **EXPERTS, tokens=16, m=4, splits="[2,2]"),
+        results.case({"a": 5000, "baseline": 5000}, **HEAD),
+    )
+    assert results.section("models", "tokens recipe time_us speedup format_rel_l2 layers missing") == [
+        (16, "fp8", 164, approx((12 + 80 + 150) / 164), 0.05, "qkv, down, expert_up", None)
+    ]
+    assert results.section("kept_16_bit", "layer provider median_us") == [("lm_head", "a", 5000)]
+
+
+def test_recipes_are_related_through_their_own_baselines(results):
+    results.run("r1", results.case({"a": 50, "baseline": 100}))
+    results.run("r2", results.case({"a": 54, "baseline": 110}, recipe="int4"))
+    assert results.section("models", "recipe time_us speedup") == [("int4", 54, approx(110 / 54)), ("fp8", 50, 2)]
+
+
+def test_a_missing_layer_is_named_and_leaves_no_total(results):
+    layers = [{"layer": "qkv"}, {"layer": "o", "n": 64}, {"layer": "down", "n": 128}]
+    results.run("r1", *(results.case({"a": 10, "baseline": 20}, **layer) for layer in layers))
+    failing = {"a": "unsupported", "b": "unavailable", "baseline": 20}
+    results.run(
+        "r2", results.case({"a": 1, "baseline": 20}, recipe="int4"), results.case(failing, recipe="int4", **layers[1])
+    )
+    assert results.section("models", "recipe time_us speedup partial_us missing") == [
+        ("fp8", 30, 2, None, None),
+        ("int4", None, None, 1, "o (unsupported), down (not measured)"),
+    ]
+    assert "| over 1.00 |  | 4.0e-02 | missing o (unsupported), down (not measured) |" in results.report(
+        "--format=markdown"
+    )
+
+
+def test_nothing_is_summed_across_devices_timing_data_or_parallel_sizes(results):
+    others = [{}, {"device": "H200"}, {"timing": "warm"}, {"data": "uniform"}, {"tp": 2, "n": 512}, {"m": 32}]
+    for number, columns in enumerate(others):
+        results.run(f"r{number}", results.case({"a": number + 1}, **columns))
+    assert sorted(results.section("models", "time_us speedup")) == [(us, None) for us in range(1, 7)]
+
+
+def test_two_models_of_one_name_are_not_added_up(results):
+    results.run("r1", results.case({"a": 1}))
+    results.run("r2", results.case({"a": 2}, n=64))
+    assert results.section("models", "time_us missing") == [(None, "qkv (several shapes)")]
+
+
+def test_dense_layers_count_once_in_each_way_of_sharing_out_experts(results):
+    ways = [(1, "uniform", "[2,2]", 100), (1, "zipf", "[3,1]", 200), (2, "uniform", "[1,3]", 300)]
+    results.run(
+        "r1",
+        *(results.case({"a": 10}, ep=ep) for ep in (1, 2)),
+        *(
+            results.case({"a": us}, **EXPERTS | {"routing": routing}, ep=ep, splits=splits, tokens=16, m=4)
+            for ep, routing, splits, us in ways
+        ),
+    )
+    assert results.section("models", "ep routing time_us") == [(ep, routing, us + 10) for ep, routing, _, us in ways]
+
+
+def test_errors_on_outliers_and_real_tensors_stand_beside_the_synthetic_one(results):
+    results.run("r1", results.case({"a": 1}))
+    assert "synthetic data" in results.report("--format", "markdown")
+    results.run("r2", results.case({"a": 1}, data="outliers", error=0.2))
+    results.run("r3", results.case({"a": 1}, data="mine.safetensors", model=None, error=0.3))
+    results.run("r4", results.case({"a": 1}, data="outliers", recipe="int4", error=0.9))
+    errors = results.section("models", "data recipe synthetic format_rel_l2 outliers_rel_l2 real_rel_l2")
+    assert errors[0] == ("normal", "fp8", True, 0.04, 0.2, 0.3)
+
+
+def test_a_profiled_row_is_never_a_recipes_time(results):
+    results.run("r1", results.case({"a": 10, "baseline": 20}))
+    results.run("r2", results.case({"a": 1, "baseline": 20}), extra='{"profiled":true}')
+    assert results.section("models", "time_us") == [(10,)]
+
+
+def test_the_m_from_which_a_recipe_beats_the_baseline(results):
+    curves = {
+        "late": [12, 10, 8, 6],
+        "after_a_fluke": [8, 12, 12, 6],
+        "early": [5, 6, 11, 12],
+        "never": [12, 12, 11, 9.95],
+        "broken": [5, "error", 5, 5],
+    }
+    for recipe, times in curves.items():
+        points = zip((1, 16, 256, 4096), times, strict=True)
+        results.run(recipe, *(results.case({"a": us, "baseline": 10}, recipe=recipe, m=m) for m, us in points))
+    results.run("already_quantized", results.case({"a": 1, "baseline": 10}, variant="matmul"))
+    expected = {
+        ("late", 256, 4096),
+        ("after_a_fluke", 4096, 4096),
+        ("early", 1, 16),
+        ("never", None, None),
+        ("broken", 256, 4096),
+    }
+    found = results.section("crossovers", "layer recipe from_m to_m")
+    assert set(found) == {(layer, *curve) for layer in (None, "qkv") for curve in expected}
+    text = results.report("--format", "markdown", "--section", "crossovers")
+    assert all(f"| {cell} | 1 to 4096 |" in text for cell in ("from 256", "from 1 to 16", "never"))

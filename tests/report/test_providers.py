@@ -1,0 +1,75 @@
+"""The dispatch table and the providers' means."""
+
+from pytest import approx
+
+
+def test_each_case_has_a_winner_a_tie_or_a_cause(results):
+    times = [{"a": 10, "b": 12}, {"a": 10.05, "b": 10, "c": 20}, {"a": 10}, {"a": "unsupported", "b": "crashed"}]
+    results.run("r1", *(results.case(each | {"baseline": 1}, m=m) for m, each in enumerate(times, 1)))
+    assert results.section("best", "m provider verdict tied_with status paired") == [
+        (1, "a", "winner", None, "ok", True),
+        (2, "b", "tie", "a", "ok", True),
+        (3, "a", "only", None, "ok", True),
+        (4, None, "none", None, "crashed", True),
+    ]
+
+
+def test_environments_are_joined_by_case_whatever_they_call_it(results):
+    results.run("r1", results.case({"vllm": 10, "sglang": "unavailable"}))
+    results.run("r2", results.case({"vllm": "unavailable", "sglang": 15}, layer="attention"))
+    assert results.section("best", "layer provider verdict paired run_id") == [
+        (layer, "vllm", "winner", False, "r1") for layer in ("qkv", "attention")
+    ]
+    assert results.section("providers", "provider measured cases paired") == [
+        ("vllm", 1, 1, False),
+        ("sglang", 1, 1, False),
+    ]
+    assert "unpaired" in results.report()
+
+
+def test_a_swept_option_makes_entrants_of_its_own(results):
+    for tile, us in ((64, 20), (128, 10)):
+        results.run(f"r{tile}", results.case({"mine": us}), provider_options=f'{{"tile":{tile}}}')
+    assert results.section("best", "provider_options verdict") == [('{"tile":128}', "winner")]
+    assert "| mine tile=128 |" in results.report("--format", "markdown")
+
+
+def test_a_providers_mean_counts_equal_shapes_once_and_states_its_coverage(results):
+    twins = [results.case({"a": 10, "b": 20, "baseline": 20}, layer=layer) for layer in ("gate", "up")]
+    results.run("r1", *twins, results.case({"a": 10, "b": "unsupported", "baseline": 80}, m=32))
+    assert results.section("providers", "provider measured cases wins speedup of_best") == [
+        ("a", 2, 2, 1, approx(4), 1),
+        ("b", 1, 2, 0, 1, approx(0.5)),
+    ]
+
+
+def test_one_provider_against_the_fastest_other(results):
+    times = [
+        {"gemmexp": 10, "x": 40, "y": 80, "baseline": 1},
+        {"gemmexp": 20, "x": 40, "y": 5},
+        {"gemmexp": 10, "x": "wrong"},
+        {"gemmexp": "oom", "x": 10},
+    ]
+    results.run("r1", *(results.case(each, m=m) for m, each in enumerate(times, 1)), experiment="dense")
+    results.run("r2", results.case({"gemmexp": 10, "x": 11}, m=9), experiment="decode")
+    assert results.section("versus_cases", "status rival ratio")[:4] == [
+        ("ok", "x", 4),
+        ("ok", "y", 0.25),
+        ("ok", None, None),
+        ("oom", "x", None),
+    ]
+    assert results.section("versus", "experiment cases compared ratio worst_ratio worst_m worst_rival") == [
+        ("dense", 4, 2, approx(1), 0.25, 2, "y"),
+        ("decode", 1, 1, approx(1.1), 1.1, 9, "x"),
+    ]
+    line = "| dense | fp8 | layer | 2/4 | 1.00x | 0.25x | qkv m=2 n=1024 k=512, against y |"
+    assert line in results.report("--format", "markdown", "--section", "versus")
+    assert results.section("versus_cases", "rival ratio", "--provider", "y") == [("gemmexp", 0.125), ("gemmexp", 4)]
+
+
+def test_notes_that_differ_in_their_numbers_are_counted_together(results):
+    results.run("r1", *(results.case({"a": 1, "b": "oom"}, m=m, warnings=f"noisy: {m}%") for m in (3, 4)))
+    assert results.section("notes", "providers kind rows example") == [
+        ("a", "warning", 2, "noisy: 3%"),
+        ("b", "oom", 2, "b is oom"),
+    ]
