@@ -21,11 +21,12 @@ microbatches: 1 # null: layer_fwd gets its weights already quantized
 bias: false
 out_dtype: null # bf16, or the recipe's own 16-bit type
 grad_dtype: fp32
-data: normal
+data: normal # or uniform, outliers, zeros, or a safetensors file with x and w
 seed: 0
 
 # How to run it.
 baseline: true
+profile: false # NVTX ranges for nsys and ncu
 cpu_only: [] # providers to leave out when there is a GPU
 device: auto
 timeout_s: 300

@@ -64,7 +64,7 @@ class Ending:
             errors.print(f"gemmexp: {plain(problem)}", style="red", soft_wrap=True)
         if self.summary.interrupted or self.summary.problems:
             elsewhere = [] if output == Path("outputs") else [f"output_dir={quote(str(output))}"]
-            command = shlex.join(["python", "-m", "gemmexp", f"resume={name}", *elsewhere])
+            command = shlex.join(["python", "-m", "gemmexp", f"resume={name}", *elsewhere, *self.summary.resume_with])
             opening = "Interrupted. " if self.summary.interrupted else ""
             errors.print(f"{opening}The finished cases are kept; to measure the rest: {command}", soft_wrap=True)
         elif not self._measured:

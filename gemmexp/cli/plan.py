@@ -15,7 +15,7 @@ from gemmexp.runner.screening import screen
 
 
 def execute(options: Namespace) -> int:
-    plans = [(job, plan(job)) for job in jobs_of(options)]
+    plans = [(job, plan(job)) for job in jobs_of(options)[0]]
     rows = [
         planned.columns(label) | _work(planned, label)
         for _, cases in plans

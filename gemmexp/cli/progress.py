@@ -5,6 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Column
 
@@ -52,9 +53,13 @@ class ProgressDisplay:
                 self._say(f"{outcome.provider}: {outcome.status}: {(outcome.reason or '')[:200]}")
 
     def _say(self, line: str) -> None:
-        # A closed terminal or a full log must not end the measuring. On a closed pipe, rich raises SystemExit.
-        with contextlib.suppress(OSError, SystemExit):
-            self._bar.console.print(plain(line), soft_wrap=True)
+        say(line, self._bar.console)
+
+
+def say(line: str, console: Console | None = None) -> None:
+    # A closed terminal or a full log must not end the measuring. On a closed pipe, rich raises SystemExit.
+    with contextlib.suppress(OSError, SystemExit):
+        (console or make_console(stderr=True)).print(plain(line), soft_wrap=True)
 
 
 @contextlib.contextmanager

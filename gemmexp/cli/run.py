@@ -3,14 +3,19 @@
 import os
 import shlex
 import sys
+import threading
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gemmexp.cli import EXIT_FAILED, EXIT_INTERRUPTED
 from gemmexp.cli.arguments import parse
 from gemmexp.config.compose import Composer
+from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
+from gemmexp.config.launcher import Launcher, split_launcher
 from gemmexp.planning.plan import checked
+from gemmexp.runner.interrupts import stop_before_requeue
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -25,7 +30,7 @@ def run(*overrides: str | os.PathLike[str]) -> "pa.Table":
     raises KeyboardInterrupt, and results that cannot be written OSError, once the finished rows have been kept.
     """
     options = parse(["run", *map(str, overrides)])
-    ending = _measure(jobs_of(options), options.multirun)
+    ending = _measure(*jobs_of(options), options.multirun)
     if ending.summary.interrupted:
         raise KeyboardInterrupt
     if ending.summary.problems:
@@ -34,26 +39,49 @@ def run(*overrides: str | os.PathLike[str]) -> "pa.Table":
 
 
 def execute(options: Namespace) -> int:
-    jobs = jobs_of(options)
+    jobs, launcher = jobs_of(options)
     if options.cfg:
         sys.stdout.write("---\n".join(f"# {shlex.join(job.overrides)}\n{job.composed_yaml}" for job in jobs))
         return 0
-    ending = _measure(jobs, options.multirun)
+    ending = _measure(jobs, launcher, options.multirun)
     return EXIT_INTERRUPTED if ending.summary.interrupted else EXIT_FAILED if ending.failed else 0
 
 
-def jobs_of(options: Namespace) -> list[Job]:
-    """Every job that the arguments ask for, validated."""
-    return checked(Composer(options.config_dir).jobs(options.overrides, options.multirun))
+def jobs_of(options: Namespace) -> tuple[list[Job], Launcher | None]:
+    """Every job that the arguments ask for, validated, and the launcher that is to run them."""
+    composer = Composer(options.config_dir)
+    overrides, launcher = split_launcher(options.overrides, composer.library)
+    return checked(composer.jobs(overrides, options.multirun)), launcher
 
 
-def _measure(jobs: list[Job], sweep: bool) -> "Ending":
+def _measure(jobs: list[Job], launcher: Launcher | None, sweep: bool, stop: threading.Event | None = None) -> "Ending":
     # Arrow and rich load only now, which keeps a config error quick.
     from gemmexp.cli.ending import Ending
-    from gemmexp.cli.progress import showing_progress
+    from gemmexp.cli.progress import say, showing_progress
     from gemmexp.runner.supervisor import supervise
 
-    with showing_progress() as observer:
-        ending = Ending(supervise(jobs, sweep, observer))
+    if launcher:
+        from gemmexp.runner.submission import submit
+
+        summary = submit(jobs, sweep, launcher, _launched, say)
+    else:
+        with showing_progress() as observer:
+            summary = supervise(jobs, sweep, observer, stop)
+    ending = Ending(summary)
     ending.show()
     return ending
+
+
+def _launched(overrides: Sequence[str]) -> list[str]:
+    """What a launcher's job does. Returns what kept its run from finishing."""
+    stop = threading.Event()
+    try:
+        with stop_before_requeue(stop):
+            summary = _measure(checked(Composer().jobs(overrides)), None, False, stop).summary
+    except InputError as error:
+        print(f"gemmexp: {error}", file=sys.stderr)
+        return [str(error)]
+    if summary.interrupted:
+        # Returning would report the job as finished, though Slurm may yet requeue it.
+        sys.exit(EXIT_INTERRUPTED)
+    return summary.problems

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from gemmexp.config.values import Name, Size, fold_keys, one_of
+from gemmexp.config.values import Axis, Name, Size, fold_keys, one_of
 
 
 class _Entry(BaseModel):
@@ -20,12 +20,13 @@ class Layer(_Entry):
     """A weight [n, k] that the model has `count` times. Tensor parallelism divides the axis `split`.
 
     That axis may consist of `heads`, which are never cut, and then also of a key and a value for each of `kv_heads`.
-    A `routed` layer has one such weight for each of the model's experts.
+    A `routed` layer has one such weight for each of the model's experts. `m` replaces the job's, unless that is typed.
     """
 
     n: Size
     k: Size
     count: Size = 1
+    m: Axis[Size] | None = None
     split: Annotated[Literal["n", "k"], one_of("n", "k")] | None = None
     heads: Size | None = None
     kv_heads: Size | None = None
@@ -43,6 +44,12 @@ class Layer(_Entry):
             if size % parts:
                 raise ValueError(f"{self.split}={size} is not {parts} heads of one width")
         return self
+
+
+class DerivedLayer(Layer):
+    """`field` is the one in config.json that gave the split axis."""
+
+    field: str | None = None
 
 
 class Catalog(_Entry):

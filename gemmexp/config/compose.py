@@ -16,10 +16,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from gemmexp.config.data_files import with_files_read
 from gemmexp.config.errors import InputError, explain, unknown
 from gemmexp.config.job import Job, Settings, key_of
 from gemmexp.config.library import GROUPS, Library
-from gemmexp.config.overrides import expand, integer_list
+from gemmexp.config.overrides import expand, integer_list, literal
 from gemmexp.config.providers import selected_providers
 from gemmexp.config.recipe import RecipeConfig
 from gemmexp.config.source import PRIMARY, SET_BY, LibrarySource
@@ -62,8 +63,9 @@ class Composer:
             content |= {displaced: None for displaced in _DISPLACES[key] if displaced not in typed}
         entries = selected_providers(content.get("provider", {}), overrides, self.library, set_by.get("provider"))
         content["provider"] = entries
+        complete, paths = with_files_read(content)
         try:
-            settings = Settings.model_validate(content)
+            settings = Settings.model_validate(complete)
         except ValidationError as error:
             key, problem = explain(error, Settings)
             origin = self._origin(key, typed, choices, set_by, entries)
@@ -73,7 +75,7 @@ class Composer:
         job = Job(
             settings=settings,
             experiment=choices.get("experiment"),
-            overrides=overrides,
+            overrides=tuple(_anchored(override, paths) for override in overrides),
             config_dir=self.library.config_dir,
             set_by={key: file for key, file in set_by.items() if key not in typed},
             composed_yaml=yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None),
@@ -151,6 +153,12 @@ class Composer:
                 mark = hashlib.sha256(fields.encode()).hexdigest()[:6]
                 return recipe.model_copy(update={"name": f"{recipe.name}+{mark}"})
         return recipe
+
+
+def _anchored(override: str, paths: dict[str, Path]) -> str:
+    """With a file's path made absolute, so that the job can be repeated from any folder."""
+    path = paths.get(key_of(override))
+    return f"{override.partition('=')[0].lstrip('+')}={literal(str(path))}" if path else override
 
 
 def _resolved(config: DictConfig) -> dict[str, Any]:

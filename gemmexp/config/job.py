@@ -16,6 +16,7 @@ from gemmexp.config.timing import TimingPolicy
 from gemmexp.config.values import (
     LARGEST_SIZE,
     MOST_GROUPS,
+    SYNTHETIC_DATA,
     Axis,
     Count,
     Groups,
@@ -72,10 +73,12 @@ class Settings(BaseModel):
     bias: bool
     out_dtype: Annotated[Literal["bf16", "fp16"], one_of("bf16", "fp16")] | None = None
     grad_dtype: Annotated[Literal["fp32", "bf16"], one_of("fp32", "bf16")]
-    data: Annotated[str, one_of("normal", "uniform", "outliers", "zeros")]
+    data: Name
+    """One of `SYNTHETIC_DATA`, or a checked file as PATH#HASH."""
     seed: Seed
 
     baseline: bool
+    profile: bool
     cpu_only: tuple[Name, ...] = ()
     device: Several[str]
     timeout_s: Seconds
@@ -85,6 +88,14 @@ class Settings(BaseModel):
     @property
     def output_path(self) -> Path:
         return Path(self.output_dir).expanduser().absolute()
+
+    @field_validator("data")
+    @classmethod
+    def _synthetic_or_a_file(cls, data: str) -> str:
+        try:
+            return data if data.startswith("/") else choose("value", data, SYNTHETIC_DATA)
+        except InputError as error:
+            raise ValueError(f"{error} (or give the path of a .safetensors file)") from None
 
     @field_validator("cpu_only", mode="before")
     @classmethod

@@ -20,10 +20,11 @@ MOST_JOBS = 1000
 
 _KEYS = ("experiment", *Settings.model_fields)
 _LISTS = ("provider", "variant", "shapes", "layers", "m", "tp", "ep", "groups", "routing", "splits", "device")
+_PATHS = ("output_dir", "model.path", "data")
 _ELSEWHERE = {
     "n": "give weights as shapes=[NAME:N:K]",
     "k": "give weights as shapes=[NAME:N:K]",
-    "hydra": "Hydra's own settings are not used; see output_dir=, --config-dir and -m",
+    "hydra": "of Hydra's own settings only the launcher's are used; see output_dir=, --config-dir and -m",
 }
 
 
@@ -32,6 +33,13 @@ def quote(text: str) -> str:
     if re.fullmatch(r"[A-Za-z_][\w:.-]*", text, re.ASCII) and fold(text) not in ("null", "true", "false", "inf", "nan"):
         return text
     return QuotedString(text=text, quote=Quote.double).with_quotes()
+
+
+def literal(text: str) -> str:
+    """`text` as an override's value that is not interpolated. Backslashes are escapes only before `${`."""
+    if text == "???":  # OmegaConf's missing value has no escape, but names are matched without their spaces.
+        return '"??? "'
+    return quote(re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
 
 
 def integer_list(override: str) -> list[int] | None:
@@ -52,7 +60,7 @@ def expand(typed: Sequence[str], multirun: bool, library: Library, loader: Confi
         if integer_list(line):
             by_key[key_of(line)] = [line]
             continue
-        override = _parse(parser, line)
+        override = parse_override(parser, line)
         key = override.key_or_group
         lines = _swept(override, text, multirun) if override.is_sweep_override() else [str(override.input_line)]
         if key in GROUPS:
@@ -76,21 +84,21 @@ def _with_exact_key(text: str) -> str:
     head = choose("key", head, _KEYS)
     if dot and head not in GROUPS[1:]:
         raise InputError(f"unknown key {key_of(written)!r}; {head} has no keys inside it")
-    key = f"{head}{dot}{fold(rest) if head in ('recipe', 'timing') else rest}"
+    key = f"{head}{dot}{fold(rest) if head in ('recipe', 'timing') or (head == 'model' and '.' not in rest) else rest}"
     if deleting and key in GROUPS:
         raise InputError(f"{text}: a {key} can be replaced but not removed")
     if deleting:
         return f"~{key}{equals}{value}"
     if not value.strip():
         raise InputError(f"{key} needs a value after '='")
-    if key == "output_dir" and value[0] not in "'\"" and "," not in value:
+    if key in _PATHS and value[0] not in "'\"" and "," not in value:
         value = quote(value)
     # Validation knows the fields that a file may leave out, but not a provider's options: there, `+` keeps its meaning.
     adding = dot and (head != "provider" or written.startswith("+"))
     return f"{'++' if adding else ''}{key}={value}"
 
 
-def _parse(parser: OverridesParser, line: str) -> Override:
+def parse_override(parser: OverridesParser, line: str) -> Override:
     """Parse `line`, quoting its values if they hold what Hydra's grammar takes only in quotes, such as é, ( or =."""
     key, _, value = line.partition("=")
     attempts = [line]

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 LARGEST_SIZE = 2**31 - 1
 MOST_GROUPS = 4096
+MOST_CASES = 100_000
+SYNTHETIC_DATA = ("normal", "uniform", "outliers", "zeros")
 
 
 def _number(value: Any) -> Any:
@@ -36,8 +38,12 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int) else value
 
 
+def is_printable(text: str) -> bool:
+    return text.isprintable() or not any(unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") for char in text)
+
+
 def _printable(value: str) -> str:
-    if not value.strip() or any(unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") for char in value):
+    if not value.strip() or not is_printable(value):
         raise ValueError(f"should be a name of printable characters, not {value!r}")
     return value
 

@@ -1,6 +1,5 @@
 """Read one YAML config file as its author meant it, within fixed limits."""
 
-import codecs
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,19 +8,12 @@ from typing import Any, cast
 import yaml
 
 from gemmexp.config.errors import InputError
+from gemmexp.config.text_file import read_text
 
-MOST_BYTES = 2**20
 MOST_VALUES = 50_000
 """Keys and values in one file, with its aliases written out."""
 DEEPEST_NESTING = 20
 
-# The UTF-32 marks come first, since one of them begins with a UTF-16 mark.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CURES = ((r" *\t", "indent with spaces, not tabs"), ("```", "remove the Markdown code fence"))
 """For a line that YAML refuses, by how it starts."""
 _TAG = "tag:yaml.org,2002:"
@@ -66,7 +58,7 @@ _Loader.add_implicit_resolver(
 
 
 def read_yaml(path: Path) -> YamlFile:
-    text = _read_text(path)
+    text = read_text(path, "config file", most_mb=1)
     try:
         _check_size(text)
         documents = [found for found in yaml.load_all(text, _Loader) if found is not None]
@@ -84,26 +76,6 @@ def read_yaml(path: Path) -> YamlFile:
         raise InputError(f"{path} should hold 'key: value' lines, with a space after each colon")
     package = re.search(r"^[ \t]*#[ \t]*@package[ \t]+(\S+)[ \t]*$", text, re.MULTILINE)
     return YamlFile(content, package[1] if package else None)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MOST_BYTES:
-        raise InputError(f"{path} is larger than the limit of 1 MB for a config file")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8")
-    # Text pasted from a web page is indented with no-break spaces, which YAML takes for letters.
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _check_size(text: str) -> None:

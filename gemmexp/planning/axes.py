@@ -4,21 +4,23 @@ from dataclasses import dataclass
 
 from gemmexp.config.errors import InputError, fold
 from gemmexp.config.job import Job
-from gemmexp.config.values import LARGEST_SIZE
+from gemmexp.config.values import LARGEST_SIZE, MOST_CASES
 from gemmexp.planning.ops import OPS
 from gemmexp.planning.routing import ROUTINGS
 from gemmexp.planning.sharding import Shard, count_shards, shards
 
-MOST_CASES = 100_000
-
 
 @dataclass(frozen=True)
 class Axes:
-    """`m` is (0,) for the quantize op. `routings` is (None,) when splits are given."""
+    """`m` is (0,) for the quantize op. `routings` is (None,) when splits are given.
+
+    With `own_m`, a layer that has values of m keeps them.
+    """
 
     op: str
     variants: tuple[str, ...]
     m: tuple[int, ...]
+    own_m: bool
     routings: tuple[str | None, ...]
     shards: tuple[Shard, ...]
     top_k: int | None
@@ -26,6 +28,9 @@ class Axes:
     def routes(self, shard: Shard) -> bool:
         """Whether m counts tokens, which this layer of a dense op shares out among experts."""
         return self.op == "gemm" and shard.routed
+
+    def m_of(self, shard: Shard) -> tuple[int, ...]:
+        return shard.m if shard.m and self.own_m else self.m
 
     def routings_of(self, shard: Shard) -> tuple[str | None, ...]:
         return self.routings if self.op == "grouped" or self.routes(shard) else (None,)
@@ -39,7 +44,7 @@ class Axes:
     @property
     def cases(self) -> int:
         """Before equal ones are merged."""
-        return sum(len(self.routings_of(shard)) for shard in self.shards) * len(self.m) * len(self.variants)
+        return sum(len(self.routings_of(shard)) * len(self.m_of(shard)) for shard in self.shards) * len(self.variants)
 
 
 def axes_of(job: Job, earlier_cases: int = 0) -> Axes:
@@ -47,16 +52,18 @@ def axes_of(job: Job, earlier_cases: int = 0) -> Axes:
     op = job.choose("op", "op", job.settings.op, OPS)
     variants = _variants(job, op)
     m, routings = _m_and_routings(job, op)
-    _check_limit(earlier_cases + count_shards(job, op) * len(m) * len(variants))
-    axes = Axes(op, variants, m, routings, tuple(shards(job, op)), job.settings.model.top_k)
+    _check_limit(earlier_cases + count_shards(job, op) * len(variants))
+    own_m = op != "quantize" and "m" not in job.typed and routings != (None,)
+    axes = Axes(op, variants, m, own_m, routings, tuple(shards(job, op)), job.settings.model.top_k)
     _check_limit(earlier_cases + axes.cases)
     for shard in filter(axes.routes, axes.shards):
         if axes.top_k is None:
             raise InputError(
                 f"model {shard.model} lacks top_k, the experts that each token goes to; add it, or set op=grouped"
             )
-        if (rows := axes.rows(shard, max(m))) > LARGEST_SIZE:
-            raise InputError(f"m={max(m)} gives layer {shard.layer!r} {rows} rows; sizes must be below 2^31")
+        most = max(axes.m_of(shard))
+        if (rows := axes.rows(shard, most)) > LARGEST_SIZE:
+            raise InputError(f"m={most} gives layer {shard.layer!r} {rows} rows; sizes must be below 2^31")
     return axes
 
 

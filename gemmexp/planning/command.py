@@ -1,10 +1,9 @@
 """The shell command that measures one row again."""
 
-import re
 import shlex
 
 from gemmexp.config.job import Job, key_of
-from gemmexp.config.overrides import quote
+from gemmexp.config.overrides import literal, quote
 from gemmexp.measure.messages import BASELINE
 from gemmexp.planning.case import Case
 from gemmexp.planning.ops import OPS
@@ -30,7 +29,7 @@ def rerun_command(job: Job, planned: PlannedCase, label: Label, provider: str) -
 
 def _in_the_model(case: Case, label: Label) -> list[str]:
     shard = label.shard
-    overrides = [f"layers=[{_literal(shard.layer)}]", f"tp={shard.tp}"]
+    overrides = [f"layers=[{literal(shard.layer)}]", f"tp={shard.tp}"]
     overrides.append(f"ep={shard.ep}" if shard.ep else f"groups={case.groups}")
     if label.tokens and case.splits:
         variant = _ON_TOKENS[case.variant]
@@ -40,7 +39,7 @@ def _in_the_model(case: Case, label: Label) -> list[str]:
 
 def _by_hand(case: Case, label: Label) -> list[str]:
     shard = label.shard
-    shape = _literal(f"{shard.layer}:{case.n}:{case.k}")
+    shape = literal(f"{shard.layer}:{case.n}:{case.k}")
     overrides = [f"op={case.op}", f"variant={case.variant}", f"shapes=[{shape}]", f"tp={shard.tp}"]
     overrides.append(f"groups={case.groups}" if case.splits else f"ep={shard.ep}")
     if shard.keeps_16_bits:
@@ -55,11 +54,6 @@ def _rows(case: Case, label: Label) -> list[str]:
     if "microbatches" in OPS[case.op][case.variant].uses:
         overrides.append(f"microbatches={case.microbatches or 'null'}")
     return overrides
-
-
-def _literal(text: str) -> str:
-    """`text` as a value that is not interpolated. Backslashes are escapes only before `${`."""
-    return quote(re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
 
 
 def _provider_overrides(job: Job, provider: str) -> list[str]:

@@ -22,6 +22,8 @@ def case_id(case: Case) -> str:
     """Fields at their defaults are left out, so that adding a field keeps the old ids. The id starts with a letter."""
     values = ((field, getattr(case, field.name)) for field in dataclasses.fields(case))
     work = {field.name: value for field, value in values if value != field.default}
+    if "#" in case.data:  # A file counts by its contents, wherever it is kept.
+        work["data"] = case.data[case.data.rindex("#") :]
     return "c" + digest(work | {"recipe": _recipe_work(case.recipe)})
 
 

@@ -84,11 +84,11 @@ def checked(jobs: Iterable[Job]) -> list[Job]:
 
 def plan(job: Job, shrunk: bool = False) -> list[PlannedCase]:
     settings, axes, keep = job.settings, axes_of(job), typed_sizes(job.typed)
-    smaller_m = shrink_m(axes.m) if shrunk and "m" not in keep else {}
+    smaller_m = shrink_m({m for shard in axes.shards for m in axes.m_of(shard)}) if shrunk and "m" not in keep else {}
     effective_tps = {1, *(shard.tp for shard in axes.shards if shard.divided or axes.routes(shard))}
     labels: dict[Case, dict[object, Label]] = {}
-    for shard, m in itertools.product(axes.shards, axes.m):
-        for routing, variant in itertools.product(axes.routings_of(shard), axes.variants):
+    for shard in axes.shards:
+        for m, routing, variant in itertools.product(axes.m_of(shard), axes.routings_of(shard), axes.variants):
             groups = shard.groups if axes.op == "grouped" or axes.routes(shard) else 0
             asked = Sizes(m, shard.n, shard.k, groups, _microbatches(settings, axes.op, variant))
             sizes = shrink(replace(asked, m=smaller_m.get(m, m)), keep) if shrunk else asked

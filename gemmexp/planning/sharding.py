@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from gemmexp.config.catalog import Layer
+from gemmexp.config.catalog import DerivedLayer, Layer
 from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
 from gemmexp.config.values import MOST_GROUPS
@@ -13,13 +13,17 @@ from gemmexp.config.values import MOST_GROUPS
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
-    """`model` is None for a shape given by hand, and `ep` when the experts were counted by hand."""
+    """`model` is None for a shape given by hand, and `ep` when the experts were counted by hand.
+
+    `m` is the layer's own, if it has any.
+    """
 
     model: str | None
     layer: str
     layer_count: int
     tp: int
     ep: int | None
+    m: tuple[int, ...] | None
     n: int
     k: int
     groups: int
@@ -47,6 +51,7 @@ def shards(job: Job, op: str) -> Iterator[Shard]:
             layer_count=layer.count,
             tp=tp,
             ep=ep,
+            m=layer.m,
             n=sizes["n"],
             k=sizes["k"],
             groups=groups if name in routed else 1,
@@ -70,7 +75,8 @@ def _part(name: str, layer: Layer, size: int, tp: int) -> int:
         head_width = size // (layer.heads + 2 * layer.kv_heads)
         return (layer.heads // tp + 2 * max(1, layer.kv_heads // tp)) * head_width
     if size % tp:
-        raise InputError(f"tp={tp} does not divide {layer.split}={size} of layer {name!r}")
+        origin = f", which comes from {layer.field}" if isinstance(layer, DerivedLayer) else ""
+        raise InputError(f"tp={tp} does not divide {layer.split}={size} of layer {name!r}{origin}")
     return size // tp
 
 

@@ -63,7 +63,7 @@ class RowMaker:
 
     def _marks(self, label: Label) -> dict[str, Any]:
         """What reports must know of a row beyond its columns."""
-        marks: dict[str, Any] = {}
+        marks: dict[str, Any] = {"profiled": True} if self.job.settings.profile else {}
         if label.shard.keeps_16_bits:
             marks |= {"keeps_16_bits": True, "job_recipe": self.job.settings.recipe.name}
         return marks

@@ -21,6 +21,7 @@ from gemmexp.runner.station import Station, Stopped
 _PUBLISH_EVERY_S = 10.0
 _PUBLISH_SHARE = 0.02
 """The most of a run's time that goes on rewriting its Parquet file."""
+_SIGNAL_SPREAD_S = 0.1
 
 
 class Observer(Protocol):
@@ -90,7 +91,8 @@ class Dispatcher:
                     station, planned = busy.pop(future)
                     self._log(station, planned)
                     try:
-                        self._keep(planned, future.result(), station.machine)
+                        if not self._cut_short(outcomes := future.result()):
+                            self._keep(planned, outcomes, station.machine)
                         idle.append(station)
                     except Stopped:
                         pass
@@ -98,8 +100,16 @@ class Dispatcher:
                         losses.append(f"device {station.device} was lost: {error}")
                         waiting.appendleft(planned)
 
+    def _cut_short(self, outcomes: Sequence[Outcome]) -> bool:
+        """A scheduler signals every process of a job, so a failure at that moment may be no provider's fault."""
+        statuses = {outcome.status for outcome in outcomes}
+        if "crashed" in statuses:
+            time.sleep(_SIGNAL_SPREAD_S)
+        return self._stop.is_set() and bool(statuses & {"crashed", "error"})
+
     def _request(self, planned: PlannedCase) -> Request:
-        return Request(planned.case, self._providers, self._settings.baseline, self._settings.timing)
+        settings = self._settings
+        return Request(planned.case, self._providers, settings.baseline, settings.timing, settings.profile)
 
     def _keep(self, planned: PlannedCase, outcomes: list[Outcome], machine: Machine, placeholder: bool = False) -> None:
         if outcomes:

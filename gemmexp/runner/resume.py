@@ -40,14 +40,17 @@ def resumed_runs(jobs: Sequence[Job]) -> list[Run]:
     return runs
 
 
-def check_devices(run: Run, models: Sequence[str]) -> None:
-    """Another card of the same model will do."""
+def on_devices(run: Run, models: Sequence[str]) -> Run:
+    """Another card of the same model will do. A run that was submitted but never started takes any."""
+    if not run.manifest.devices:
+        return Run(run.job, run.manifest.model_copy(update={"devices": tuple(dict.fromkeys(models))}))
     for model in models:
         if model not in run.manifest.devices:
             raise InputError(
                 f"cannot resume {run.manifest.run_id}: it ran on {' and '.join(run.manifest.devices)}, "
                 f"and this is {model}; leave resume out to start a new run"
             )
+    return run
 
 
 def _find(name: str, output: Path) -> list[Manifest]:

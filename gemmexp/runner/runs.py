@@ -14,11 +14,12 @@ from pydantic import BaseModel, ConfigDict
 from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
 from gemmexp.planning.sizes import typed_sizes
+from gemmexp.runner.journal import Journal
 
 CONTROLS = frozenset({"device", "timeout_s", "output_dir", "resume"})
 """The keys that say how to run and not what to measure. A resume may change them."""
 
-MANIFEST = "run.json"
+MANIFEST, JOURNAL = "run.json", "journal.jsonl"
 
 
 class Manifest(BaseModel):
@@ -80,6 +81,18 @@ def new_runs(jobs: Sequence[Job], devices: Sequence[Sequence[str]], sweep: bool)
         )
         for index, (job, models) in enumerate(zip(jobs, devices, strict=True))
     ]
+
+
+def record_runs(runs: Sequence[Run]) -> None:
+    """All at the start, so that a sweep can be resumed with the jobs that it never reached."""
+    try:
+        for run in runs:
+            if run.folder.exists():
+                Journal(run.folder / JOURNAL).close()  # refuses a run that is still going
+        for run in runs:
+            run.record()
+    except OSError as error:
+        raise InputError(f"output_dir: cannot write {error.filename or run.folder}: {error.strerror}") from None
 
 
 def describe(job: Job) -> dict[str, Any]:

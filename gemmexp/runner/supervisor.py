@@ -12,43 +12,43 @@ from gemmexp.measure.messages import DeviceError
 from gemmexp.runner.dispatch import Dispatcher, Observer
 from gemmexp.runner.interrupts import stop_on_signal
 from gemmexp.runner.journal import Journal
-from gemmexp.runner.resume import check_devices, resumed_runs
-from gemmexp.runner.runs import Run, check_output, new_runs
+from gemmexp.runner.resume import on_devices, resumed_runs
+from gemmexp.runner.runs import JOURNAL, Run, check_output, new_runs, record_runs
 from gemmexp.runner.station import Station, Stopped
 
 
 @dataclass
 class Summary:
-    """`problems` are what kept a run from finishing, other than an interrupt."""
+    """`problems` are what kept a run from finishing, other than an interrupt. A resume needs `resume_with` too."""
 
     runs: list[Run] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     interrupted: bool = False
+    resume_with: tuple[str, ...] = ()
 
 
-def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer) -> Summary:
-    """Raises InputError only before anything has been measured."""
+def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer, stop: threading.Event | None = None) -> Summary:
+    """Raises InputError only before anything has been measured. Setting `stop` is an interrupt."""
     resumed = resumed_runs(jobs) if any(job.settings.resume for job in jobs) else []
     jobs = [run.job for run in resumed] or jobs
     for output in dict.fromkeys(job.settings.output_path for job in jobs):
         check_output(output)
-    summary, stop = Summary(), threading.Event()
+    summary, stop = Summary(), stop or threading.Event()
     with stop_on_signal(stop), ExitStack() as cleanup:
         try:
             stations = open_stations(jobs, stop, cleanup)
         except Stopped:
             return Summary(interrupted=True)
         models = [[stations[device].machine.device for device in job.settings.device] for job in jobs]
-        for run, found in zip(resumed, models, strict=False):
-            check_devices(run, found)
+        resumed = [on_devices(run, found) for run, found in zip(resumed, models, strict=False)]
         summary.runs = resumed or new_runs(jobs, models, sweep)
-        _record(summary.runs)
+        record_runs(summary.runs)
         for index, run in enumerate(summary.runs):
             if stop.is_set():
                 break
             observer.run_started(run, index, len(summary.runs))
             try:
-                with closing(Journal(run.folder / "journal.jsonl")) as journal:
+                with closing(Journal(run.folder / JOURNAL)) as journal:
                     own = [stations[device] for device in run.job.settings.device]
                     summary.problems += Dispatcher(run, journal, own, stop, observer).measure_missing()
             except OSError as error:
@@ -71,15 +71,3 @@ def open_stations(jobs: Sequence[Job], stop: threading.Event, cleanup: ExitStack
             except DeviceError as error:
                 raise InputError(f"device={device}: {error}") from None
     return stations
-
-
-def _record(runs: Sequence[Run]) -> None:
-    """All at the start, so that a sweep can be resumed with the jobs that it never reached."""
-    try:
-        for run in runs:
-            if run.folder.exists():
-                Journal(run.folder / "journal.jsonl").close()  # refuses a run that is still going
-        for run in runs:
-            run.record()
-    except OSError as error:
-        raise InputError(f"output_dir: cannot write {error.filename or run.folder}: {error.strerror}") from None

@@ -52,10 +52,18 @@ def test_plan_as_json_has_the_case_columns_at_full_size(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
+def test_plan_lists_the_layers_that_keep_16_bits_apart_and_once(capsys, monkeypatch):
+    monkeypatch.setattr("gemmexp.cli.plan.screen", lambda plans: [])
+    assert main(["plan", "-m", "model=mixtral_8x7b", "recipe=fp8_block,s8s4", "m=16"]) == 0
+    quantized, kept = capsys.readouterr().out.split("stay in 16 bits")
+    assert (quantized.count("experts_down"), kept.count("lm_head"), kept.count("router")) == (2, 1, 1)
+    assert "lm_head" not in quantized
+
+
 def test_cfg_prints_the_composed_config(capsys):
     assert main(["+experiment=smoke", "--cfg", "job", "m=7"]) == 0
     config = yaml.safe_load(capsys.readouterr().out)
-    assert (config["m"], config["groups"], config["recipe"]["name"]) == (7, 4, "fp8_block")
+    assert (config["m"], config["op"], config["recipe"]["name"]) == (7, "gemm", "fp8_block")
 
 
 def test_help_names_every_key(capsys):

@@ -39,7 +39,7 @@ def test_an_experiment_means_what_it_says(compose, content):
         ("m: 0x128", "not '0x128'"),
         ("m: 16:32", "not '16:32'"),
         ("layers: no", "booleans unless quoted"),
-        ("variant: [fwd, bwd]", "unknown grouped variant 'bwd'"),
+        ("variant: [matmul, bwd]", "unknown gemm variant 'bwd'"),
         ("m: 1\nm: 2", "line 2: 'm' is given twice"),
         ("m:\n\t- 1", "line 2: indent with spaces"),
         ("```yaml\nm: 1\n```", "line 1: remove the Markdown code fence"),

@@ -9,8 +9,10 @@ from gemmexp.config.errors import InputError
 from gemmexp.config.library import GROUPS, Library
 from gemmexp.planning.plan import checked, plan
 
+SELF_CONTAINED = [(group, name) for group in GROUPS for name in Library().names(group) if name not in ("hf", "csv")]
 
-@pytest.mark.parametrize(("group", "name"), [(group, name) for group in GROUPS for name in Library().names(group)])
+
+@pytest.mark.parametrize(("group", "name"), SELF_CONTAINED)
 def test_every_shipped_file_composes_under_its_own_name(compose, group, name):
     job = compose(f"{group}={name}")
     settings = job.settings
@@ -54,16 +56,25 @@ def test_every_shipped_file_composes_under_its_own_name(compose, group, name):
         ("shapes=[up:128]", "should be NAME:N:K"),
         ("shapes=[a:1:2,a:3:4]", "named 'a'"),
         ("layers=[sqare]", "did you mean 'square'?"),
-        ("variant=fwdd", "did you mean 'fwd'?"),
+        ("variant=matmull", "did you mean 'matmul'?"),
+        ("variant=wgrad", "wgrad is a variant of op=grouped"),
+        ("groups=8", "set op=grouped"),
+        ("op=quantize splits=[1,2]", "set op=grouped"),
+        ("model=hf", "model=hf needs model.path=FILE"),
+        ("model.path=config.json", "needs model=hf"),
+        ("model=csv model.pth=a.csv", "did you mean 'path'?"),
+        ("model=csv model.path=nowhere.csv", "nowhere.csv: No such file"),
+        ("model=mixtral_8x7b m=2147483647", "below 2^31"),
+        ("data=outlier", "did you mean 'outliers'?"),
         ("op=conv", "unknown op 'conv'"),
         ("routing=even", "choose from uniform, random, zipf"),
         ("splits=[0,0]", "add up to 0"),
         ("splits=[1,-1]", "greater than or equal to 0"),
-        ("splits=[1,2] m=4", "leave m out"),
-        ("splits=[1,2] routing=zipf", "give one of them"),
+        ("op=grouped splits=[1,2] m=4", "leave m out"),
+        ("op=grouped splits=[1,2] routing=zipf", "give one of them"),
         ("tp=3", "tp=3 does not divide n=4096"),
         ("ep=2", "has no experts"),
-        ("+experiment=deepseek_moe ep=7", "does not divide the 256 experts"),
+        ("+experiment=deepseek_moe ep=257", "more than the 256 experts"),
         ("recipe=bf16 out_dtype=fp16", "leave out_dtype out"),
         ("device=gpu", "should be auto, cpu, cuda"),
         ("device=[cuda:0,cuda:0]", "listed twice"),
@@ -104,7 +115,7 @@ def test_names_need_no_quotes(compose, name):
 
 
 def test_a_list_of_integers_can_be_interpolated(compose):
-    assert compose("groups=[2, 4]", "m=${groups}").settings.m == (2, 4)
+    assert compose("op=grouped", "groups=[2, 4]", "m=${groups}").settings.m == (2, 4)
 
 
 def test_the_command_line_beats_the_experiment(compose):
@@ -129,4 +140,4 @@ def test_too_much_is_refused_before_it_is_built(compose):
         checked(Composer().jobs(["m=range(1,1000000000)"], multirun=True))
     values = str(list(range(1, 401)))
     with pytest.raises(InputError, match="160,000 cases"):
-        compose(f"m={values}", f"groups={values}")
+        compose("op=grouped", f"m={values}", f"groups={values}")

@@ -24,7 +24,7 @@ def test_a_clock_at_2_ms_gives_1_tflops_in_the_table_and_in_parquet(lab):
     assert row["p20_us"] <= row["median_us"] <= row["p80_us"]
     assert (baseline["is_baseline"], baseline["case_id"], baseline["bytes"]) == (True, row["case_id"], 6 * 10**6)
     assert ["p", "2000", "1.00", "1.50x", "2.0e-03", "3.7e-02"] in [line.split() for line in lab.out.splitlines()]
-    assert "[1/1] fwd fp8_block cube" in lab.err
+    assert "[1/1] matmul fp8_block cube" in lab.err
     assert "\x1b" not in lab.out + lab.err
 
 
@@ -94,6 +94,23 @@ def test_a_rows_command_measures_that_row_alone(lab):
     )
     assert [again[name] for name in ("case_id", "provider", "median_us")] == [row["case_id"], "q", 7]
     assert json.loads(again["provider_options"]) == {"us": 7}
+
+
+def test_extra_marks_profiled_rows_and_layers_that_keep_16_bits(lab):
+    assert (
+        lab.main(*lab.providers(p={}), "model=llama2_7b", "layers=[o,lm_head]", "profile=true", "baseline=false") == 0
+    )
+    profiled = {"profiled": True, "nvtx": True}
+    assert [(row["recipe"], json.loads(row["extra"])) for row in lab.rows()] == [
+        ("fp8_block", profiled),
+        ("bf16", profiled | {"keeps_16_bits": True, "job_recipe": "fp8_block"}),
+    ]
+
+
+def test_a_quantizer_has_a_rate_of_bytes_and_none_of_flops(lab):
+    assert lab.main(*lab.providers(p={"us": 3}), "op=quantize", "shapes=x:1000:1000", "recipe=fp8_tensor") == 0
+    row = lab.rows()[0]
+    assert (row["m"], row["flops"], row["tflops"], round(row["gb_per_s"])) == (None, None, None, 1000)
 
 
 def test_run_returns_failures_as_rows_and_raises_on_bad_input(lab):

@@ -47,7 +47,9 @@ class Bench:
         if request.baseline:
             samples[BASELINE] = [BASELINE_US] * ROUNDS
         accuracy = Accuracy(0.1, 0.002, 0.003, 1.0, 0.037)
+        extra = {"nvtx": True} if request.profile else {}
         return [
-            outcomes.get(name) or Outcome(provider=name, status="ok", samples_us=tuple(times), accuracy=accuracy)
+            outcomes.get(name)
+            or Outcome(provider=name, status="ok", samples_us=tuple(times), accuracy=accuracy, extra=extra)
             for name, times in samples.items()
         ]
