@@ -35,8 +35,9 @@ def charts(found: PointSet) -> Iterator[Chart]:
         if drawn := draw(found.points):
             title, chart, data = drawn
             heading = alt.Title(title, subtitle=found.caption, anchor="start", offset=12)
-            # Altair would check every point against the schema, so the data is attached afterwards.
-            spec = chart.properties(title=heading).configure_legend(labelLimit=300).to_dict()
+            # Altair's checks of the data and of the finished chart would take longer than all the rest.
+            styled = chart.properties(title=heading).configure_legend(labelLimit=300, symbolOpacity=1)
+            spec = styled.to_dict(validate=False)
             yield Chart(name, spec | {"datasets": data})
 
 
@@ -158,7 +159,9 @@ def _tradeoff(points: Sequence[Row]) -> _Drawn:
         .mark_point(filled=True, opacity=0.65)
         .encode(
             x=alt.X(
-                "error:Q", title="format error on this data (relative L2, worst shape)", scale=alt.Scale(padding=20)
+                "error:Q",
+                title="format error on this data (relative L2, worst shape)",
+                scale=alt.Scale(domainMin=0, padding=20),
             ),
             y=alt.Y("speedup:Q", title="speedup (geometric mean of the measured shapes)"),
             color=_colors(points, "recipe").legend(values=list(dict.fromkeys(recipe for recipe, _ in groups))),

@@ -67,7 +67,8 @@ def _share(part: str) -> Column:
 _REMARKS = Column("remarks", _remarks)
 _TIME, _SPEEDUP = _number("median_us", "time (us)", amount), _number("speedup", write=ratio)
 _FORMAT_ERROR = _number("format_rel_l2", "format err", error)
-_SIZES = (_text("layer"), *map(_number, ("tokens", "m", "n", "k", "groups")), _text("routing"), _number("ep"))
+_EP = _number("ep", write=lambda ep: "" if ep == 1 else str(ep))
+_SIZES = (_text("layer"), *map(_number, ("tokens", "m", "n", "k", "groups")), _text("routing"), _EP)
 _DETAILS = ("microbatches", "bias", "grad_dtype", "seed")
 
 LAYOUTS: Mapping[str, Layout] = {
@@ -99,7 +100,7 @@ LAYOUTS: Mapping[str, Layout] = {
         (
             _text("recipe"),
             Column("layer", lambda row: "(whole model)" if row["layer"] is None else row["layer"]),
-            *(*map(_number, ("n", "k", "groups", "ep")), _text("routing"), Column("faster at M", _faster_at)),
+            *(*map(_number, ("n", "k", "groups")), _EP, _text("routing"), Column("faster at M", _faster_at)),
             *(Column("measured", lambda row: f"{row['least_m']} to {row['most_m']}"), _REMARKS),
         ),
     ),

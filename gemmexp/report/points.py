@@ -15,7 +15,8 @@ from gemmexp.results.schema import Row
 
 MOST_SETS = 6
 MOST_SHAPES = 24
-MOST_POINTS = 5000
+MOST_POINTS = 6000
+"""Of all sets together."""
 
 _CAPTIONED = ("model", "variant", "tp", "microbatches", "bias", "grad_dtype", "seed")
 _SHAPE = ("layer", "n", "k", "groups", "ep", "routing")
@@ -45,8 +46,10 @@ def point_sets(standings: Standings) -> tuple[list[PointSet], list[str]]:
         series = np.where(is_baseline, 0, group_ids(rows, _SERIES) + 1)
         chosen = least(group_ids(rows, ["tokens"], shapes * (series.max() + 1) + series), ages(rows))
         kept = chosen[np.argsort(shapes[chosen], kind="stable")]
-        kept = kept[shapes[kept] < MOST_SHAPES][:MOST_POINTS]
+        kept = kept[shapes[kept] < MOST_SHAPES][: MOST_POINTS - sum(len(each.points) for each in found)]
         dropped += len(chosen) - len(kept)
+        if not len(kept):
+            continue
         named = [captions.named(row) for row in rows_of(rows.drop_columns("timestamp").take(kept))]
         varying = [name for name in ("ep", "routing") if len({row[name] for row in named} - {None}) > 1]
         typed = len({(row["recipe"], row["out_dtype"]) for row in named}) > len({row["recipe"] for row in named})

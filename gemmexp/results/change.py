@@ -19,6 +19,7 @@ CPU_BLIND_DRIFT = 1.0
 """On a CPU, when no baseline shows how busy the machine was."""
 
 _FEWEST_SAMPLES = 3
+_WIDEST_SAME = 0.2
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class _Estimate:
 
     def judged(self, drift: float) -> Change:
         allowed = math.log1p(drift)
-        verdict = "same" if max(abs(self.value), self.error) <= allowed else "unsure"
+        verdict = "same" if max(abs(self.value), self.error) <= math.log1p(min(drift, _WIDEST_SAME)) else "unsure"
         if abs(self.value) > allowed + self.error:
             verdict = "slower" if self.value > 0 else "faster"
         return Change(verdict, math.exp(self.value), math.expm1(allowed + self.error))

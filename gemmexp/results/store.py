@@ -64,6 +64,15 @@ def load_compact(files: Sequence[Path], columns: Sequence[str]) -> pa.Table:
 
 def stream_samples(files: Sequence[Path]) -> Iterator[pa.Array]:
     """The column `samples_us`, a few thousand rows at a time. It can outweigh all the others together."""
+    pieces = _sample_pieces(files)
+    with ThreadPoolExecutor(1) as pool:  # The next piece is decoded while the caller works on this one.
+        coming = pool.submit(next, pieces, None)
+        while (piece := coming.result()) is not None:
+            coming = pool.submit(next, pieces, None)
+            yield piece
+
+
+def _sample_pieces(files: Sequence[Path]) -> Iterator[pa.Array]:
     kind = SCHEMA.field("samples_us").type
     for path in files:
         with _opened(path) as file:
