@@ -38,7 +38,8 @@ def point_sets(standings: Standings) -> tuple[list[PointSet], list[str]]:
     marks = {"best": standings.leads, "keeps_16_bits": extra_is(table, "keeps_16_bits")}
     table = by_tokens(tabulate(dict(zip(table.column_names, table.columns, strict=True)) | marks))
     sets = group_ids(table.select((*SETTING, *_CAPTIONED)).take(usable), (*SETTING, *_CAPTIONED))
-    captions, found, dropped = Captions(table), [], int((sets >= MOST_SETS).sum())
+    found: list[PointSet] = []
+    captions, dropped = Captions(table), int((sets >= MOST_SETS).sum())
     for number in range(min(sets.max(initial=-1) + 1, MOST_SETS)):
         rows = table.take(usable[sets == number])
         shapes, is_baseline = group_ids(rows, _SHAPE), flags(rows, "is_baseline")

@@ -56,7 +56,8 @@ def best(table: pa.Table) -> pa.Table:
 def usable_times(table: pa.Table) -> Floats:
     """The medians, with NaN for rows that failed or ran under a profiler."""
     medians = numbers(table, "median_us")
-    return np.where(among(table, "status", "ok") & ~extra_is(table, "profiled") & (medians > 0), medians, np.nan)
+    usable = among(table, "status", "ok") & ~extra_is(table, "profiled") & (medians > 0) & np.isfinite(medians)
+    return np.where(usable, medians, np.nan)
 
 
 def standing_rows(table: pa.Table, ids: Indices) -> Indices:

@@ -1,6 +1,7 @@
 """The results folder: one Parquet file per run, written whole or not at all."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -75,8 +76,8 @@ def stream_samples(files: Sequence[Path]) -> Iterator[pa.Array]:
 def _sample_pieces(files: Sequence[Path]) -> Iterator[pa.Array]:
     kind = SCHEMA.field("samples_us").type
     for path in files:
-        with _opened(path) as file:
-            if "samples_us" not in file.schema_arrow.names:
+        with _opened(path) as (file, present):
+            if "samples_us" not in present:
                 yield pa.nulls(file.metadata.num_rows, kind)
                 continue
             for batch in file.iter_batches(_ROWS_PER_GROUP, columns=["samples_us"], use_threads=False):
@@ -113,24 +114,31 @@ def _folder(folder: Path) -> list[Path]:
 
 def _read(path: Path, columns: Sequence[str] = tuple(SCHEMA.names), compact: bool = False) -> pa.Table:
     """Columns that the file lacks are null."""
-    with _opened(path) as file:
-        present = set(file.schema_arrow.names)
+    with _opened(path) as (file, present):
         wanted = [name for name in columns if name in present]
         if compact:
             with pq.ParquetFile(path, metadata=file.metadata, read_dictionary=wanted) as encoded:
                 table = encoded.read(wanted, use_threads=False)
         else:
             table = file.read(wanted)
+    schema = _schema(tuple(columns), compact)
+    if table.schema == schema:
+        return table.replace_schema_metadata()
     arrays = []
-    for name in columns:
+    for name, stored in zip(columns, schema.types, strict=True):
         kind = SCHEMA.field(name).type
-        stored = _COMPACT_TEXT if compact and kind == pa.string() else kind
         column = table[name] if name in present else pa.nulls(len(table), stored)
         try:
             arrays.append(column if column.type == stored else _converted(column, kind, stored))
         except pa.ArrowException:
             raise InputError(f"column {name!r} of {path} holds {column.type} values that are not {kind}") from None
     return pa.table(arrays, names=list(columns))
+
+
+@functools.cache
+def _schema(columns: tuple[str, ...], compact: bool) -> pa.Schema:
+    fields = (SCHEMA.field(name) for name in columns)
+    return pa.schema(each.with_type(_COMPACT_TEXT) if compact and each.type == pa.string() else each for each in fields)
 
 
 def _converted(column: pa.ChunkedArray, kind: pa.DataType, stored: pa.DataType) -> pa.ChunkedArray:
@@ -142,12 +150,13 @@ def _converted(column: pa.ChunkedArray, kind: pa.DataType, stored: pa.DataType) 
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def _opened(path: Path) -> Iterator[tuple[pq.ParquetFile, set[str]]]:
+    """The file and the names of its columns."""
     try:
         with pq.ParquetFile(path) as file:
             present = set(file.schema_arrow.names)
             if missing := [name for name in _ESSENTIAL if name not in present]:
                 raise InputError(f"{path} does not hold gemmexp results: it has no column {missing[0]!r}")
-            yield file
+            yield file, present
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"cannot read {path} as Parquet results: {str(error).splitlines()[0]}") from None

@@ -152,3 +152,14 @@ def test_the_benchmark_runs_every_format():
     )
     assert done.returncode == 0, done.stderr
     assert [line.split()[0] for line in done.stdout.splitlines()[1:]] == ["table", "markdown", "csv", "json", "html"]
+
+
+@pytest.mark.parametrize("kind", ["table", "markdown", "csv", "json"])
+def test_files_with_few_columns_or_no_rows_are_reported(results, kind):
+    old = pa.table({"schema_version": [1], "run_id": ["r0"], "case_id": ["c"], "provider": ["old"], "status": ["oom"]})
+    pq.write_table(old.slice(0, 0), results.folder / "results/empty.parquet")
+    assert results.command("report", results.folder)[0] == 2
+    pq.write_table(old, results.folder / "results/old.parquet")
+    assert "oom" in results.report("--format", kind)
+    results.run("r1", results.case({"new": 1, "rival": 2}))
+    assert all(word in results.report("--format", kind) for word in ("oom", "winner"))
