@@ -6,32 +6,39 @@ from typing import TYPE_CHECKING, Any
 from gemmexp_kernels.formats import Format, Recipe
 
 if TYPE_CHECKING:
-    from gemmexp_kernels.grouped.api import grouped_gemm, grouped_wgrad
+    from gemmexp_kernels.products.grouped import grouped_gemm, grouped_wgrad
+    from gemmexp_kernels.products.dense import gemm
+    from gemmexp_kernels.quantizers.scaled import DelayedScaling, quantize_scaled
     from gemmexp_kernels.nn import GroupedLinear
     from gemmexp_kernels.quantized import Quantized
     from gemmexp_kernels.quantizers.api import quantize, quantize_dual, quantize_grouped
     from gemmexp_kernels.quantizers.columnwise import split_columnwise
 
 __all__ = [
+    "DelayedScaling",
     "Format",
     "GroupedLinear",
     "Quantized",
     "Recipe",
+    "gemm",
     "grouped_gemm",
     "grouped_wgrad",
     "quantize",
     "quantize_dual",
     "quantize_grouped",
+    "quantize_scaled",
     "split_columnwise",
 ]
 
 # Imported on first use, so that formats can be validated without loading torch.
 _EXPORTS = {
-    "grouped.api": ("grouped_gemm", "grouped_wgrad"),
     "nn": ("GroupedLinear",),
+    "products.dense": ("gemm",),
+    "products.grouped": ("grouped_gemm", "grouped_wgrad"),
     "quantized": ("Quantized",),
     "quantizers.api": ("quantize", "quantize_dual", "quantize_grouped"),
     "quantizers.columnwise": ("split_columnwise",),
+    "quantizers.scaled": ("DelayedScaling", "quantize_scaled"),
 }
 
 

@@ -30,7 +30,7 @@ def why_not(backend: Backend, device: torch.device, format: Format) -> str | Non
         return "Triton is not installed"
     if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
         return None
-    least = (8, 0) if format.bits == 16 else (8, 9)
+    least = (8, 0) if format.scheme in ("wide", "integer") else (8, 9)
     if (capability(device) or (0, 0)) < least:
         return f"the Triton kernels for {format.element} need an NVIDIA GPU of compute capability %d.%d or more" % least
     return None

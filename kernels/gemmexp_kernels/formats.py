@@ -63,11 +63,18 @@ class Format:
         if self.scale not in (scales := _SCHEMES[self.scheme].scales):
             wanted = " or ".join(scales)
             raise ValueError(f"{self.element} in blocks of {self.block!r} needs scale {wanted}, not {self.scale}")
+        # Made here because torch.compile cannot format a block whose sizes it has made symbolic.
+        block = "x".join(map(str, self.block)) if isinstance(self.block, tuple) else self.block
+        object.__setattr__(self, "_name", self.element if block is None else f"{self.element}/{block}/{self.scale}")
 
     @property
     def scheme(self) -> Scheme:
         """The family of formats that can be multiplied together."""
         return _SCHEME_OF[self.element, self.block]
+
+    @property
+    def name(self) -> str:
+        return self._name  # type: ignore[attr-defined]
 
     @property
     def bits(self) -> int:
@@ -98,7 +105,14 @@ class Format:
 
     def why_not(self, columns: int) -> str | None:
         """Why this format cannot hold rows of that length; None if it can."""
-        return f"{self.element} packs two codes a byte, so rows cannot have {columns}" if columns * self.bits % 8 else None
+        return (
+            f"{self.element} packs two codes a byte, so rows cannot have {columns}" if columns * self.bits % 8 else None
+        )
+
+
+_ALL = (Format(*key, scale) for key, scheme in _SCHEME_OF.items() for scale in _SCHEMES[scheme].scales)
+NAMED = {format.name: format for format in _ALL}
+"""Every format that there is."""
 
 
 def why_not_multiplied(x: Format, w: Format) -> str | None:

@@ -11,13 +11,17 @@ from gemmexp_kernels import backends
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.formats import Format, Recipe
-from gemmexp_kernels.grouped import reference
-from gemmexp_kernels.grouped.api import grouped_gemm, grouped_wgrad
+from gemmexp_kernels.products import reference
+from gemmexp_kernels.products.grouped import grouped_gemm, grouped_wgrad
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe
 from gemmexp_kernels.quantizers.api import quantize, quantize_dual, quantize_grouped
 from gemmexp_kernels.splits import Splits
 
 _BF16 = Recipe(Format("bf16"), Format("bf16"), Format("bf16"))
+
+
+def can_train(recipe: Recipe) -> bool:
+    return recipe.dy is not None and recipe.x.scheme in ("wide", "block")
 
 
 class GroupedLinear(torch.nn.Module):
@@ -45,6 +49,8 @@ class GroupedLinear(torch.nn.Module):
             raise ValueError(f"sizes must be positive, not {groups} groups of {out_features} x {in_features}")
         if not isinstance(recipe, Recipe):
             raise TypeError(f"recipe must be a Recipe, not {describe(recipe)}")
+        if recipe.x.scheme in ("tensor", "nvfp4") or recipe.amax_history:
+            raise ValueError(f"GroupedLinear has no scale for each group's activations, which {recipe.x.name} needs")
         self.groups, self.in_features, self.out_features = groups, in_features, out_features
         self.recipe, self.fuse_wgrad_accumulation = recipe, fuse_wgrad_accumulation
         self.backend: Backend = backend
@@ -74,6 +80,8 @@ class GroupedLinear(torch.nn.Module):
         if x.is_cuda and backends.choose(self.backend, x.device, self.recipe.x) != "reference":
             splits = split_rules.on_device(splits, x.device)
         training, kind = torch.is_grad_enabled(), x.device.type
+        if training and (x.requires_grad or self.weight.requires_grad) and not can_train(self.recipe):
+            raise ValueError(f"this recipe ({self.recipe.x.name}) has no backward pass: use torch.no_grad()")
         step = _Step(
             self,
             splits,
@@ -130,7 +138,8 @@ class _GroupedLinear(torch.autograd.Function):
         else:
             rowwise = quantize(x, recipe.x, backend=backend)
         ctx.step, ctx.weight, ctx.x_dtype = step, weight, x.dtype
-        return grouped_gemm(rowwise, step.w, step.splits, bias=bias, out_dtype=step.out_dtype, backend=backend)
+        options: Any = {"out_dtype": step.out_dtype, "fast_accumulation": recipe.fast_accumulation, "backend": backend}
+        return grouped_gemm(rowwise, step.w, step.splits, bias=bias, **options)
 
     @staticmethod
     @once_differentiable
@@ -139,12 +148,13 @@ class _GroupedLinear(torch.autograd.Function):
         recipe, backend = step.layer.recipe, step.layer.backend
         # The gradient of a sum or a mean arrives as one expanded value.
         dy, dx, dw, db = dy.contiguous(), None, None, None
+        format = recipe.dy or recipe.x
         if step.wants_wgrad:
-            rowwise, columnwise = quantize_grouped(dy, recipe.dy, step.splits, backend=backend)
+            rowwise, columnwise = quantize_grouped(dy, format, step.splits, backend=backend)
             x_codes, x_scales = ctx.saved_tensors
             dw = _weight_gradient(step, ctx.weight, columnwise, Quantized(x_codes, x_scales, recipe.x))
         elif step.w_t is not None:
-            rowwise = quantize(dy, recipe.dy, backend=backend)
+            rowwise = quantize(dy, format, backend=backend)
         if ctx.needs_input_grad[0] and step.w_t is not None:
             dx = grouped_gemm(rowwise, step.w_t, step.splits, out_dtype=ctx.x_dtype, backend=backend)
         if ctx.needs_input_grad[2]:
@@ -166,9 +176,9 @@ def _weight_gradient(step: _Step, weight: Any, dy: Quantized, x: Quantized) -> t
 def _bias_gradient(step: _Step, dy: torch.Tensor) -> torch.Tensor:
     if not len(dy):
         return dy.new_zeros(len(step.splits), dy.shape[1])
-    if backends.choose_memory_bound(step.layer.backend, dy.device, step.layer.recipe.dy) == "reference":
+    if backends.choose_memory_bound(step.layer.backend, dy.device, step.layer.recipe.x) == "reference":
         return reference.column_sums(dy, step.splits)
-    from gemmexp_kernels.grouped.column_sums import column_sums
+    from gemmexp_kernels.products.column_sums import column_sums
 
     with backends.on(dy.device):
         return column_sums(dy, step.splits)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmexp_kernels.formats import Float, Format
+from gemmexp_kernels.formats import BLOCK, Float, Format
 
 DTYPES = {
     "fp32": torch.float32,
@@ -12,57 +12,96 @@ DTYPES = {
     "fp16": torch.float16,
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
+    "e2m1": torch.uint8,
+    "int8": torch.int8,
+    "int4": torch.uint8,
+    "pow2": torch.float32,
+    "e8m0": torch.uint8,
 }
+"""How each element, and each kind of scale, is stored."""
+
 FLOAT_NAMES: dict[torch.dtype, Float] = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 """The types that can be quantized, and that a product can have."""
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """`codes` [..., rows, columns] and their `scales` [..., row blocks, column blocks], which may have any strides.
+    """A matrix or a batch of them: each value is its code x its block's scale x `tensor_scale`.
 
-    The 16-bit formats have no scales.
+    `codes` is [..., rows, columns]; 4-bit codes go two to a byte, the first in the low nibble.
+    `scales` is [..., row blocks, column blocks] with any strides, or None for the 16-bit formats.
+    `tensor_scale` is [...] in fp32, for NVFP4 only.
     """
 
     codes: torch.Tensor
     scales: torch.Tensor | None
     format: Format
+    tensor_scale: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
-        codes, scales, element = self.codes, self.scales, self.format.element
-        if codes.dtype != DTYPES[element] or codes.ndim < 2:
-            raise ValueError(f"{element} codes must be matrices of {DTYPES[element]}, not {describe(codes)}")
-        if self.format.bits == 16:
-            if scales is not None:
-                raise ValueError(f"{element} has no scales")
-            return
-        shape = (*codes.shape[:-2], *self.format.scales_shape(*codes.shape[-2:]))
-        if scales is None or (scales.shape, scales.dtype, scales.device) != (shape, torch.float32, codes.device):
-            wanted = f"torch.float32 {list(shape)} on {codes.device}"
-            raise ValueError(f"the scales of {describe(codes)} must be {wanted}, not {describe(scales)}")
+        codes, format = self.codes, self.format
+        if codes.dtype != DTYPES[format.element] or codes.ndim < 2:
+            raise ValueError(
+                f"{format.element} codes must be matrices of {DTYPES[format.element]}, not {describe(codes)}"
+            )
+        *batch, rows, columns = self.shape
+        self._expect("scales", format.bits < 16, DTYPES[format.scale], [*batch, *format.scales_shape(rows, columns)])
+        self._expect("tensor_scale", format.element == "e2m1", torch.float32, batch)
+
+    def _expect(self, name: str, needed: bool, dtype: torch.dtype, shape: list[int]) -> None:
+        tensor, device = getattr(self, name), self.codes.device
+        if not needed:
+            if tensor is not None:
+                raise ValueError(f"{self.format.element} has no {name}")
+        elif tensor is None or tensor.dtype != dtype or list(tensor.shape) != shape or tensor.device != device:
+            wanted = f"{dtype} {shape} on {device}"
+            raise ValueError(f"the {name} of {describe(self.codes)} must be {wanted}, not {describe(tensor)}")
 
     @property
-    def shape(self) -> torch.Size:
-        return self.codes.shape
+    def shape(self) -> tuple[int, ...]:
+        """Of the values."""
+        shape = self.codes.shape
+        return (*shape[:-1], shape[-1] * 2) if self.format.bits == 4 else tuple(shape)
 
     @property
     def device(self) -> torch.device:
         return self.codes.device
 
-    def __getitem__(self, index: int | slice) -> "Quantized":
-        """A view of part of a batch, or of some rows of a matrix whose blocks are one row high."""
-        if self.codes.ndim == 2 and self.format.block is not None and self.format.block[0] > 1:
-            raise ValueError(f"rows that share their scales in blocks of {self.format.block} cannot be sliced")
-        return Quantized(self.codes[index], None if self.scales is None else self.scales[index], self.format)
+    def __getitem__(self, index: int | slice | None) -> "Quantized":
+        """A view of part of a batch, or of some rows of a matrix. None makes a batch of one."""
+        scales, tensor_scale, block = self.scales, self.tensor_scale, self.format.block
+        if self.codes.ndim > 2 or index is None:
+            tensor_scale = None if tensor_scale is None else tensor_scale[index]
+        elif isinstance(block, tuple) and block[0] > 1:
+            raise ValueError(f"rows that share their scales in blocks of {block} cannot be sliced")
+        elif block == "tensor":
+            return Quantized(self.codes[index], scales, self.format)
+        return Quantized(self.codes[index], None if scales is None else scales[index], self.format, tensor_scale)
 
     def dequantize(self) -> torch.Tensor:
         """The values, in fp32."""
-        values = self.codes.float()
-        if self.scales is None or self.format.block is None:
+        values = decode(self.codes, self.format)
+        if self.scales is None:
             return values
-        rows, columns = self.shape[-2:]
-        scales = self.scales.repeat_interleave(self.format.block[0], -2)[..., :rows, :]
-        return values.mul_(scales.repeat_interleave(self.format.block[1], -1)[..., :columns])
+        scales = self.scales.view(torch.float8_e8m0fnu).float() if self.format.scale == "e8m0" else self.scales.float()
+        if isinstance(block := self.format.block, tuple):
+            rows, columns = self.shape[-2:]
+            scales = scales.repeat_interleave(block[0], -2)[..., :rows, :].repeat_interleave(block[1], -1)[
+                ..., :columns
+            ]
+        values.mul_(scales)
+        return values if self.tensor_scale is None else values.mul_(self.tensor_scale[..., None, None])
+
+
+def decode(codes: torch.Tensor, format: Format) -> torch.Tensor:
+    """Each code's own value, in fp32."""
+    if format.bits != 4:
+        return codes.float()
+    nibbles = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
+    if format.element == "int4":
+        return (nibbles ^ 8).float().sub_(8)
+    # An E2M1 code's bits, moved into an E4M3 one, give a 64th of its value.
+    return ((nibbles & 7) << 2 | (nibbles & 8) << 4).view(torch.float8_e4m3fn).float().mul_(64)
 
 
 def describe(value: object) -> str:
@@ -70,3 +109,24 @@ def describe(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"{value.dtype} {list(value.shape)} on {value.device}"
     return "None" if value is None else f"a {type(value).__name__}"
+
+
+def batch_strides(matrices: torch.Tensor) -> tuple[int, ...]:
+    """Of [batch, rows, columns], or of one matrix as if it were a batch."""
+    return matrices.stride() if matrices.ndim == 3 else (0, *matrices.stride())
+
+
+def allocate(shape: tuple[int, ...], format: Format, device: torch.device) -> Quantized:
+    """Unfilled. Scales for every 128 of a row are column-major and 16-byte aligned, as GEMM kernels read them."""
+    *batch, rows, columns = shape
+    if reason := format.why_not(columns):
+        raise ValueError(reason)
+    (down, across), dtype = format.scales_shape(rows, columns), DTYPES[format.scale]
+    if format.block == (1, BLOCK):
+        strides = (across * (down + -down % 4), 1, down + -down % 4)[-len(shape) :]
+        scales = torch.empty_strided((*batch, down, across), strides, dtype=dtype, device=device)
+    else:
+        scales = torch.empty((*batch, down, across), dtype=dtype, device=device)
+    codes = torch.empty((*batch, rows, columns * format.bits // 8), dtype=DTYPES[format.element], device=device)
+    tensor_scale = torch.empty(batch, dtype=torch.float32, device=device) if format.scheme == "nvfp4" else None
+    return Quantized(codes, scales, format, tensor_scale)

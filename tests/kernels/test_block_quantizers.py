@@ -111,7 +111,7 @@ def test_empty_matrix(target):
         (lambda: quantize_grouped(torch.zeros(4, 4), ROWS, [2, 4]), "counts, not offsets"),
         (lambda: quantize_grouped(torch.zeros(4, 4), ROWS, [5, -1]), "negative"),
         (lambda: quantize_grouped(torch.zeros(4, 4), ROWS, [2.0, 2.0]), "whole numbers"),
-        (lambda: quantize_grouped(torch.zeros(4, 4), SQUARES, [4]), "span groups"),
+        (lambda: quantize_grouped(torch.zeros(4, 4), SQUARES, [4]), "grouped rows need"),
         (lambda: Quantized(torch.zeros(4, 4).to(torch.float8_e4m3fn), torch.ones(1, 1), ROWS), r"\[4, 1\]"),
     ],
 )

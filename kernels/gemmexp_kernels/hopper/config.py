@@ -1,101 +1,152 @@
 """The compile-time choices of the main loop, and the header that carries them into CUDA."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
-from gemmexp_kernels.formats import Float
+from gemmexp_kernels.formats import Element, Float
 
 SHARED_LIMIT_BYTES = 227 * 1024
-THREADS = 384
+Scaling = Literal["none", "block", "row"]
 
-Operand = Literal["bf16", "fp16", "e4m3", "e5m2"]
+_CHUNK_BYTES, _QUEUE_BYTES, _MOST_STAGES = 2048, 512, 14
+_PTX_TYPES = {"fp16": "f16", "int8": "s8", "int4": "s8"}
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """How the work is cut. It changes the speed, never the result."""
+    """How the work is cut. m counts the rows of wgmma's operand a, and n those of b."""
 
     tile_m: int
     tile_n: int
-    stages: int
-    chunk_slots: int
-    """2 KiB buffers through which each consumer warp stores its output."""
+    swapped: bool = False
+    """a is the weights and b the tokens, so that a few tokens need not fill 64 rows."""
     cluster_m: int = 1
     cluster_n: int = 1
+    """Neighbouring tiles whose CTAs share the loads of b, or of a."""
+    split: int = 1
+    """CTAs that share one tile's sum."""
+    ctas_per_sm: int = 1
+    unroll: int = 4
+    early: bool = True
+    paired: bool = True
+    packed: bool = False
+    most_stages: int = _MOST_STAGES
     band: int = 8
-    unroll: int = 1
-    prefetch: bool = True
 
     @property
     def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n
+        return self.cluster_m * self.cluster_n * self.split
+
+    @property
+    def consumer_warps(self) -> int:
+        return 4 if self.tile_m == 64 else 8
+
+    @property
+    def threads(self) -> int:
+        """Two producer warps, which must be a whole warpgroup where they give their registers to the consumers."""
+        return 384 if self.consumer_warps == 8 and self.ctas_per_sm == 1 else 32 * self.consumer_warps + 64
 
 
 @dataclass(frozen=True)
 class KernelConfig:
-    """out[m, n] = a[m, k] b[n, k]^T. All sizes are run-time values, so one kernel serves every shape."""
+    """out = a[m, k] b[n, k]^T. All sizes are run-time values, so one kernel serves every shape."""
 
-    a: Operand
-    b: Operand
+    a: Element
+    b: Element
     out: Float
-    schedule: Literal["group_rows", "group_sum"]
-    scaling: Literal["none", "row_by_block", "row_by_row"]
-    """Scales for every 128 of the sum: one for each row of a, and one for each 128 rows or each row of b."""
+    schedule: Literal["rows", "sum"]
     tiling: Tiling
+    a_scaling: Scaling = "none"
+    b_scaling: Scaling = "none"
+    """For every 128 of the sum, a scale for each row of the operand or for each 128 rows."""
+    promote: bool = False
+    """Every 128 of the sum are added in fp32, since the FP8 tensor cores keep only about 14 bits."""
+    factors: bool = False
+    """Each row of a and of b has a scale for the whole sum."""
     a_transposed: bool = False
     b_transposed: bool = False
     """Stored with the sum as the slower axis, which wgmma allows for 16-bit operands only."""
     bias: Float | None = None
     accumulate: bool = False
 
-    @property
+    @cached_property
     def name(self) -> str:
-        return f"gemmexp_hopper_{self.schedule}_{self.a}_{self.tiling.tile_m}x{self.tiling.tile_n}"
+        tiling = self.tiling
+        shape = f"{tiling.tile_m}x{tiling.tile_n}" + ("_swapped" if tiling.swapped else "")
+        return f"gemmexp_hopper_{self.schedule}_{self.a}_{shape}_cluster{tiling.cluster_m}x{tiling.cluster_n}x{tiling.split}"
 
     @property
-    def operand_bytes(self) -> int:
-        return 2 if self.a in ("bf16", "fp16") else 1
+    def step(self) -> int:
+        """The part of the sum in one stage: 128 bytes of a row of a."""
+        return {"bf16": 64, "fp16": 64, "int4": 256}.get(self.a, 128)
 
-    @property
-    def shared_bytes(self) -> int:
-        """The size of `Shared` in pipeline.cuh, which asserts that they agree."""
-        tile_m, tile_n = self.tiling.tile_m, self.tiling.tile_n
-        scales = {"none": 0, "row_by_block": 4 * tile_m + 16, "row_by_row": 4 * (tile_m + tile_n)}[self.scaling]
-        stage, barriers, queue = 128 * (tile_m + tile_n) + scales, 16, 512
-        return self.tiling.stages * (stage + barriers) + 8 * self.tiling.chunk_slots * 2048 + queue
+    @cached_property
+    def shared(self) -> dict[str, int]:
+        """The sizes from which `Shared` in pipeline.cuh lays out shared memory, and the total that it must reach."""
+        t, warps = self.tiling, self.tiling.consumer_warps
+        a_scales, b_scales = (
+            {"none": 0, "block": 16, "row": 4 * rows}[scaling]
+            for scaling, rows in ((self.a_scaling, t.tile_m), (self.b_scaling, t.tile_n))
+        )
+        stage = 128 * (t.tile_m + t.tile_n * (2 if self.a == "int4" else 1)) + a_scales + b_scales + 16
+        inbox = -(-warps // t.split) * (t.split - 1) * 4 * t.tile_m * t.tile_n // warps
+        room = (SHARED_LIMIT_BYTES + 1024) // t.ctas_per_sm - 1024 - inbox - _QUEUE_BYTES - 8
+        # More slots let more of the output leave under the next tile, but not at the price of a short pipeline.
+        chunks = t.tile_m // (16 * warps) * -(-t.tile_n // (32 if self.out == "fp32" else 64))
+        enough = 3 if t.tile_m == 256 and self.promote else 4
+        slots = max(
+            count
+            for count in range(1, 2 if t.swapped or t.split > 1 else 5)
+            if count == 1 or (chunks % count == 0 and room - warps * count * _CHUNK_BYTES >= enough * stage)
+        )
+        stages = min(t.most_stages, (room - warps * slots * _CHUNK_BYTES) // stage)
+        total = stages * stage + warps * slots * _CHUNK_BYTES + inbox + _QUEUE_BYTES + 8
+        sizes = {"a_scale_bytes": a_scales, "b_scale_bytes": b_scales, "inbox_bytes": inbox, "shared_bytes": total}
+        return sizes | {"stages": stages, "chunk_slots": slots}
 
     def header(self) -> str:
         """The text of config.cuh."""
-        numbers = vars(self.tiling) | {"operand_bytes": self.operand_bytes, "shared_bytes": self.shared_bytes}
-        flags = {"a_transposed": self.a_transposed, "b_transposed": self.b_transposed, "accumulate": self.accumulate}
+        tiling = self.tiling
+        derived = {"consumer_warps": tiling.consumer_warps, "threads": tiling.threads, "step": self.step}
+        flags = ("promote", "factors", "a_transposed", "b_transposed", "accumulate")
+        numbers = vars(tiling) | derived | self.shared | {name: getattr(self, name) for name in flags}
         lines = [
             '#pragma once\n#include "ptx.cuh"',
             f"#define KERNEL_NAME {self.name}",
             "enum class Type { NONE, BF16, FP16, FP32 };",
-            "enum class Schedule { GROUP_ROWS, GROUP_SUM };",
-            "enum class Scaling { NONE, ROW_BY_BLOCK, ROW_BY_ROW };",
+            "enum class Schedule { ROWS, SUM };",
+            "enum class Scaling { NONE, BLOCK, ROW };",
+            f"using Sum = {'int' if self.b == 'int8' else 'float'};",
+            f"constexpr bool NIBBLES = {self.a == 'int4':d};",
             f"constexpr Type OUT = Type::{self.out.upper()}, BIAS = Type::{str(self.bias).upper()};",
             f"constexpr Schedule SCHEDULE = Schedule::{self.schedule.upper()};",
-            f"constexpr Scaling SCALING = Scaling::{self.scaling.upper()};",
-            *(f"constexpr int {name.upper()} = {value:d};" for name, value in numbers.items()),
-            *(f"constexpr bool {name.upper()} = {value:d};" for name, value in flags.items()),
+            f"constexpr Scaling A_SCALING = Scaling::{self.a_scaling.upper()};",
+            f"constexpr Scaling B_SCALING = Scaling::{self.b_scaling.upper()};",
+            *(f"constexpr {type(value).__name__} {name.upper()} = {value:d};" for name, value in numbers.items()),
             self._wgmma(),
         ]
         return "\n".join(lines) + "\n"
 
     def _wgmma(self) -> str:
         """Inline PTX names each accumulator register, so this one function is generated."""
-        count = self.tiling.tile_n // 2
-        types = f"{self.a}.{self.b}".replace("fp16", "f16")
-        shape = f"m64n{self.tiling.tile_n}k{32 // self.operand_bytes}"
-        transposes = f", {self.a_transposed:d}, {self.b_transposed:d}" if self.operand_bytes == 2 else ""
-        registers = ", ".join(f"%{i}" for i in range(count))
-        outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+        count, integer, wide = self.tiling.tile_n // 2, self.b == "int8", self.step == 64
+        types = ".".join(("s32" if integer else "f32", *(_PTX_TYPES.get(name, name) for name in (self.a, self.b))))
+        options = "" if integer else ", 1, 1" + (f", {self.a_transposed:d}, {self.b_transposed:d}" if wide else "")
+        sums = ", ".join(f'"+{"r" if integer else "f"}"(d[{i}])' for i in range(count))
+        a_type, a_operand, a_inputs = "u64", f"%{count + 2}", '"l"(a)'
+        if self.a == "int4":
+            a_type, a_operand = "const u32*", _registers(count + 2, 4)
+            a_inputs = ", ".join(f'"r"(a[{i}])' for i in range(4))
         return (
-            "DEVICE void wgmma(float* d, u64 a, u64 b, int add) {\n"
-            f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "\n'
-            f'    "wgmma.mma_async.sync.aligned.{shape}.f32.{types} "\n'
-            f'    "{{{registers}}}, %{count}, %{count + 1}, p, 1, 1{transposes};}}"\n'
-            f'    : {outputs} : "l"(a), "l"(b), "r"(add));\n'
+            f"DEVICE void wgmma(Sum* d, {a_type} a, u64 b, int add) {{\n"
+            f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 1}, 0; "\n'
+            f'    "wgmma.mma_async.sync.aligned.m64n{self.tiling.tile_n}k{16 if wide else 32}.{types} "\n'
+            f'    "{_registers(0, count)}, {a_operand}, %{count}, p{options};}}"\n'
+            f'    : {sums} : "l"(b), "r"(add), {a_inputs});\n'
             "}"
         )
+
+
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{i}" for i in range(first, first + count)) + "}"

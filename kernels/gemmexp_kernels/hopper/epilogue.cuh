@@ -1,14 +1,20 @@
-// From accumulators to memory. Each warp stages and stores its own rows, so no warp waits for another.
-//
-// A thread's accumulator holds, for every 8 columns, the columns 2 (lane % 4) and the next,
-// first of row lane / 4 and then of the row 8 below.
+// From sums to memory. Each warp stages and stores its own rows, so no warp waits for another.
 #pragma once
-#include "pipeline.cuh"
+#include "sums.cuh"
 
-using Accumulator = float[TILE_N / 2];
+using Values = float[PARTS][TILE_N / 2];
+constexpr int OUT_BYTES = OUT == Type::FP32 ? 4 : 2, CHUNK_COLUMNS = 128 / OUT_BYTES;
+static_assert(!SWAPPED || OUT_BYTES == 2);
 
-// The first row, within the tile, of one of a warpgroup's 64-row parts.
-DEVICE int part_row(int warp, int part) { return part * 128 + warp / 4 * 64; }
+DEVICE const float* factor_at(const Scales& scales, const Tile& tile, int row) {
+  return scales.first + tile.group * scales.group_stride + (i64)row * scales.row_stride;
+}
+
+DEVICE void prefetch_factors(const Tile& tile, const Arguments& args) {
+  const int i = threadIdx.x;
+  if (i < min(TILE_M, tile.rows)) prefetch(factor_at(args.a_scales, tile, tile.row + i));
+  if (i * 2 < min(TILE_N, tile.columns)) prefetch(factor_at(args.b_scales, tile, tile.column + i * 2));
+}
 
 DEVICE float load_bias(const void* bias, i64 index) {
   if constexpr (BIAS == Type::FP32) return __ldg((const float*)bias + index);
@@ -19,15 +25,25 @@ DEVICE float load_bias(const void* bias, i64 index) {
   return value;
 }
 
-DEVICE void add_bias(Accumulator (&total)[PARTS], const Tile& tile, const Arguments& args) {
-  const int first = tile.column + threadIdx.x % 4 * 2;
+// Combines each value with a number that belongs to its row of a, or to its row of b.
+template <bool OF_A, class Load, class Combine>
+DEVICE void apply(Values& values, int warp, const Tile& tile, Load load, Combine combine) {
 #pragma unroll
-  for (int i = 0; i < TILE_N / 4; i++) {
-    const int column = first + i / 2 * 8 + i % 2;
-    const float bias = column < args.n ? load_bias(args.bias, (i64)tile.group * args.n + column) : 0.f;
+  for (int i = 0; i < (OF_A ? PARTS * 2 : TILE_N / 4); i++) {
+    const int row = OF_A ? warp_row(warp, i / 2) + lane() / 4 + i % 2 * 8 : i / 2 * 8 + lane() % 4 * 2 + i % 2;
+    const float number = row < (OF_A ? tile.rows : tile.columns) ? load((OF_A ? tile.row : tile.column) + row) : 0.f;
 #pragma unroll
-    for (int part = 0; part < PARTS; part++) total[part][i / 2 * 4 + i % 2] += bias, total[part][i / 2 * 4 + i % 2 + 2] += bias;
+    for (int j = 0; j < (OF_A ? TILE_N / 4 : PARTS * 2); j++) {
+      const int down = OF_A ? i : j, across = OF_A ? j : i;
+      float& value = values[down / 2][across / 2 * 4 + down % 2 * 2 + across % 2];
+      value = combine(value, number);
+    }
   }
+}
+
+template <bool OF_A> DEVICE void apply_factors(Values& values, int warp, const Tile& tile, const Arguments& args) {
+  const auto load = [&](int row) { return __ldg(factor_at(OF_A ? args.a_scales : args.b_scales, tile, row)); };
+  apply<OF_A>(values, warp, tile, load, [](float value, float factor) { return __fmul_rn(value, factor); });
 }
 
 DEVICE u32 narrow(const float* v) {
@@ -37,41 +53,84 @@ DEVICE u32 narrow(const float* v) {
   return pair;
 }
 
-// The address of the 16 bytes numbered `piece` in a row, under TMA's 128-byte swizzle.
-DEVICE u32 swizzled(u32 chunk, int row, int piece) { return chunk + row * 128 + (piece ^ row % 8) * 16; }
+// A chunk is rows of the output in 16-byte pieces: 16 rows of 8 under TMA's swizzle or, if swapped, 64 rows of 2.
+constexpr int PIECES = SWAPPED ? 2 : 8;
+DEVICE u32 piece_at(u32 chunk, int row, int piece) { return chunk + (row * PIECES + (piece ^ row * PIECES / 8 % PIECES)) * 16; }
 
-DEVICE void stage_chunk(u32 chunk, const float* v) {
-  const int lane = threadIdx.x % 32;
+DEVICE void stage_chunk(u32 chunk, const float* v, int columns) {
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
+  for (int i = 0; i < columns * 4 / CHUNK_COLUMNS; i++) {
     if constexpr (OUT == Type::FP32) {
-      const u32 at = swizzled(chunk, lane / 4, i * 2 + lane % 4 / 2) + lane % 2 * 8;
+      const u32 at = piece_at(chunk, lane() / 4, i * 2 + lane() % 4 / 2) + lane() % 2 * 8;
       store_floats2(at, v + i * 4);
       store_floats2(at + 8 * 128, v + i * 4 + 2);
     } else {
       const float* u = v + i * 8;
-      store_matrices4(swizzled(chunk, lane % 16, i * 2 + lane / 16), narrow(u), narrow(u + 2), narrow(u + 4), narrow(u + 6));
+      const u32 at = SWAPPED ? piece_at(chunk, i * 16 + lane() / 16 * 8 + lane() % 8, lane() / 8 % 2)
+                             : piece_at(chunk, lane() % 16, i * 2 + lane() / 16);
+      store_matrices4<SWAPPED>(at, narrow(u), narrow(u + 2), narrow(u + 4), narrow(u + 6));
     }
   }
 }
 
-DEVICE void store_tile(Accumulator (&total)[PARTS], int warp, const Tile& tile, const TensorMap& out, const Arguments& args) {
-  constexpr int CHUNKS = TILE_N / CHUNK_COLUMNS;
-  // Slots are taken in turn, starting over with each tile; a skipped store would break the count, so none is skipped.
+// For what TMA cannot store: it would not stop at the end of a group, or of a tile narrower than its box.
+DEVICE void copy_chunk(u32 chunk, int row, int rows, int column, int columns, const Arguments& args) {
+  const int piece = lane() % PIECES;
+  char* const to = args.out + ((i64)row * args.n + column) * OUT_BYTES + piece * 16;
+  if (piece * 16 >= columns * OUT_BYTES) return;
+#pragma unroll 1
+  for (int i = lane() / PIECES; i < rows; i += 32 / PIECES) {
+    uint4 words;
+    load_words4(&words.x, piece_at(chunk, i, piece));
+    *(uint4*)(to + (i64)i * args.n * OUT_BYTES) = words;
+  }
+}
+
+DEVICE void store_tile(const Values& values, int warp, const Tile& tile, const TensorMap& out, const Arguments& args) {
+  constexpr int CHUNKS = (TILE_N + CHUNK_COLUMNS - 1) / CHUNK_COLUMNS;
+  // Slots are taken in turn, starting over with each tile. Each use commits one group of stores, even an empty one.
   static_assert(PARTS * CHUNKS % CHUNK_SLOTS == 0);
-  if constexpr (BIAS != Type::NONE) add_bias(total, tile, args);
+  static_assert(SCHEDULE == Schedule::ROWS || TILE_N % CHUNK_COLUMNS == 0);
 #pragma unroll
   for (int part = 0; part < PARTS; part++) {
-    const int row = part_row(warp, part) + warp % 4 * 16, valid = max(0, min(16, tile.rows - row));
+    const int row = tile.row + warp_row(warp, part), rows = min(16, tile.rows - warp_row(warp, part));
 #pragma unroll
     for (int i = 0; i < CHUNKS; i++) {
       const u32 chunk = Shared::at(Shared::CHUNKS) + (warp * CHUNK_SLOTS + (part * CHUNKS + i) % CHUNK_SLOTS) * CHUNK_BYTES;
-      tma_store_wait<CHUNK_SLOTS - 1>();
+      const int skipped = i * CHUNK_COLUMNS, width = min(CHUNK_COLUMNS, TILE_N - skipped);
+      const int column = tile.column + skipped, columns = min(width, tile.columns - skipped);
+      if constexpr (!SWAPPED) tma_store_wait<CHUNK_SLOTS - 1>();
       __syncwarp();
-      stage_chunk(chunk, total[part] + i * CHUNK_COLUMNS / 2);
-      publish_to_tma();
+      stage_chunk(chunk, values[part] + skipped / 2, width);
+      if constexpr (!SWAPPED) publish_to_tma();
       __syncwarp();
-      if (elected()) tma_store<ACCUMULATE>(out, window<16>(tile.column + i * CHUNK_COLUMNS, tile.out_row(args) + row, valid), chunk);
+      if constexpr (SWAPPED) {
+        copy_chunk(chunk, column, columns, row, rows, args);
+      } else {
+        const bool whole = SCHEDULE == Schedule::SUM || (rows == 16 && width == CHUNK_COLUMNS);
+        if (!whole) copy_chunk(chunk, row, rows, column, columns, args);
+        else if (elected()) tma_store<ACCUMULATE>(out, {column, row, SCHEDULE == Schedule::SUM ? tile.group : 0}, chunk);
+        tma_store_commit();
+      }
     }
   }
+}
+
+// out = (sum * the token's factor) * the weight row's factor + bias
+DEVICE void finish_tile(const Accumulator (&total)[PARTS], int warp, const Tile& tile, const TensorMap& out, const Arguments& args) {
+  Values values;
+#pragma unroll
+  for (int i = 0; i < PARTS * TILE_N / 2; i++) {
+    const Sum sum = total[i / (TILE_N / 2)][i % (TILE_N / 2)];
+    values[i / (TILE_N / 2)][i % (TILE_N / 2)] = NIBBLES ? (int)sum >> 4 : sum;
+  }
+  if constexpr (FACTORS) {
+    apply_factors<!SWAPPED>(values, warp, tile, args);
+    apply_factors<SWAPPED>(values, warp, tile, args);
+  }
+  if constexpr (BIAS != Type::NONE) {
+    const auto load = [&](int row) { return load_bias(args.bias, (i64)tile.group * args.n + row); };
+    apply<SWAPPED>(values, warp, tile, load, [](float value, float bias) { return value + bias; });
+  }
+  store_tile(values, warp, tile, out, args);
 }

@@ -2,75 +2,69 @@
 
 import ctypes
 import functools
-from dataclasses import dataclass
-from typing import Any
+import struct
+from typing import NamedTuple
 
 import torch
 from cuda.bindings import driver
 
 from gemmexp_kernels.hopper.compiler import cached_cubin
-from gemmexp_kernels.hopper.config import THREADS, KernelConfig
+from gemmexp_kernels.hopper.config import KernelConfig
 from gemmexp_kernels.hopper.cuda_calls import checked
 from gemmexp_kernels.hopper.tensor_maps import TensorMap, encode
 
+ARGUMENTS = struct.Struct("PPP" + "Piiq" * 2 + "iiii")
+"""`Arguments` in pipeline.cuh."""
 
-class Arguments(ctypes.Structure):
-    """`Arguments` in pipeline.cuh."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("splits", "a_scales", "b_scales", "bias")),
-        *((name, ctypes.c_int) for name in ("m", "n", "k", "groups")),
-        ("a_scale_step_stride", ctypes.c_int),
-        *((f"b_scale_{axis}_stride", ctypes.c_int) for axis in ("step", "block", "group")),
-    )
+_Pointers = ctypes.c_void_p * 4
 
 
-@dataclass(frozen=True)
-class _Kernel:
-    function: Any
-    resident_clusters: int
+class Scales(NamedTuple):
+    """`Scales` in pipeline.cuh."""
+
+    first: int = 0
+    step_stride: int = 0
+    row_stride: int = 0
+    group_stride: int = 0
 
 
-@functools.cache
-def _context(device_index: int) -> Any:
-    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
+class Kernel:
+    """One configuration of the main loop, loaded on one device."""
+
+    def __init__(self, config: KernelConfig, device_index: int) -> None:
+        self.config, self._device_index, tiling = config, device_index, config.tiling
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
+        self._shape = (1, 1, tiling.threads, 1, 1, config.shared["shared_bytes"])
+        cubin, shape = cached_cubin(config), driver.CUlaunchConfig()
+        shape.gridDimX = tiling.cluster
+        shape.gridDimY, shape.gridDimZ, shape.blockDimX, shape.blockDimY, shape.blockDimZ = self._shape[:5]
+        shape.sharedMemBytes = self._shape[5]
+        checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            module = checked(driver.cuModuleLoadData(cubin))
+            self._function = checked(driver.cuModuleGetFunction(module, config.name.encode()))
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(self._function, limit, shape.sharedMemBytes))
+            # A cluster must fit within one GPC, so not every card can fill all its SMs with them.
+            self.resident_clusters: int = checked(driver.cuOccupancyMaxActiveClusters(self._function, shape))
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def launch(self, maps: tuple[TensorMap, TensorMap, TensorMap], arguments: bytes, most_tiles: int) -> None:
+        """`maps` are those of a, b and out. `most_tiles` bounds the number of tiles that clusters take."""
+        tiling = self.config.tiling
+        clusters = most_tiles if tiling.split > 1 else min(self.resident_clusters, most_tiles)
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        # The thread may be on another device, or, like autograd's, have no context yet.
+        driver.cuCtxPushCurrent(self._context)
+        try:
+            a, b, out = map(encode, maps)
+            packed = ctypes.create_string_buffer(arguments)
+            pointers = _Pointers(a.getPtr(), b.getPtr(), out.getPtr(), ctypes.addressof(packed))
+            grid = clusters * tiling.cluster
+            checked(driver.cuLaunchKernel(self._function, grid, *self._shape, stream, ctypes.addressof(pointers), 0))
+        finally:
+            driver.cuCtxPopCurrent()
 
 
-@functools.cache
-def _load(config: KernelConfig, device_index: int) -> _Kernel:
-    """`device_index` is the cache key of the current context."""
-    module = checked(driver.cuModuleLoadData(cached_cubin(config)))
-    function = checked(driver.cuModuleGetFunction(module, config.name.encode()))
-    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(driver.cuFuncSetAttribute(function, limit, config.shared_bytes))
-    # A cluster must fit within one GPC, so not every card can fill all its SMs with them.
-    shape = driver.CUlaunchConfig()
-    shape.gridDimX, shape.gridDimY, shape.gridDimZ = config.tiling.cluster, 1, 1
-    shape.blockDimX, shape.blockDimY, shape.blockDimZ = THREADS, 1, 1
-    shape.sharedMemBytes = config.shared_bytes
-    return _Kernel(function, checked(driver.cuOccupancyMaxActiveClusters(function, shape)))
-
-
-def launch(
-    config: KernelConfig,
-    maps: tuple[TensorMap, TensorMap, TensorMap],
-    arguments: Arguments,
-    most_tiles: int,
-    device: torch.device,
-) -> None:
-    """`maps` are those of a, b and out. `most_tiles` bounds the number of cluster-sized tiles."""
-    # The thread may be on another device, or, like autograd's, have no context yet.
-    checked(driver.cuCtxPushCurrent(_context(device.index)))
-    try:
-        kernel = _load(config, device.index)
-        encoded = [encode(tensor_map) for tensor_map in maps]
-        pointers = (ctypes.c_void_p * 4)(*(each.getPtr() for each in encoded), ctypes.addressof(arguments))
-        grid = (min(kernel.resident_clusters, most_tiles) * config.tiling.cluster, 1, 1)
-        stream = torch.cuda.current_stream(device).cuda_stream
-        checked(
-            driver.cuLaunchKernel(
-                kernel.function, *grid, THREADS, 1, 1, config.shared_bytes, stream, ctypes.addressof(pointers), 0
-            )
-        )
-    finally:
-        driver.cuCtxPopCurrent()
+load = functools.cache(Kernel)

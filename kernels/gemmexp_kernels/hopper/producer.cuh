@@ -16,26 +16,33 @@ DEVICE void load_operand(u32 to, const TensorMap& map, int row, int at, int oute
   }
 }
 
-// Adding to a tile that is not in L2 would stall all SMs on DRAM at once, so the last steps fetch it.
-DEVICE void prefetch_output(const TensorMap& out, const Tile& tile, int steps_left, const Arguments& args) {
-  const int row = steps_left * 16;
-  if (row >= min(TILE_M, tile.rows)) return;
-#pragma unroll 1
-  for (int column = 0; column < TILE_N; column += CHUNK_COLUMNS)
-    tma_prefetch(out, window<16>(tile.column + column, tile.out_row(args) + row, min(16, tile.rows - row)));
+DEVICE void load_step(const Ring& ring, const TensorMap& a, const TensorMap& b, const Tile& tile, int step) {
+  int at = (tile.first + step) * STEP, a_outer = SWAPPED ? tile.group : 0, b_outer = SWAPPED ? 0 : tile.group;
+  if constexpr (BLOCKED) {
+    at = 0, a_outer = b_outer = tile.first + step;
+  } else if constexpr (SCHEDULE == Schedule::SUM) {
+    // A window map (tensor_maps.py) reads zeros before its first row. Starting early ends the box with the group.
+    at = min(0, tile.length - (step + 1) * STEP), a_outer = b_outer = tile.first + step * STEP;
+  }
+  barrier_arrive_expecting(ring.full(), A_BYTES + B_BYTES);
+  load_operand<A_TRANSPOSED, TILE_M, CLUSTER_N>(ring.a(), a, tile.row, NIBBLES ? at / 2 : at, a_outer, ring.full());
+#pragma unroll
+  for (int box = 0; box < B_BOXES; box++)
+    load_operand<B_TRANSPOSED, TILE_N, CLUSTER_M>(ring.b() + box * TILE_N * 128, b, tile.column, at + box * 128, b_outer, ring.full());
 }
 
 // Hands a tile from the operands' warp to the scales'.
 DEVICE void meet() {
-  if constexpr (SCALING != Scaling::NONE) named_barrier<1, 64>();
+  if constexpr (SCALED) named_barrier<1, 64>();
 }
 
-DEVICE void produce_operands(const TensorMap& a, const TensorMap& b, const TensorMap& out, const Arguments& args) {
+DEVICE void produce_operands(const TensorMap& a, const TensorMap& b, const Arguments& args) {
   Ring ring;
   TileQueue tiles;
   Scheduler scheduler;
   while (true) {
     const Tile tile = scheduler.next(args);
+    if (tiles.count == 0) await_barriers();
     tiles.push(tile);
     __syncwarp();
     meet();
@@ -47,39 +54,40 @@ DEVICE void produce_operands(const TensorMap& a, const TensorMap& b, const Tenso
     }
 #pragma unroll 1
     for (int step = 0; step < tile.steps; step++, ring.advance()) {
-      int at = step * STEP, a_outer = 0, b_outer = tile.group;
-      if constexpr (BLOCKED) {
-        at = 0, a_outer = b_outer = tile.first + step;
-      } else if constexpr (SCHEDULE == Schedule::GROUP_SUM) {
-        const Coordinates rows = window<STEP>(0, tile.first + at, min(STEP, tile.length - at));
-        at = rows.middle, a_outer = b_outer = rows.outer;
-      }
       ring.wait_empty();
-      if (!elected()) continue;
-      barrier_arrive_expecting(ring.full(), A_BYTES + B_BYTES);
-      load_operand<A_TRANSPOSED, TILE_M, CLUSTER_N>(ring.a(), a, tile.row, at, a_outer, ring.full());
-      load_operand<B_TRANSPOSED, TILE_N, CLUSTER_M>(ring.b(), b, tile.column, at, b_outer, ring.full());
-      if constexpr (ACCUMULATE && PREFETCH) prefetch_output(out, tile, tile.steps - 1 - step, args);
+      if (elected()) load_step(ring, a, b, tile, step);
     }
   }
   // The other CTA still arrives on this one's barriers: outlive those arrivals.
-  if constexpr (CLUSTER > 1)
+  if constexpr (MULTICAST > 1)
     for (int i = 1; i < STAGES; i++, ring.advance()) ring.wait_empty();
 }
 
-// Copies a lane's every 32nd scale. Those past `left` stay stale: they only scale outputs that are never stored.
-template <int COUNT> DEVICE void copy_scales(u32 to, const float* from, int left) {
+// One lane's part in copying an operand's scales for a tile of ROWS rows.
+// Scales of rows that do not exist stay stale: they only reach outputs that are never stored.
+template <Scaling SCALING, int ROWS> struct ScaleCopier {
+  const float* from;
+  int left;
+
+  DEVICE ScaleCopier(const Scales& scales, const Tile& tile, int row, int rows) {
+    from = scales.first + (i64)tile.first * scales.step_stride + tile.group * scales.group_stride;
+    if constexpr (SCALING == Scaling::ROW) from += row + lane(), left = min(rows, ROWS) - lane();
+    else from += (i64)(row / 128 + lane()) * scales.row_stride, left = rows > 0 ? row % 128 + min(rows, ROWS) - lane() * 128 : 0;
+  }
+
+  DEVICE void copy(u32 to, int slot, const Scales& scales) {
 #pragma unroll
-  for (int i = 0; i < COUNT; i += 32)
-    if (i < left) copy_float(to + i * 4, from + i);
-}
+    for (int i = 0; i < (SCALING == Scaling::ROW ? ROWS : 1); i += 32)
+      if (i < left) copy_float(to + ((SCALING == Scaling::ROW ? slot : lane()) + i) * 4, from + i);
+    from += scales.step_stride;
+  }
+};
 
 // Unlike TMA, 4-byte copies can start at any row, and can put side by side the scales that one consumer thread
 // needs: rows r and r + 8 of a, and rows c, c + 1, c + 8 and c + 9 of b.
 DEVICE void produce_scales(const Arguments& args) {
-  const int lane = threadIdx.x % 32;
-  const u32 a_slot = (lane & 16 | lane % 8 * 2 | lane / 8 % 2) * 4;
-  const u32 b_slot = (lane & 17 | (lane & 6) * 2 | (lane & 8) / 4) * 4;
+  const int a_slot = lane() & 16 | lane() % 8 * 2 | lane() / 8 % 2;
+  const int b_slot = lane() & 17 | (lane() & 6) * 2 | (lane() & 8) / 4;
   Ring ring;
   TileQueue tiles;
   const auto finish_stage = [&] {
@@ -92,19 +100,15 @@ DEVICE void produce_scales(const Arguments& args) {
     const Tile tile = tiles.pop();
     if (tile.steps <= 0) ring.wait_empty(), finish_stage();
     if (tile.steps < 0) break;
-    const float* a = args.a_scales + (i64)tile.first * args.a_scale_step_stride + tile.row + lane;
-    const float* b = args.b_scales + (i64)tile.first * args.b_scale_step_stride;
-    if constexpr (SCALING == Scaling::ROW_BY_ROW) b += tile.column + lane;
-    else b += (i64)tile.group * args.b_scale_group_stride + (i64)(tile.column / 128) * args.b_scale_block_stride;
-    const int a_left = tile.rows - lane, b_left = args.n - tile.column - lane;
+    ScaleCopier<A_SCALING, TILE_M> a(args.a_scales, tile, tile.row, tile.rows);
+    ScaleCopier<B_SCALING, TILE_N> b(args.b_scales, tile, tile.column, tile.columns);
 #pragma unroll 1
-    for (int left = tile.steps; left > 0; left--, a += args.a_scale_step_stride, b += args.b_scale_step_stride) {
+    for (int left = tile.steps; left > 0; left--) {
       ring.wait_empty();
-      copy_scales<TILE_M>(ring.a_scales() + a_slot, a, a_left);
-      if constexpr (SCALING == Scaling::ROW_BY_ROW) copy_scales<TILE_N>(ring.b_scales() + b_slot, b, b_left);
-      else if (lane == 0 && b_left > 0) copy_float(ring.b_scales(), b);
+      a.copy(ring.a_scales(), a_slot, args.a_scales);
+      b.copy(ring.b_scales(), b_slot, args.b_scales);
       finish_stage();
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_copies();
 }

@@ -28,6 +28,8 @@ DEVICE void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
 }
 
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
 DEVICE void barrier_wait(u32 barrier, u32 phase) {
   asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000; @!p bra again;}"
                :: "r"(barrier), "r"(phase) : "memory");
@@ -35,11 +37,6 @@ DEVICE void barrier_wait(u32 barrier, u32 phase) {
 
 DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
-}
-
-DEVICE void barrier_arrive_in(u32 barrier, u32 cta) {
-  asm volatile("{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}"
-               :: "r"(barrier), "r"(cta) : "memory");
 }
 
 DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
@@ -51,13 +48,17 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
 }
 
-template <int NAME, int THREADS> DEVICE void named_barrier() { asm volatile("bar.sync %0, %1;" :: "n"(NAME), "n"(THREADS) : "memory"); }
+template <int NAME, int THREADS> DEVICE void named_barrier() { asm volatile("barrier.sync %0, %1;" :: "n"(NAME), "n"(THREADS) : "memory"); }
 
 // Asynchronous copies
 
 DEVICE void copy_float(u32 to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(to), "l"(from) : "memory");
 }
+
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
 
 DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
 
@@ -73,11 +74,6 @@ template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap& map, Coordinat
                     "h"((unsigned short)((1 << CTAS) - 1)) : "memory");
 }
 
-DEVICE void tma_prefetch(const TensorMap& map, Coordinates at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
-               :: "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer) : "memory");
-}
-
 template <bool ADD> DEVICE void tma_store(const TensorMap& map, Coordinates at, u32 from) {
   if constexpr (ADD)
     asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
@@ -85,18 +81,14 @@ template <bool ADD> DEVICE void tma_store(const TensorMap& map, Coordinates at, 
   else
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
                  :: "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(from) : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
+
+DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the latest PENDING of this thread's stores have read their source.
 template <int PENDING> DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory"); }
 
 DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// A window map (tensor_maps.py) shows a matrix through a window of ROWS rows that can be placed at any row.
-// These coordinates put a box's first `valid` rows on rows `row` onwards, and the rest outside the window,
-// where TMA reads zeros and drops writes. That ends a box at a group's last row.
-template <int ROWS> DEVICE Coordinates window(int column, int row, int valid) { return {column, ROWS - valid, row + valid}; }
 
 // Shared memory
 
@@ -110,24 +102,50 @@ DEVICE void load_floats2(float* v, u32 at) {
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v[0]), "=f"(v[1]) : "r"(at) : "memory");
 }
 
-DEVICE void load_floats4(float* v, u32 at) {
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(at) : "memory");
-}
-
-DEVICE int load_int(u32 at) {
-  int v;
-  asm volatile("ld.shared.s32 %0, [%1];" : "=r"(v) : "r"(at) : "memory");
+DEVICE u32 load_word(u32 at) {
+  u32 v;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(v) : "r"(at) : "memory");
   return v;
 }
 
-DEVICE void store_int(u32 at, int v) { asm volatile("st.shared.s32 [%0], %1;" :: "r"(at), "r"(v) : "memory"); }
+template <class Word> DEVICE void load_words4(Word* words, u32 at) {
+  u32* v = (u32*)words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(at) : "memory");
+}
+
+DEVICE void store_word(u32 at, u32 v) { asm volatile("st.shared.b32 [%0], %1;" :: "r"(at), "r"(v) : "memory"); }
 
 DEVICE void store_floats2(u32 at, const float* v) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" :: "r"(at), "f"(v[0]), "f"(v[1]) : "memory");
 }
 
-DEVICE void store_matrices4(u32 at, u32 a, u32 b, u32 c, u32 d) {
-  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" :: "r"(at), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+template <bool TRANSPOSE> DEVICE void store_matrices4(u32 at, u32 a, u32 b, u32 c, u32 d) {
+  if constexpr (TRANSPOSE)
+    asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" :: "r"(at), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" :: "r"(at), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+// Clusters
+
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// The same shared-memory address in another CTA.
+DEVICE u32 in_cta(u32 at, u32 cta) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(at) : "r"(cta));
+  return at;
+}
+
+DEVICE void barrier_arrive_in(u32 barrier, u32 cta) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(in_cta(barrier, cta)) : "memory");
+}
+
+// Stores into another CTA, and counts the bytes on a barrier there.
+template <class Word> DEVICE void send_words4(u32 to, const Word* words, u32 barrier) {
+  const u32* v = (const u32*)words;
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+               :: "r"(to), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(barrier) : "memory");
 }
 
 // Tensor cores
@@ -136,8 +154,12 @@ DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
 
-// Keeps the compiler from moving uses of an accumulator across the asynchronous wgmma.
-template <int COUNT> DEVICE void pin(float (&d)[COUNT]) {
+// Keeps the compiler from moving uses of these registers across the asynchronous wgmma.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
+DEVICE void pin(int& value) { asm volatile("" : "+r"(value) :: "memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
+
+template <class Value, int COUNT> DEVICE void pin(Value (&values)[COUNT]) {
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i]) :: "memory");
+  for (int i = 0; i < COUNT; i++) pin(values[i]);
 }

@@ -10,8 +10,6 @@ from gemmexp_kernels.hopper.cuda_calls import checked
 
 _KINDS = driver.CUtensorMapDataType
 _KIND_OF = {
-    torch.float8_e4m3fn: _KINDS.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-    torch.float8_e5m2: _KINDS.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     torch.bfloat16: _KINDS.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
     torch.float16: _KINDS.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
     torch.float32: _KINDS.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
@@ -38,15 +36,13 @@ def batched_map(matrices: torch.Tensor, box_rows: int) -> TensorMap:
 
 
 def window_map(matrix: torch.Tensor, box_rows: int) -> TensorMap:
-    """Boxes of `matrix` [rows, columns] that can be cut short at any row: see `window` in ptx.cuh.
+    """`matrix` [rows, columns] as one window of `box_rows` rows for each row that a window can start at.
 
-    Both outer dimensions step by one row. The middle one is the window; the outer one is the row where the window
-    ends, which is why the map starts one window before the matrix. Nothing is accessed there.
+    Both outer dimensions step by one row. TMA reads zeros outside a window, so a box can be cut short at any row.
     """
     rows, columns = matrix.shape
     row_bytes = matrix.stride(0) * matrix.itemsize
-    address = matrix.data_ptr() - box_rows * row_bytes
-    return TensorMap(matrix.dtype, address, (columns, box_rows, rows + 1), (row_bytes, row_bytes), box_rows)
+    return TensorMap(matrix.dtype, matrix.data_ptr(), (columns, box_rows, rows), (row_bytes, row_bytes), box_rows)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,7 +52,7 @@ def encode(tensor_map: TensorMap) -> Any:
     box = (128 // tensor_map.dtype.itemsize, tensor_map.box_rows, 1)
     return checked(
         driver.cuTensorMapEncodeTiled(
-            _KIND_OF[tensor_map.dtype],
+            _KIND_OF.get(tensor_map.dtype, _KINDS.CU_TENSOR_MAP_DATA_TYPE_UINT8),
             3,
             tensor_map.address,
             [u64(size) for size in tensor_map.sizes],

@@ -1,36 +1,60 @@
-"""The public quantizers. None is differentiable."""
+"""The public quantizers that take their scales from the data. None is differentiable."""
 
+import functools
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from gemmexp_kernels import backends
+from gemmexp_kernels import backends, traced
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.formats import BLOCK, Format
-from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES, Quantized, describe
+from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES, Quantized, allocate, describe
 from gemmexp_kernels.splits import Splits
 
+Seed = int | torch.Tensor | None
+
+_KERNELS = {"block": "blocks", "tensor": "tensors", "row": "rows", "integer": "rows", "mx": "micro", "nvfp4": "micro"}
 _MOST_MATRICES = 65535  # CUDA's limit on a grid's second dimension
 
 
-def quantize(x: torch.Tensor, format: Format, *, backend: Backend = "auto") -> Quantized:
-    """x [rows, columns], or each matrix of x [batch, rows, columns], in `format`."""
-    x = _checked(x, format, (2, 3))
+def quantize(
+    x: torch.Tensor, format: Format, *, hadamard: bool = False, seed: Seed = None, backend: Backend = "auto"
+) -> Quantized:
+    """x [rows, columns], or each matrix of x [batch, rows, columns], in `format`.
+
+    For NVFP4, `hadamard` first rotates each run of 16 along a row, and a `seed` makes the rounding stochastic.
+    A seed in an int64 tensor can change between replays of a CUDA graph.
+    """
+    x, seed = checked(x, format, (2, 3)), _checked_options(x, format, hadamard, seed)
     if format.bits == 16:
         return Quantized(x.to(DTYPES[format.element]), None, format)
+    if torch.compiler.is_compiling():
+        return traced.quantize(x, format, False, hadamard, seed, backend)
     rowwise = allocate(x.shape, format, x.device)
-    quantize_into(x, rowwise, None, backend)
+    if hadamard and x.shape[-1] % 16:
+        raise ValueError(f"the Hadamard transform takes runs of 16, which do not divide a length of {x.shape[-1]}")
+    if hadamard and x.numel():
+        with backends.on(x.device):
+            x = implementation(backend, x.device, format).hadamard(x)
+    quantize_into(x, rowwise, None, backend, seed)
     return rowwise
 
 
-def quantize_dual(x: torch.Tensor, format: Format, *, backend: Backend = "auto") -> tuple[Quantized, Quantized]:
-    """`quantize(x)` and `quantize(x.mT)`, from one read of x."""
-    x = _checked(x, format, (2, 3))
+def quantize_dual(
+    x: torch.Tensor, format: Format, *, hadamard: bool = False, seed: Seed = None, backend: Backend = "auto"
+) -> tuple[Quantized, Quantized]:
+    """`quantize(x)` and `quantize(x.mT)`. `hadamard` is for the second alone, which also has its own random bits."""
+    x, seed = checked(x, format, (2, 3)), _checked_options(x, format, hadamard, seed)
     if format.bits == 16:
         rowwise = quantize(x, format)
         return rowwise, Quantized(rowwise.codes.mT, None, format)
+    if torch.compiler.is_compiling():
+        return traced.quantize(x, format, True, hadamard, seed, backend)
+    if hadamard or seed is not None:
+        second = quantize(x.mT, format, hadamard=hadamard, seed=None if seed is None else ~seed, backend=backend)
+        return quantize(x, format, seed=seed, backend=backend), second
     rowwise, transposed = allocate(x.shape, format, x.device), allocate(x.mT.shape, format, x.device)
     quantize_into(x, rowwise, transposed, backend)
     return rowwise, transposed
@@ -40,48 +64,48 @@ def quantize_grouped(
     x: torch.Tensor, format: Format, splits: Splits, *, backend: Backend = "auto"
 ) -> tuple[Quantized, Quantized]:
     """x [rows, columns] for `grouped_gemm`, and its columnwise copy for `grouped_wgrad`, from one read."""
-    x = _checked(x, format, (2,))
-    splits = split_rules.checked(splits, None, len(x))
+    x = checked(x, format, (2,))
     if format.bits == 16:
         rowwise = quantize(x, format)
         return rowwise, rowwise
     if format.block != (1, BLOCK):
-        raise ValueError(f"blocks of {format.block} would span groups; grouped rows need blocks of (1, {BLOCK})")
+        raise ValueError(f"grouped rows need a 16-bit type or blocks of (1, {BLOCK}), not {format.block!r}")
+    if torch.compiler.is_compiling():
+        return traced.quantize_grouped(x, format, splits, backend)
+    splits = split_rules.checked(splits, None, len(x))
     blocks = split_rules.most_tiles(len(x), len(splits), BLOCK)
     rowwise, columnwise = allocate(x.shape, format, x.device), allocate((blocks, x.shape[1], BLOCK), format, x.device)
     if x.numel():
         with backends.on(x.device):
-            _implementation(backend, x.device, format).fill_grouped(x, splits, rowwise, columnwise)
+            implementation(backend, x.device, format).fill_grouped(x, splits, rowwise, columnwise)
     return rowwise, columnwise
 
 
-def allocate(shape: tuple[int, ...], format: Format, device: torch.device) -> Quantized:
-    """Unfilled. Scales by row are column-major and 16-byte aligned, which is how GEMM kernels read them."""
-    *batch, rows, columns = shape
-    down, across = format.scales_shape(rows, columns)
-    if format.block == (1, BLOCK):
-        scales = torch.empty(*batch, across, down + -down % 4, dtype=torch.float32, device=device)[..., :down].mT
-    else:
-        scales = torch.empty(*batch, down, across, dtype=torch.float32, device=device)
-    return Quantized(torch.empty(shape, dtype=DTYPES[format.element], device=device), scales, format)
-
-
 def quantize_into(
-    x: torch.Tensor, rowwise: Quantized | None, transposed: Quantized | None, backend: Backend = "auto"
+    x: torch.Tensor,
+    rowwise: Quantized | None,
+    transposed: Quantized | None,
+    backend: Backend = "auto",
+    seed: torch.Tensor | None = None,
 ) -> None:
     """Fills destinations of x's shape and of its transpose's. Their codes need only be contiguous along a row."""
-    either = rowwise or transposed
-    if either is not None and x.numel():
+    destinations = [to for to in (rowwise, transposed) if to is not None]
+    if x.numel():
         with backends.on(x.device):
-            _implementation(backend, x.device, either.format).fill(x, rowwise, transposed)
+            fill = implementation(backend, x.device, destinations[0].format).fill
+            fill(x, rowwise, transposed, *(() if seed is None else (seed,)))
+    else:
+        for scales in (each for to in destinations for each in (to.scales, to.tensor_scale) if each is not None):
+            scales.fill_(1)
 
 
-def _implementation(backend: Backend, device: torch.device, format: Format) -> Any:
-    name = "blocks" if backends.choose_memory_bound(backend, device, format) == "triton" else "reference"
-    return import_module(f"gemmexp_kernels.quantizers.{name}")
+@functools.cache
+def implementation(backend: Backend, device: torch.device, format: Format) -> Any:
+    in_triton = backends.choose_memory_bound(backend, device, format) == "triton"
+    return import_module(f"gemmexp_kernels.quantizers.{_KERNELS[format.scheme] if in_triton else 'reference'}")
 
 
-def _checked(x: torch.Tensor, format: Format, ranks: tuple[int, ...]) -> torch.Tensor:
+def checked(x: torch.Tensor, format: Format, ranks: tuple[int, ...]) -> torch.Tensor:
     if not isinstance(format, Format):
         raise TypeError(f"format must be a Format, not {describe(format)}")
     if not isinstance(x, torch.Tensor) or x.dtype not in FLOAT_NAMES or x.ndim not in ranks:
@@ -90,3 +114,14 @@ def _checked(x: torch.Tensor, format: Format, ranks: tuple[int, ...]) -> torch.T
     if x.ndim == 3 and len(x) > _MOST_MATRICES:
         raise ValueError(f"a batch holds at most {_MOST_MATRICES} matrices, not {len(x)}")
     return x.detach()
+
+
+def _checked_options(x: torch.Tensor, format: Format, hadamard: bool, seed: Seed) -> torch.Tensor | None:
+    if (hadamard or seed is not None) and format.scheme != "nvfp4":
+        raise ValueError(f"hadamard and seed are for NVFP4, not {format.name}")
+    if isinstance(seed, int):
+        return torch.full((), seed % 2**32, dtype=torch.int64, device=x.device)
+    is_tensor = isinstance(seed, torch.Tensor)
+    if seed is not None and not (is_tensor and (seed.dtype, seed.numel(), seed.device) == (torch.int64, 1, x.device)):
+        raise ValueError(f"seed must be an int, or one int64 on {x.device}, not {describe(seed)}")
+    return seed

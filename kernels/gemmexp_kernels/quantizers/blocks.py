@@ -7,26 +7,13 @@ import triton.language as tl
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.locate import find_tile, slots
-from gemmexp_kernels.quantized import Quantized
+from gemmexp_kernels.quantized import Quantized, batch_strides
+from gemmexp_kernels.quantizers.arithmetic import larger, multiplier_for
 from gemmexp_kernels.splits import Splits
 
 
 OPTIONS = {"num_warps": 8, "maxnreg": 128}
-RUN = 8
-
-
-@triton.jit
-def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def _multiplier(amax: tl.tensor, LARGEST: tl.constexpr, CEILING: tl.constexpr, POW2: tl.constexpr) -> tl.tensor:
-    multiplier = tl.div_rn(LARGEST, amax)
-    multiplier = tl.where(multiplier == float("inf"), CEILING, multiplier)
-    if POW2:
-        multiplier = (multiplier.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    return tl.where((amax > 0) & (amax < float("inf")), multiplier, 1.0)
+RUN = 16
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -68,14 +55,14 @@ def gemmexp_quantize_blocks(
     x += batch * x_strides[0] + row[:, None] * x_strides[1] + column[None, :] * x_strides[2]
     values = tl.load(x, mask=inside, other=0.0).to(tl.float32)
     if SQUARE:
-        by_row = _multiplier(tl.reduce(tl.reduce(tl.abs(values), 1, larger), 0, larger), LARGEST, CEILING, POW2)
+        by_row = multiplier_for(tl.reduce(tl.reduce(tl.abs(values), 1, larger), 0, larger), LARGEST, CEILING, POW2)
         by_column = by_row
     if codes is not None:
         scales += batch * scales_strides[0] + across * scales_strides[2]
         if SQUARE:
             tl.store(scales + down * scales_strides[1], tl.div_rn(1.0, by_row))
         else:
-            by_row = _multiplier(tl.reduce(tl.abs(values), 1, larger), LARGEST, CEILING, POW2)[:, None]
+            by_row = multiplier_for(tl.reduce(tl.abs(values), 1, larger), LARGEST, CEILING, POW2)[:, None]
             tl.store(scales + row[:, None] * scales_strides[1], tl.div_rn(1.0, by_row), mask=real_row[:, None])
         codes += batch * codes_strides[0] + row[:, None] * codes_strides[1] + column[None, :]
         tl.store(codes, (values * by_row).to(codes.dtype.element_ty), mask=inside)
@@ -84,7 +71,7 @@ def gemmexp_quantize_blocks(
         if SQUARE:
             tl.store(scales_t + across * scales_t_strides[2], tl.div_rn(1.0, by_column))
         else:
-            by_column = _multiplier(tl.reduce(tl.abs(values), 0, larger), LARGEST, CEILING, POW2)[None, :]
+            by_column = multiplier_for(tl.reduce(tl.abs(values), 0, larger), LARGEST, CEILING, POW2)[None, :]
             at = scales_t + column[None, :] * scales_t_strides[2]
             tl.store(at, tl.div_rn(1.0, by_column), mask=real_column[None, :])
         codes_t += batch * codes_t_strides[0] + down * codes_t_strides[1]
@@ -98,7 +85,10 @@ def fill(x: torch.Tensor, rowwise: Quantized | None, transposed: Quantized | Non
     """Quantizes x [rows, columns] or [batch, rows, columns] into `rowwise`, and its transpose into `transposed`."""
     strides_t = None
     if transposed is not None and transposed.scales is not None:
-        (codes_batch, column, _), (scales_batch, block, down) = _strides(transposed.codes), _strides(transposed.scales)
+        (codes_batch, column, _), (scales_batch, block, down) = (
+            batch_strides(transposed.codes),
+            batch_strides(transposed.scales),
+        )
         strides_t = (codes_batch, BLOCK, column), (scales_batch, down, block)
     _launch(x, None, -(-x.shape[-2] // BLOCK), rowwise, transposed, strides_t)
 
@@ -108,10 +98,6 @@ def fill_grouped(x: torch.Tensor, splits: Splits, rowwise: Quantized | None, col
     assert columnwise.scales is not None
     strides_t = (0, *columnwise.codes.stride()[:2]), (0, *columnwise.scales.stride()[:2])
     _launch(x, split_rules.on_device(splits, x.device), columnwise.shape[0], rowwise, columnwise, strides_t)
-
-
-def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    return tensor.stride() if tensor.ndim == 3 else (0, *tensor.stride())
 
 
 def _launch(
@@ -135,9 +121,9 @@ def _launch(
         splits,
         groups,
         *x.shape[-2:],
-        _strides(x),
-        None if codes is None else _strides(codes)[:2],
-        None if scales is None else _strides(scales),
+        batch_strides(x),
+        None if codes is None else batch_strides(codes)[:2],
+        None if scales is None else batch_strides(scales),
         *(strides_t or (None, None)),
         LARGEST=format.largest,
         CEILING=torch.finfo(x.dtype).max,

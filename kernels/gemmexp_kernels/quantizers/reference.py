@@ -1,57 +1,180 @@
 """The quantizers in plain PyTorch. Each step is one correctly rounded fp32 operation, on any device."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from gemmexp_kernels.formats import Format
 from gemmexp_kernels.quantized import DTYPES, Quantized
 from gemmexp_kernels.splits import Splits, row_ranges
 
+FP32_MAX = torch.finfo(torch.float32).max
+HADAMARD_SIGNS = 0xD7E8
+"""Bit i is set where the i-th of each 16 values is negated, as in Transformer Engine."""
+
 _EXPONENT_BITS = 0x7F800000
+_NVFP4_RANGE = 6.0 * 448
 
 
-def fill(x: torch.Tensor, rowwise: Quantized | None, transposed: Quantized | None) -> None:
+class Ring(NamedTuple):
+    """The state of delayed scaling, apart from the multiplier."""
+
+    history: Tensor
+    position: Tensor
+    mailboxes: Tensor
+    """Zeros between calls. Only the kernel uses them."""
+    margin: int
+
+
+def fill(x: Tensor, rowwise: Quantized | None, transposed: Quantized | None, seed: Tensor | None = None) -> None:
     """Quantizes x [..., rows, columns] into `rowwise`, and its transpose into `transposed`."""
-    if x.ndim > 2:
-        for i, matrix in enumerate(x):
-            fill(matrix, rowwise and rowwise[i], transposed and transposed[i])
-        return
-    for source, destination in ((x, rowwise), (x.T, transposed)):
-        if destination is not None:
-            _store(_quantize(source, destination.format), destination)
+    for source, to in ((x, rowwise), (x.mT, transposed)):
+        if to is not None and x.ndim == 2:
+            _store(quantize(source, to.format, _random(seed, 0, source)), to)
+        elif to is not None:
+            for i, matrix in enumerate(source):
+                _store(quantize(matrix, to.format, _random(seed, i * len(matrix), matrix)), to[i])
 
 
-def fill_grouped(x: torch.Tensor, splits: Splits, rowwise: Quantized | None, columnwise: Quantized) -> None:
+def fill_grouped(x: Tensor, splits: Splits, rowwise: Quantized | None, columnwise: Quantized) -> None:
     """Like `fill`, but each group's transpose goes into its own blocks of `columnwise`."""
     fill(x, rowwise, None)
     width, first = columnwise.shape[-1], 0
     for rows in row_ranges(splits):
         padded = F.pad(x[rows], (0, 0, 0, -len(x[rows]) % width))
-        blocks = padded.view(-1, width, x.shape[1]).mT
-        _store(_quantize(blocks, columnwise.format), columnwise[first : first + len(blocks)])
+        blocks = padded.reshape(-1, width, x.shape[1]).mT
+        _store(quantize(blocks, columnwise.format), columnwise[first : first + len(blocks)])
         first += len(blocks)
 
 
-def _store(source: Quantized, destination: Quantized) -> None:
-    destination.codes.copy_(source.codes)
-    if destination.scales is not None and source.scales is not None:
-        destination.scales.copy_(source.scales)
+def fill_scaled(
+    x: Tensor, rowwise: Quantized, transposed: Quantized | None, multiplier: Tensor, to: Tensor | Ring
+) -> None:
+    """Casts with `multiplier`. The largest magnitude raises `to`, or enters the ring and renews the multiplier."""
+    format, amax = rowwise.format, x.abs().amax().float()
+    codes, scale = _fp8(x.float() * multiplier.view(()), format), _divide(1.0, multiplier).view(1, 1)
+    _store(Quantized(codes, scale, format), rowwise)
+    if transposed is not None:
+        _store(Quantized(codes.T, scale, format), transposed)
+    if not isinstance(to, Ring):
+        to.copy_(torch.maximum(to, amax))
+        return
+    counts, slots = amax != 0, torch.arange(len(to.history), device=x.device)
+    to.history.copy_(torch.where(counts & (slots == to.position), amax, to.history))
+    to.position.copy_((to.position + counts) % len(to.history))
+    peak = to.history.amax()
+    renewed = _divide(format.largest * 2.0**-to.margin, peak).clamp(max=FP32_MAX)
+    multiplier.copy_(torch.where(counts & peak.isfinite(), renewed, multiplier))
 
 
-def _quantize(x: torch.Tensor, format: Format) -> Quantized:
-    assert format.block is not None
-    (*batch, rows, columns), (height, width) = x.shape, format.block
+def hadamard(x: Tensor) -> Tensor:
+    """Rotates each run of 16 along a row. The rotation is orthogonal, so it cancels between two operands."""
+    minus = HADAMARD_SIGNS >> torch.arange(16, device=x.device) & 1
+    runs = x.float().reshape(-1, 16) * (0.25 - 0.5 * minus)
+    for _ in range(4):
+        first, second = runs[:, ::2], runs[:, 1::2]
+        runs = torch.cat((first + second, first - second), 1)
+    return runs.reshape(x.shape).to(x.dtype)
+
+
+def quantize(x: Tensor, format: Format, random: Tensor | None = None) -> Quantized:
+    (*batch, rows, columns), (height, width) = x.shape, format.block_shape(*x.shape[-2:])
     down, across = format.scales_shape(rows, columns)
     padded = F.pad(x.float(), (0, -columns % width, 0, -rows % height))
     blocks = padded.reshape(*batch, down, height, across, width)
     amax = blocks.abs().amax((-3, -1), keepdim=True)
-    # Both sides of each division are tensors: with a Python number, PyTorch multiplies by a reciprocal instead.
-    multiplier = torch.full_like(amax, format.largest) / amax
-    multiplier = multiplier.masked_fill(multiplier.isinf(), torch.finfo(x.dtype).max)
+    multiplier, scales = _SCALE_RULES.get(format.scheme, _fp8_scales)(amax, format, x.dtype)
+    values = (blocks * multiplier).reshape(padded.shape)[..., :rows, :columns]
+    if format.scheme == "integer":
+        codes = values.nan_to_num(0).clamp(-format.largest - 1, format.largest).round().to(torch.int8)
+    else:
+        codes = _e2m1(values, random) if format.scheme == "nvfp4" else _fp8(values, format)
+    if format.bits == 4:
+        codes = codes.view(torch.uint8)
+        codes = codes[..., ::2] & 15 | codes[..., 1::2] << 4
+    tensor_scale = _divide(amax.amax(), _NVFP4_RANGE) if format.scheme == "nvfp4" else None
+    return Quantized(codes, scales.reshape(*batch, down, across), format, tensor_scale)
+
+
+def _divide(a: Tensor | float, b: Tensor | float) -> Tensor:
+    """With a Python number on either side, PyTorch multiplies by a reciprocal instead."""
+    like = a if isinstance(a, Tensor) else b
+    assert isinstance(like, Tensor)
+    return torch.div(*(side if isinstance(side, Tensor) else torch.full_like(like, side) for side in (a, b)))
+
+
+def _fp8_scales(amax: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    multiplier = _divide(format.largest, amax)
+    multiplier = multiplier.masked_fill(multiplier.isinf(), torch.finfo(dtype).max)
     if format.scale == "pow2":
         multiplier = (multiplier.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
     multiplier = torch.where((amax > 0) & amax.isfinite(), multiplier, 1.0)
+    return multiplier, _divide(1.0, multiplier)
+
+
+def _integer_scales(amax: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    scales = _divide(amax, format.largest + 0.5).to(dtype).float().clamp(min=2.0**-23)
+    return _divide(1.0, scales), scales
+
+
+def _mx_scales(amax: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The exponent of amax / largest, rounded up so that nothing saturates."""
+    bits = (amax * (1 / format.largest)).view(torch.int32) & 0x7FFFFFFF
+    exponent = torch.where(bits <= 0x400000, 0, ((bits.clamp(max=_EXPONENT_BITS) + 0x7FFFFF) >> 23).clamp(max=254))
+    multiplier = torch.where(exponent == 254, 0x400000, (254 - exponent) << 23).view(torch.float32)
+    return multiplier, exponent.masked_fill(amax.isnan(), 255).to(torch.uint8)
+
+
+def _nvfp4_scales(amax: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    overall = amax.amax()
+    outer = _divide(_NVFP4_RANGE, overall).clamp(max=FP32_MAX)
+    outer = torch.where((overall > 0) & (outer > 0), outer, 1.0)
+    scales = (amax * (outer * (1 / 6))).clamp(max=448).to(torch.float8_e4m3fn)
+    return _divide(1.0, scales.float() * _divide(1.0, outer)).clamp(max=FP32_MAX), scales
+
+
+_SCALE_RULES: dict[str, Callable[[Tensor, Format, torch.dtype], tuple[Tensor, Tensor]]] = {
+    "integer": _integer_scales,
+    "mx": _mx_scales,
+    "nvfp4": _nvfp4_scales,
+}
+
+
+def _fp8(values: Tensor, format: Format) -> Tensor:
     # PyTorch's cast does not saturate in every release.
-    codes = (blocks * multiplier).clamp_(-format.largest, format.largest).to(DTYPES[format.element])
-    scales = (torch.ones_like(amax) / multiplier).reshape(*batch, down, across)
-    return Quantized(codes.reshape(padded.shape)[..., :rows, :columns], scales, format)
+    return values.clamp(-format.largest, format.largest).to(DTYPES[format.element])
+
+
+def _e2m1(values: Tensor, random: Tensor | None) -> Tensor:
+    """The nearest code, the even one at a tie; or with `random` in [0, 1), one of the two nearest."""
+    size = values.abs()
+    if random is None:
+        passed = [size > 0.25, size >= 0.75, size > 1.25, size >= 1.75, size > 2.5, size >= 3.5, size > 5]
+    else:
+        size = size + random * torch.where(size < 2, 0.5, torch.where(size < 4, 1.0, 2.0))
+        passed = [size >= point for point in (0.5, 1, 1.5, 2, 3, 4, 6)]
+    return sum(passed, values.signbit().to(torch.uint8) * 8)
+
+
+def _random(seed: Tensor | None, first_row: int, like: Tensor) -> Tensor | None:
+    """Eight bits for each element, from a hash of the seed and the element's place."""
+    if seed is None:
+        return None
+    rows, columns = (torch.arange(size, device=like.device) for size in like.shape)
+    by_row = _mix(_mix(seed.view(()) & 0xFFFFFFFF) + first_row + rows & 0xFFFFFFFF)
+    return (_mix(by_row[:, None] + columns & 0xFFFFFFFF) & 255) * (1 / 256)
+
+
+def _mix(bits: Tensor) -> Tensor:
+    for _ in range(2):
+        bits = (bits ^ bits >> 16) * 0x45D9F3B & 0xFFFFFFFF
+    return bits ^ bits >> 16
+
+
+def _store(source: Quantized, to: Quantized) -> None:
+    for name in ("codes", "scales", "tensor_scale"):
+        if (tensor := getattr(to, name)) is not None:
+            tensor.copy_(getattr(source, name))

@@ -1,6 +1,5 @@
-"""The grouped products in Triton, for any NVIDIA GPU that has the format, and for any strides."""
+"""The products in Triton, for any NVIDIA GPU that has the format, and for any strides."""
 
-import functools
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +8,9 @@ import triton.language as tl
 
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import capability
-from gemmexp_kernels.formats import BLOCK, Format
+from gemmexp_kernels.formats import BLOCK, FP8, Format
 from gemmexp_kernels.locate import find_group, find_tile, slots
+from gemmexp_kernels.products.options import Options
 from gemmexp_kernels.quantized import Quantized
 from gemmexp_kernels.splits import Splits
 
@@ -24,13 +24,12 @@ class Tiling:
     stages: int
 
 
-@functools.cache
-def tiling_for(format: Format, device: torch.device) -> Tiling:
-    """FP8 steps by its scales' blocks. Cards outside the data centre have only 99 KiB of shared memory for a program."""
-    roomy = capability(device) in ((8, 0), (9, 0), (10, 0), (10, 3))
-    if format.bits == 16:
-        return Tiling(128, 256, 64, 8, 3) if roomy else Tiling(128, 128, 64, 8, 3)
-    return Tiling(128, 128, BLOCK, 8, 4 if roomy else 3)
+def tiling_for(format: Format, device: torch.device, rows: int = 128) -> Tiling:
+    """For outputs of about `rows` rows. Cards outside the data centre have only 99 KiB of shared memory a program."""
+    roomy, step = capability(device) in ((8, 0), (9, 0), (10, 0), (10, 3)), 64 if format.bits == 16 else BLOCK
+    if rows <= 64:
+        return Tiling(16 if rows <= 16 else 64, 64, step, 4, 5)
+    return Tiling(128, 128, step, 8, 4 if roomy else 3)
 
 
 @triton.jit
@@ -41,8 +40,16 @@ def _in_bands(index: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.
     return band + within % height, within // height
 
 
+@triton.jit
+def _load_step(
+    rows: tl.tensor, real: tl.tensor, step: tl.tensor, length: tl.tensor, stride: tl.tensor, STEP: tl.constexpr
+) -> tl.tensor:
+    at = step * STEP + tl.arange(0, STEP)
+    return tl.load(rows + at.to(tl.int64)[None, :] * stride, real[:, None] & (at < length)[None, :], other=0.0)
+
+
 @triton.jit(do_not_specialize=["groups", "m", "tiles_down"])
-def gemmexp_grouped_gemm(
+def gemmexp_gemm(
     x: tl.tensor,
     w: tl.tensor,
     x_scales: tl.tensor,
@@ -59,36 +66,50 @@ def gemmexp_grouped_gemm(
     w_strides: tl.tuple,
     x_scales_strides: tl.tuple,
     w_scales_strides: tl.tuple,
+    IN_BLOCKS: tl.constexpr,  # otherwise any scales are one for each row
+    PROMOTE: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     STEP: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
     down, across = _in_bands(tl.program_id(0), tiles_down, tl.cdiv(n, TILE_N))
-    group, first, left = find_tile(down, splits, groups, m, TILE_M, SLOTS)
+    if splits is None:
+        group, first, left = 0, down * TILE_M, m - down * TILE_M
+    else:
+        group, first, left = find_tile(down, splits, groups, m, TILE_M, SLOTS)
     if left <= 0:
         return
-    group = group.to(tl.int64)
-    real_row, column = tl.arange(0, TILE_M) < left, across * TILE_N + tl.arange(0, TILE_N)
-    row, real_column, along = first.to(tl.int64) + tl.arange(0, TILE_M), column < n, tl.arange(0, STEP)
+    group = tl.cast(group, tl.int64)
+    row, real_row = first.to(tl.int64) + tl.arange(0, TILE_M), tl.arange(0, TILE_M) < left
+    column = across.to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     x += row[:, None] * x_strides[0]
-    w += group * w_strides[0] + column.to(tl.int64)[None, :] * w_strides[1]
-    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    w += group * w_strides[0] + column[:, None] * w_strides[1]
+    total = tl.zeros((TILE_M, TILE_N), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     for step in range(tl.cdiv(k, STEP)):
-        at = step * STEP + along
-        a = tl.load(x + at.to(tl.int64)[None, :] * x_strides[1], real_row[:, None] & (at < k)[None, :], other=0.0)
-        b = tl.load(w + at.to(tl.int64)[:, None] * w_strides[2], real_column[None, :] & (at < k)[:, None], other=0.0)
-        if x_scales is None:
-            total = tl.dot(a, b, total)
+        a = _load_step(x, real_row, step, k, x_strides[1], STEP)
+        if w.dtype.element_ty == tl.uint8:
+            pairs = _load_step(w, column < n, step, k // 2, w_strides[2], STEP // 2).to(tl.int8, bitcast=True)
+            b = tl.interleave(pairs << 4 >> 4, pairs >> 4).T
         else:
+            b = _load_step(w, column < n, step, k, w_strides[2], STEP).T
+        if IN_BLOCKS:
             block = tl.cast(step, tl.int64)
             a_scale = tl.load(x_scales + row * x_scales_strides[0] + block * x_scales_strides[1], real_row, other=0.0)
-            b_at = group * w_scales_strides[0] + across * w_scales_strides[1] + block * w_scales_strides[2]
-            total += tl.dot(a, b) * (a_scale * tl.load(w_scales + b_at))[:, None]
+            b_at = group * w_scales_strides[0] + across * TILE_N // STEP * w_scales_strides[1]
+            total += tl.dot(a, b) * (a_scale * tl.load(w_scales + b_at + block * w_scales_strides[2]))[:, None]
+        elif PROMOTE:
+            total = tl.dot(a, b, total, max_num_imprecise_acc=STEP)
+        else:
+            total = tl.dot(a, b, total, out_dtype=total.dtype)
+    values = total.to(tl.float32)
+    if x_scales is not None and not IN_BLOCKS:
+        values *= tl.load(x_scales + row * x_scales_strides[0], real_row)[:, None]
+        values *= tl.load(w_scales + group * w_scales_strides[0] + column * w_scales_strides[1], column < n)[None, :]
     if bias is not None:
-        total += tl.load(bias + group * n + column, real_column).to(tl.float32)[None, :]
-    inside = real_row[:, None] & real_column[None, :]
-    tl.store(out + row[:, None] * n + column[None, :], total.to(out.dtype.element_ty), inside)
+        values += tl.load(bias + group * n + column, column < n).to(tl.float32)[None, :]
+    inside = real_row[:, None] & (column < n)[None, :]
+    tl.store(out + row[:, None] * n + column[None, :], values.to(out.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["groups", "m"])
@@ -148,14 +169,21 @@ def gemmexp_grouped_wgrad(
     tl.store(out, total.to(out.dtype.element_ty), inside)
 
 
-def gemm(x: Quantized, w: Quantized, splits: Splits, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-    (m, k), (groups, n, _), tiling = x.shape, w.shape, tiling_for(x.format, x.device)
+def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, out: torch.Tensor) -> None:
+    (m, k), n, groups = x.shape, w.shape[-2], 1 if splits is None else len(splits)
+    tiling = tiling_for(x.format, x.device, m // groups)
     tiles_down = split_rules.most_tiles(m, groups, tiling.tile_m)
-    tensors = (x.codes, w.codes, x.scales, w.scales)
-    gemmexp_grouped_gemm[(tiles_down * triton.cdiv(n, tiling.tile_n),)](
-        *tensors,
-        *(bias, out, split_rules.on_device(splits, x.device), groups, m, n, k, tiles_down),
-        *(None if tensor is None else tensor.stride() for tensor in tensors),
+    x_scales, w_scales = options.factors or (x.scales, w.scales)
+    no_group = (0,) if splits is None else ()
+    gemmexp_gemm[(tiles_down * triton.cdiv(n, tiling.tile_n),)](
+        *(x.codes, w.codes, x_scales, w_scales, options.bias, out),
+        *(None if splits is None else split_rules.on_device(splits, x.device), groups, m, n, k, tiles_down),
+        x.codes.stride(),
+        (*no_group, *w.codes.stride()),
+        None if x_scales is None else x_scales.stride(),
+        None if w_scales is None else (*no_group, *w_scales.stride()),
+        IN_BLOCKS=x.format.scheme == "block",
+        PROMOTE=x.format.element in FP8 and not options.fast,
         **_options(tiling, groups),
     )
 

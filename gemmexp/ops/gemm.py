@@ -1,0 +1,70 @@
+"""The gemm op: y[m, n] = x[m, k] w[n, k]^T + bias[n]."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gemmexp.ops.workload import Decode, Result, Tensors, Workload, quantized
+from gemmexp.planning.case import Case
+from gemmexp_kernels import Quantized, Recipe
+from gemmexp_kernels.products.dispatch import LONGEST_INTEGER_SUM
+
+
+@dataclass(frozen=True)
+class MatmulInputs:
+    """x [m, k], w [n, k] and bias [n]. The call returns y."""
+
+    x: Quantized
+    w: Quantized
+    bias: torch.Tensor | None
+    out_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """16-bit x, which the call quantizes. It returns y in x's type."""
+
+    x: torch.Tensor
+    w: Quantized
+    bias: torch.Tensor | None
+    recipe: Recipe
+
+
+def why_not_summed(case: Case, length: int) -> str | None:
+    """Why the case's formats cannot hold a product's sum of this length."""
+    if case.recipe.x.scheme == "integer" and length > LONGEST_INTEGER_SUM:
+        return f"integer sums of more than {LONGEST_INTEGER_SUM} terms can overflow"
+    return case.recipe.w.why_not(length)
+
+
+class Matmul(Workload):
+    @classmethod
+    def why_not(cls, case: Case) -> str | None:
+        return why_not_summed(case, case.k)
+
+    def _tensors(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        draw, m, n, k = self.source.draw, self.case.m, self.case.n, self.case.k
+        return draw("x", m, k), draw("w", n, k, size=k**-0.5), draw("bias", 1, n)[0] if self.case.bias else None
+
+    def make_inputs(self, factor: float = 1.0) -> Any:
+        x, w, bias = self._tensors()
+        return MatmulInputs(quantized(x * factor, self.formats.x), quantized(w, self.formats.w), bias, self.out_dtype)
+
+    def exact(self, decode: Decode) -> Tensors:
+        x, w, bias = self._tensors()
+        y = decode(x, self.formats.x) @ decode(w, self.formats.w).T
+        return {"y": y if bias is None else y + bias}
+
+    def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
+        return {"y": Result(returned, self.out_dtype)}
+
+
+class Layer(Matmul):
+    def make_inputs(self, factor: float = 1.0) -> LayerInputs:
+        x, w, bias = self._tensors()
+        return LayerInputs(x * factor, quantized(w, self.formats.w), bias, self.formats)
+
+
+WORKLOADS: Mapping[str, type[Workload]] = {"matmul": Matmul, "layer": Layer}

@@ -1,0 +1,153 @@
+"""The quantizers with one scale for each tensor, in Triton. One kernel casts, transposes and finds the largest value."""
+
+import torch
+import triton
+import triton.language as tl
+
+from gemmexp_kernels.quantized import Quantized, batch_strides
+from gemmexp_kernels.quantizers.arithmetic import larger, load_tile, multiplier_for, span, store_tile
+from gemmexp_kernels.quantizers.reference import FP32_MAX, Ring
+
+FLAT, SQUARE, WARPS, PROGRAMS = 4096, (64, 128), 8, None
+
+
+@triton.jit
+def _update_ring(
+    amax: tl.tensor,
+    multiplier: tl.tensor,
+    history: tl.tensor,
+    position: tl.tensor,
+    mailboxes: tl.tensor,
+    length: tl.tensor,
+    TARGET: tl.constexpr,
+    CEILING: tl.constexpr,
+    MAILBOXES: tl.constexpr,
+) -> None:
+    """Each program posts its amax, marked by the sign bit, and the last one waits for them all.
+
+    A count of finished programs would cost that one two more trips to L2. It holds up no other by waiting.
+    """
+    last = tl.num_programs(0) - 1
+    if tl.program_id(0) < last:
+        tl.atomic_xchg(mailboxes + tl.program_id(0), amax.to(tl.int32, bitcast=True) | -(2**31), sem="relaxed")
+    else:
+        sender, index = tl.arange(0, MAILBOXES), tl.load(position)
+        older = tl.zeros((MAILBOXES,), tl.float32)
+        for first in range(0, length, MAILBOXES):
+            kept = tl.load(history + first + sender, first + sender < length, other=0.0)
+            older = larger(older, tl.where(first + sender == index, 0.0, kept))
+        posted = tl.zeros((MAILBOXES,), tl.int32)
+        while tl.max(posted) >= 0:
+            posted = tl.load(mailboxes + sender, sender < last, other=-(2**31), volatile=True)
+        tl.store(mailboxes + sender, 0, sender < last)
+        amax = larger(amax, tl.max(posted & 0x7FFFFFFF).to(tl.float32, bitcast=True))
+        peak = larger(amax, tl.reduce(older, 0, larger))
+        if amax != 0:
+            tl.store(history + index, amax)
+            tl.store(position, (index + 1) % length)
+            tl.store(multiplier, tl.minimum(tl.div_rn(TARGET, peak), CEILING), peak < float("inf"))
+
+
+@triton.jit
+def gemmexp_quantize_tensor(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scale: tl.tensor,
+    codes_t: tl.tensor,
+    scale_t: tl.tensor,
+    multiplier: tl.tensor,
+    amax: tl.tensor,
+    history: tl.tensor,
+    position: tl.tensor,
+    mailboxes: tl.tensor,
+    length: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    x_strides: tl.tuple,
+    codes_strides: tl.tuple,
+    codes_t_strides: tl.tuple,
+    TARGET: tl.constexpr,
+    CEILING: tl.constexpr,
+    MAILBOXES: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    """Casting without a multiplier reads `amax`. Otherwise the largest value goes to `amax`, or to the ring."""
+    CASTS: tl.constexpr = codes is not None or codes_t is not None
+    matrix, tiles_across = tl.program_id(1), tl.cdiv(columns, TILE_COLUMNS)
+    if multiplier is not None:
+        factor = tl.load(multiplier)
+    elif CASTS:
+        factor = multiplier_for(tl.load(amax + matrix), TARGET, CEILING, False)
+    peaks = tl.zeros((TILE_ROWS, TILE_COLUMNS // 16), tl.float32)
+    for tile in range(tl.program_id(0), tl.cdiv(rows, TILE_ROWS) * tiles_across, tl.num_programs(0)):
+        down, across = (0, tile) if TILE_ROWS == 1 else (tile // tiles_across, tile % tiles_across)
+        values = load_tile(x, x_strides, span(down, TILE_ROWS), span(across, TILE_COLUMNS), rows, columns)
+        if codes is not None:
+            store_tile(codes, codes_strides, down, across, rows, columns, values * factor)
+        if codes_t is not None:
+            store_tile(codes_t, codes_t_strides, across, down, columns, rows, (values * factor).T)
+        peaks = larger(peaks, tl.reduce(tl.abs(values).reshape(TILE_ROWS, TILE_COLUMNS // 16, 16), 2, larger))
+    if tl.program_id(0) == 0:
+        if codes is not None:
+            tl.store(scale + matrix, tl.div_rn(1.0, factor))
+        if codes_t is not None:
+            tl.store(scale_t + matrix, tl.div_rn(1.0, factor))
+    # As integers, magnitudes keep their order, and NaN is the largest.
+    peak = tl.max(peaks.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    if history is not None:
+        peak = peak.to(tl.float32, bitcast=True)
+        _update_ring(peak, multiplier, history, position, mailboxes, length, TARGET, CEILING, MAILBOXES)
+    elif multiplier is not None or not CASTS:
+        tl.atomic_max(amax.to(tl.pointer_type(tl.int32), bitcast=True) + matrix, peak, sem="relaxed")
+
+
+def largest_magnitudes(x: torch.Tensor) -> torch.Tensor:
+    """One for each matrix."""
+    amax = torch.zeros(x.shape[:-2], dtype=torch.float32, device=x.device)
+    _launch(x if x.stride(-1) == 1 else x.mT, None, None, None, amax, None, 0.0, 0.0)
+    return amax
+
+
+def fill(x: torch.Tensor, rowwise: Quantized | None, transposed: Quantized | None) -> None:
+    either = rowwise or transposed
+    assert either is not None
+    _launch(x, rowwise, transposed, None, largest_magnitudes(x), None, either.format.largest, torch.finfo(x.dtype).max)
+
+
+def fill_scaled(
+    x: torch.Tensor, rowwise: Quantized, transposed: Quantized | None, multiplier: torch.Tensor, to: torch.Tensor | Ring
+) -> None:
+    if isinstance(to, Ring):
+        _launch(x, rowwise, transposed, multiplier, None, to, rowwise.format.largest * 2.0**-to.margin, FP32_MAX)
+    else:
+        _launch(x, rowwise, transposed, multiplier, to, None, 0.0, 0.0)
+
+
+def _launch(
+    x: torch.Tensor,
+    rowwise: Quantized | None,
+    transposed: Quantized | None,
+    multiplier: torch.Tensor | None,
+    amax: torch.Tensor | None,
+    ring: Ring | None,
+    target: float,
+    ceiling: float,
+) -> None:
+    (rows, columns), tile = x.shape[-2:], SQUARE
+    if transposed is None and x.is_contiguous() and (rowwise is None or rowwise.codes.is_contiguous()):
+        rows, columns, tile = 1, rows * columns, (1, FLAT)
+    tiles, mailboxes = triton.cdiv(rows, tile[0]) * triton.cdiv(columns, tile[1]), 0
+    if ring is not None:
+        mailboxes = len(ring.mailboxes)
+    programs = triton.cdiv(tiles, triton.cdiv(tiles, PROGRAMS or mailboxes or tiles))
+    gemmexp_quantize_tensor[(programs, len(x) if x.ndim == 3 else 1)](
+        x,
+        *(tensor for to in (rowwise, transposed) for tensor in ((to.codes, to.scales) if to else (None, None))),
+        *(multiplier, amax),
+        *((ring.history, ring.position, ring.mailboxes, len(ring.history)) if ring else (None,) * 4),
+        *(rows, columns, batch_strides(x)),
+        *(batch_strides(to.codes) if to else None for to in (rowwise, transposed)),
+        *(target, ceiling, mailboxes, *tile),
+        num_warps=WARPS,
+    )
