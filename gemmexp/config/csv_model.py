@@ -83,7 +83,7 @@ def _column(heading: str) -> str:
 
 
 def _is_header(cells: Sequence[str]) -> bool:
-    return {"n", "k"} <= {_column(cell) for cell in cells if cell[-1:] and not cell.isdigit()}
+    return {"n", "k"} <= {_column(cell) for cell in cells if not cell.isdigit()}
 
 
 def _columns(where: str, header: Sequence[str]) -> dict[str, int]:
@@ -138,8 +138,8 @@ def _is_remark(filled: Sequence[str], named: dict[str, str], set_apart: bool) ->
     """A comment, a total, or a note with no numbers that stands apart from the table."""
     if filled[0].startswith("#") and not (filled[0] == named.get("name") and re.match(r"#\d", filled[0])):
         return True
-    if re.fullmatch(r"(grand |sub)?(total|sum):?", filled[0], re.IGNORECASE):
-        return "n" not in named or "k" not in named or not named["n"][0].isdigit()
+    if re.fullmatch(r"(grand |sub)?totals?:?", filled[0], re.IGNORECASE):
+        return True
     return set_apart and len(filled) == 1 and not re.search(r"\d[,;\t|] *\d|^[\d ]+$|\d +\d+$", filled[0])
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gemmexp.config.errors import InputError
+from gemmexp.config.errors import InputError, fold
 from gemmexp.config.text_file import read_text
 from gemmexp.config.values import LARGEST_SIZE
 
@@ -98,5 +98,5 @@ def _check_architecture(fields: Fields) -> None:
     # No field says that an MLP is gated. SiLU implies it; of the families that use GELU, only Gemma has a gate.
     for name in ("hidden_act", "hidden_activation", "activation_function"):
         activation = fields.values.get(name)
-        if activation and activation not in _GATED_ACTIVATIONS and not fields.family.startswith("gemma"):
+        if activation and fold(str(activation)) not in _GATED_ACTIVATIONS and not fields.family.startswith("gemma"):
             raise fields.refusal(f"{name} is {reprlib.repr(activation)}, so the MLP may have no gate")

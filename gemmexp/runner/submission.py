@@ -52,7 +52,8 @@ def submit(jobs: Sequence[Job], sweep: bool, launcher: Launcher, task: Task, say
     folder = runs[0].job.settings.output_path / "launches" / f"{name}-{secrets.token_hex(2)}"
     plugin = _plugin(launcher, folder, task)
     record_runs(runs)
-    summary, queue = Summary(runs, resume_with=launcher.overrides), _Queue(launcher.kind, folder)
+    own_files = ("--config-dir", str(jobs[0].config_dir)) if jobs[0].config_dir else ()
+    summary, queue = Summary(runs, resume_with=(*launcher.overrides, *own_files)), _Queue(launcher.kind, folder)
     size = launcher.batch_size or len(runs)
     say(f"Submitting {name} with {launcher.kind}; the jobs' logs are in {folder}")
     try:

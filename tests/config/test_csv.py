@@ -34,7 +34,7 @@ def read(tmp_path):
         "name;N;K\ncafé;4096,0;512,00\ndown;32\N{NO-BREAK SPACE}000;11'008",
         'Our N and K,,\n,,\n k , n , Layer,notes\n512,"4,096",café,x\n,,\n11008.0,"32,000.00",down\n\nfrom a talk,,',
         "| name | N (out) | K (in) |\n|---|--:|--:|\n| café | 4096 | 512 |\n| down | 32000 | 11008 |\n",
-        "# name N K\ncafé  4096   512\n# up 1 2\ndown 3.2000e+04 11008\nTotal",
+        "# name N K\ncafé  4096   512\n# up 1 2\ndown 3.2000e+04 11008\nTotal 36096 11520",
         "name,N,K\ncafé,4096,512\nK,N,name\n11008,32000,down\n",
     ],
 )
