@@ -1,0 +1,2 @@
+sgl_kernel:
+  _target_: gemmexp.providers.sgl_kernel.SglKernel

@@ -1,0 +1,2 @@
+sglang_triton:
+  _target_: gemmexp.providers.sglang_triton.SglangTriton

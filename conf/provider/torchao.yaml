@@ -1,0 +1,2 @@
+torchao:
+  _target_: gemmexp.providers.torchao.Torchao

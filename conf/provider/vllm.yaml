@@ -1,0 +1,2 @@
+vllm:
+  _target_: gemmexp.providers.vllm.Vllm

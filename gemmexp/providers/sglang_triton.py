@@ -1,0 +1,55 @@
+"""SGLang's block-scaled FP8 product in Triton, with the tuning tables that it ships."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from gemmexp.planning.case import Case
+from gemmexp.providers.dense_peer import DensePeer, Product
+from gemmexp_kernels import Quantized, backends
+from gemmexp_kernels.formats import BLOCK
+
+_MODULE, _OLD_MODULE = "sglang.kernels.ops.gemm.fp8_kernel", "sglang.srt.layers.quantization.fp8_kernel"
+
+
+class SglangTriton(DensePeer):
+    def version(self) -> str | None:
+        return importlib.import_module("sglang").__version__
+
+    def why_unavailable(self, case: Case, device: torch.device) -> str | None:
+        missing = (
+            [] if (backends.capability(device) or (0, 0)) >= (8, 9) else ["a GPU of compute capability 8.9 or more"]
+        )
+        try:
+            _matmul()
+        except (ImportError, AttributeError) as error:
+            missing.append(f"SGLang: pip install sglang, which brings its own version of torch ({error})")
+        return "needs " + ", and ".join(missing) if missing else None
+
+    def why_not(self, case: Case) -> str | None:
+        x, w = case.recipe.x, case.recipe.w
+        if x.scheme != "block" or x.element != "e4m3" or w.element != "e4m3":
+            return f"SGLang's Triton product is for e4m3 in blocks of {BLOCK}"
+        return None
+
+    def dense_products(
+        self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
+    ) -> dict[str, Product]:
+        matmul, codes = _matmul(), w.codes.contiguous()
+
+        def multiply(x: Quantized) -> torch.Tensor:
+            y = matmul(x.codes, codes, x.scales, w.scales, [BLOCK, BLOCK], output_dtype=out_dtype)
+            return y if bias is None else y.add_(bias)
+
+        return {"triton": Product(multiply)}
+
+
+def _matmul() -> Any:
+    try:
+        module = importlib.import_module(_MODULE)
+    except ModuleNotFoundError as error:
+        if not f"{_MODULE}.".startswith(f"{error.name}."):
+            raise  # The module is there, and lacks one of its own dependencies.
+        module = importlib.import_module(_OLD_MODULE)
+    return module.w8a8_block_fp8_matmul_triton

@@ -1,0 +1,52 @@
+"""torchao's CUTLASS products with int4 weights, which it had until version 0.15."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from gemmexp.planning.case import Case
+from gemmexp.providers.dense_peer import DensePeer, Product
+from gemmexp_kernels import Quantized, backends
+
+_FUNCTIONS = {"int8": "rowwise_scaled_linear_cutlass_s8s4", "int4": "rowwise_scaled_linear_cutlass_s4s4"}
+_CURE = "pip install --no-build-isolation git+https://github.com/pytorch/ao@v0.15.0"
+
+
+class Torchao(DensePeer):
+    def version(self) -> str | None:
+        return importlib.import_module("torchao").__version__
+
+    def why_unavailable(self, case: Case, device: torch.device) -> str | None:
+        missing = [] if (backends.capability(device) or (0, 0))[0] == 8 else ["a GPU of compute capability 8.x"]
+        if not _has_kernels():
+            missing.append(f"torchao 0.15, compiled for this torch: {_CURE}")
+        return "needs " + ", and ".join(missing) if missing else None
+
+    def why_not(self, case: Case) -> str | None:
+        if case.recipe.w.element != "int4":
+            return "torchao's row-scaled products are for int4 weights"
+        return "torchao needs N to be a multiple of 8, and K of 32" if case.n % 8 or case.k % 32 else None
+
+    def dense_products(
+        self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
+    ) -> dict[str, Product]:
+        assert w.scales is not None
+        linear = getattr(importlib.import_module("torchao.ops"), _FUNCTIONS[case.recipe.x.element])
+        codes, scales = w.codes.contiguous().view(torch.int8), w.scales.contiguous().view(-1)
+        bias = None if bias is None else bias.to(out_dtype)
+
+        def multiply(x: Any) -> torch.Tensor:
+            return linear(x.codes.view(torch.int8), x.scales.view(-1), codes, scales, bias, out_dtype)
+
+        return {"cutlass": Product(multiply)}
+
+
+def _has_kernels() -> bool:
+    """Under a torch that it was not built for, torchao declares its operators but does not load their kernels."""
+    try:
+        ops = importlib.import_module("torchao.ops")
+    except ImportError:
+        return False
+    name = _FUNCTIONS["int8"]
+    return hasattr(ops, name) and torch._C._dispatch_has_kernel_for_dispatch_key(f"torchao::{name}", "CUDA")
