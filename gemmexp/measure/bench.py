@@ -4,11 +4,9 @@ import contextlib
 import gc
 import traceback
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
-from gemmexp.config.recipe import RecipeConfig
 from gemmexp.measure.entrant import Dropped, Entrant, Watch, status_of
 from gemmexp.measure.gate import Gate
 from gemmexp.measure.machine import describe_machine, memory_bytes, open_device
@@ -16,13 +14,10 @@ from gemmexp.measure.messages import BASELINE, Outcome, ProviderSpec, Request
 from gemmexp.measure.race import Race
 from gemmexp.measure.sampling import Sampler
 from gemmexp.measure.telemetry import Telemetry
-from gemmexp.ops import grouped
 from gemmexp.ops.data import PROBE
-from gemmexp.planning.case import Case
+from gemmexp.ops.registry import baseline_of, workload_for
 from gemmexp.planning.memory import least_memory
-from gemmexp_kernels import Format
 
-_WORKLOADS = {"grouped": grouped.WORKLOADS}
 _BASELINE = ProviderSpec(BASELINE, "gemmexp.providers.pytorch.Torch")
 
 
@@ -33,12 +28,14 @@ class Bench:
         self.machine = describe_machine(self.device, telemetry)
         self._memory_bytes = memory_bytes(self.device)
         self._sampler = Sampler(self.device, telemetry)
+        # Each case ends with a collection, which need not visit all that torch has imported.
+        gc.freeze()
 
     def measure(self, request: Request, watch: Watch) -> list[Outcome]:
         """One outcome for each provider, then the baseline's. `watch` hears whose code is running, or None."""
         entrants = [Entrant(spec, request.case, self.device, watch) for spec in request.providers]
         if request.baseline:
-            entrants.append(Entrant(_BASELINE, _in_16_bits(request.case), self.device, watch))
+            entrants.append(Entrant(_BASELINE, baseline_of(request.case), self.device, watch))
         for entrant in entrants:
             with contextlib.suppress(Dropped), entrant.turn():
                 entrant.load()
@@ -78,9 +75,12 @@ class Bench:
             if not entrant.alive:
                 continue
             case = entrant.case
-            if gate is None or gate.workload.formats != case.recipe.formats:
+            if gate is None or (gate.workload.formats, gate.workload.case.variant) != (
+                case.recipe.formats,
+                case.variant,
+            ):
                 gate = None
-                gate = Gate(_WORKLOADS[case.op][case.variant](case, data, self.device))
+                gate = Gate(workload_for(case)(case, data, self.device))
             yield entrant, gate
 
     def _free_memory(self) -> None:
@@ -88,8 +88,3 @@ class Bench:
         if self.device.type == "cuda":
             with contextlib.suppress(RuntimeError):
                 torch.cuda.empty_cache()
-
-
-def _in_16_bits(case: Case) -> Case:
-    wide = Format(case.out_dtype)
-    return replace(case, recipe=RecipeConfig(name=case.out_dtype, x=wide, w=wide, dy=wide))

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from gemmexp.measure.gate import Wrong
 from gemmexp.measure.messages import DeviceLost, Outcome, ProviderSpec, Status
 from gemmexp.measure.timers import synchronize
+from gemmexp.ops.registry import workload_for
+from gemmexp.ops.workload import Wrong
 from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
 
@@ -76,6 +77,8 @@ class Entrant:
 
     def load(self) -> None:
         """Constructs the provider, and asks whether it will run."""
+        if reason := workload_for(self.case).why_not(self.case):
+            raise _Declined("unsupported", reason)
         provider = self._construct()
         name = f"{self.case.op}_{self.case.variant}"
         if not hasattr(provider, name):

@@ -12,9 +12,9 @@ import torch
 from gemmexp.measure.distance import Distance, distance
 from gemmexp.measure.messages import Accuracy
 from gemmexp.measure.operands import Operands
-from gemmexp.ops.workload import Result, Tensors, Workload, decoded, unquantized
+from gemmexp.ops.workload import Result, Tensors, Workload, Wrong, decoded, unquantized
 from gemmexp.providers.base import Prepared
-from gemmexp_kernels.quantized import describe
+from gemmexp_kernels.quantized import Quantized, describe
 
 Prepare = Callable[[Any], Mapping[str, Prepared]]
 """From inputs to a provider's ways of doing the work."""
@@ -24,16 +24,16 @@ _OWN_QUANTIZER_MARGIN = 1.1
 _OWN_QUANTIZER_TILE_MARGIN = 2.0
 
 
-class Wrong(Exception):
-    def __init__(self, reason: str, accuracy: Accuracy | None = None) -> None:
-        super().__init__(reason)
-        self.accuracy = accuracy
+@dataclass(frozen=True)
+class Verdict:
+    accuracy: Accuracy
+    notes: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Admitted:
     ways: Mapping[str, Prepared]
-    accuracy: Mapping[str, Accuracy]
+    verdicts: Mapping[str, Verdict]
     prepare_s: float
     """Preparing and the first calls, which is where kernels are compiled."""
 
@@ -58,7 +58,7 @@ class Gate:
             advice = "do that work in the timed call, or give Prepared a reload"
             raise Wrong(f"it used the activations while preparing, and missed a change to them: {advice}") from None
 
-    def check(self, prepared: Prepared, run: Callable[[], Any], stale: Any, steps: int) -> Accuracy:
+    def check(self, prepared: Prepared, run: Callable[[], Any], stale: Any, steps: int) -> Verdict:
         """Checks `run`, which does `steps` microbatches. `stale` is a list that holds only what it returned before."""
         _poison(stale.pop())
         self.workload.reset(self.operands.inputs, self.expected)
@@ -80,7 +80,7 @@ class Gate:
         )
         if faults := [fault for _, fault in verdicts if fault]:
             raise Wrong("; ".join(faults), accuracy)
-        return accuracy
+        return Verdict(accuracy, self.workload.notes(results))
 
     def _admit(self, prepare: Prepare, disguised: bool) -> Admitted:
         self.operands.restore()
@@ -96,12 +96,15 @@ class Gate:
         prepare_s = time.perf_counter() - started
         if disguised:
             self.operands.reveal()
-        accuracy = {}
+        verdicts = {}
         for name, way in ways.items():
             if way.reload is not None:
                 way.reload()
-            accuracy[name] = self.check(way, runs[name], stale[name], self.steps)
-        return Admitted(ways, accuracy, prepare_s)
+            if self.workload.formats.amax_history:
+                # A delayed scale learns of the new activations only by seeing them.
+                runs[name]()
+            verdicts[name] = self.check(way, runs[name], stale[name], self.steps)
+        return Admitted(ways, verdicts, prepare_s)
 
     def _judge(self, name: str, result: Result, own_quantizer: bool) -> tuple[Distance, str | None]:
         expected, actual, recipe = self.expected[name], result.actual, self.workload.case.recipe
@@ -125,6 +128,8 @@ class Gate:
         tile = f"the tile at {list(judged.worst_at)}"
         if math.isinf(judged.max_abs):
             return errors, f"{name} is NaN, infinite or not written in {tile}"
+        if result.bitwise and not own_quantizer and errors.max_abs:
+            return errors, f"{name} is not the reference quantizer's, bit for bit, in {tile}"
         if judged.rel_l2 > limit:
             return errors, f"{name} has a relative error of {judged.rel_l2:.2g}, over the limit of {limit:.2g}"
         if judged.worst_tile > tile_limit:
@@ -166,6 +171,8 @@ def _poison(stale: Any) -> None:
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
+    elif isinstance(value, Quantized):
+        yield from _tensors_in((value.codes, value.scales, value.tensor_scale))
     elif isinstance(value, tuple | list):
         for item in value:
             yield from _tensors_in(item)

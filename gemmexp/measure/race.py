@@ -118,16 +118,16 @@ class Race:
         return []
 
     def _record(self, lane: _Lane, samples: Samples) -> None:
-        entrant, way = lane.entrant, lane.way
+        entrant, way, verdict = lane.entrant, lane.way, lane.admitted.verdicts[lane.name]
         fell_back = self._device.type == "cuda" and self._policy.launch == "graph" and not self._graphs
         entrant.note(
             emulated=way.emulated,
             kernels=samples.kernels,
-            extra=({"way": lane.name} if lane.name else {}) | dict(way.extra),
+            extra=({"way": lane.name} if lane.name else {}) | dict(way.extra) | dict(verdict.notes),
             timer=self._timer + ("_eager" if fell_back else ""),
             samples_us=tuple(samples.times_us),
             host_us=self._host_us(lane),
-            accuracy=lane.admitted.accuracy[lane.name],
+            accuracy=verdict.accuracy,
             sm_mhz=round(statistics.median(samples.sm_mhz)) if samples.sm_mhz else None,
             throttle=",".join(sorted(samples.throttles)) or None,
             joules=samples.watts and samples.watts * statistics.median(samples.times_us) / 1e6,

@@ -26,14 +26,21 @@ class Source:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
         for matrix in tensor.view(-1, *shape[-2:]):
-            matrix.copy_(self._matrix(name, matrix.shape, generator).mul_(size))
+            matrix.copy_(self._matrix(name, matrix.shape, generator).mul_(size if self._file is None else 1))
         return tensor
+
+    @property
+    def _file(self) -> str | None:
+        """Real data is named PATH#HASH."""
+        return self.data.rpartition("#")[0] or None
 
     def _matrix(self, name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
         def uniform(rows: int, columns: int) -> torch.Tensor:
             return torch.empty(rows, columns, device=self.device).uniform_(-1, 1, generator=generator)
 
         rows, columns = shape
+        if self._file is not None and name in ("x", "w"):
+            return _fitted(_read(self._file, name).to(self.device), rows, columns)
         if self.data == "zeros":
             return torch.zeros(shape, device=self.device)
         if self.data == "uniform":
@@ -48,3 +55,16 @@ class Source:
             values *= tiles.repeat_interleave(_TILE, 1)[:, :columns].repeat_interleave(_TILE, 0)[:rows]
             values.mul_(torch.exp2(uniform(rows, 1))).mul_(torch.exp2(uniform(1, columns)))
         return values
+
+
+def _read(path: str, name: str) -> torch.Tensor:
+    from safetensors import safe_open
+
+    with safe_open(path, framework="pt") as file:
+        return file.get_tensor(name)
+
+
+def _fitted(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """Cropped, or repeated."""
+    matrix = matrix[:rows, :columns].float()
+    return matrix.repeat(-(-rows // len(matrix)), -(-columns // matrix.shape[1]))[:rows, :columns]

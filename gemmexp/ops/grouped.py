@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 
+from gemmexp.ops.gemm import why_not_summed
 from gemmexp.ops.workload import Decode, Result, Tensors, Workload, quantized
-from gemmexp_kernels import Quantized, Recipe, quantize_dual, quantize_grouped
+from gemmexp.planning.case import Case
+from gemmexp_kernels import Format, Quantized, Recipe, quantize_dual, quantize_grouped
+from gemmexp_kernels.nn import can_train
 from gemmexp_kernels.quantized import DTYPES
 from gemmexp_kernels.splits import row_ranges
 
@@ -66,6 +69,19 @@ class LayerStepInputs(LayerFwdInputs):
 
 
 class _Grouped(Workload):
+    @classmethod
+    def why_not(cls, case: Case) -> str | None:
+        formats = case.recipe.formats
+        if formats.x.scheme in ("tensor", "nvfp4"):
+            return "the grouped op has no scale for each expert's activations, which this recipe needs"
+        if case.variant not in ("fwd", "layer_fwd") and not can_train(formats):
+            return "the grouped op has gradients only in the 16-bit and block-scaled FP8 recipes"
+        return why_not_summed(case, case.k)
+
+    @property
+    def dy_format(self) -> Format:
+        return self.formats.dy or self.formats.x
+
     def x(self) -> torch.Tensor:
         return self.source.draw("x", self.case.m, self.case.k)
 
@@ -98,14 +114,14 @@ class _Grouped(Workload):
         dy, w = self.dy(), self.w()
         dx = torch.empty(self.case.m, self.case.k, device=self.device)
         for group, rows in self._busy():
-            torch.mm(decode(dy[rows], self.formats.dy), decode(w[group].T, self.formats.w).T, out=dx[rows])
+            torch.mm(decode(dy[rows], self.dy_format), decode(w[group].T, self.formats.w).T, out=dx[rows])
         return dx
 
     def exact_dw(self, decode: Decode) -> torch.Tensor:
         dy, x = self.dy(), self.x()
         dw = torch.zeros(self.case.groups, self.case.n, self.case.k, device=self.device)
         for group, rows in self._busy():
-            torch.mm(decode(dy[rows].T, self.formats.dy), decode(x[rows].T, self.formats.x).T, out=dw[group])
+            torch.mm(decode(dy[rows].T, self.dy_format), decode(x[rows].T, self.formats.x).T, out=dw[group])
         return dw
 
 
@@ -124,7 +140,7 @@ class Fwd(_Grouped):
 class Dgrad(_Grouped):
     def make_inputs(self, factor: float = 1.0) -> DgradInputs:
         _, w_t = quantize_dual(self.w(), self.formats.w, backend="reference")
-        return DgradInputs(quantized(self.dy() * factor, self.formats.dy), w_t, self.case.splits, self.out_dtype)
+        return DgradInputs(quantized(self.dy() * factor, self.dy_format), w_t, self.case.splits, self.out_dtype)
 
     def exact(self, decode: Decode) -> Tensors:
         return {"dx": self.exact_dx(decode)}
@@ -138,7 +154,7 @@ class Wgrad(_Grouped):
 
     def make_inputs(self, factor: float = 1.0) -> WgradInputs:
         case, formats = self.case, self.formats
-        _, dy = quantize_grouped(self.dy() * factor, formats.dy, case.splits, backend="reference")
+        _, dy = quantize_grouped(self.dy() * factor, self.dy_format, case.splits, backend="reference")
         _, x = quantize_grouped(self.x() * factor, formats.x, case.splits, backend="reference")
         grad = torch.zeros(case.groups, case.n, case.k, dtype=self.grad_dtype, device=self.device)
         return WgradInputs(dy, x, grad, case.splits)

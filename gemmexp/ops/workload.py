@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
+from gemmexp.measure.messages import Accuracy
 from gemmexp.ops.data import Source
 from gemmexp.planning.case import Case
 from gemmexp_kernels import Format, Quantized, quantize
@@ -15,6 +16,14 @@ from gemmexp_kernels.quantized import DTYPES
 Tensors = Mapping[str, torch.Tensor]
 Decode = Callable[[torch.Tensor, Format], torch.Tensor]
 """From a 16-bit matrix to the fp32 values that a product sees."""
+
+
+class Wrong(Exception):
+    """A provider's result fails the gate."""
+
+    def __init__(self, reason: str, accuracy: Accuracy | None = None) -> None:
+        super().__init__(reason)
+        self.accuracy = accuracy
 
 
 @dataclass(frozen=True)
@@ -26,18 +35,24 @@ class Result:
     start: torch.Tensor | None = None
     """What was in the tensor before the product was added to it."""
     additions: int = 1
+    bitwise: bool = False
 
 
 class Workload(ABC):
     """One case on one draw of data. Methods take `inputs` so that a timer can rotate copies of them."""
 
-    accumulators: ClassVar[tuple[str, ...]] = ()
+    accumulators: tuple[str, ...] = ()
     """The fields of the inputs that a provider writes."""
 
     def __init__(self, case: Case, data: str, device: torch.device) -> None:
         self.case, self.formats, self.device = case, case.recipe.formats, device
         self.out_dtype = DTYPES[case.out_dtype]
         self.source = Source(data, case.seed, self.out_dtype, device)
+
+    @classmethod
+    def why_not(cls, case: Case) -> str | None:
+        """Why the case cannot be posed to any provider."""
+        return None
 
     @abstractmethod
     def make_inputs(self, factor: float = 1.0) -> Any:
@@ -50,6 +65,10 @@ class Workload(ABC):
     @abstractmethod
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
         """Keyed like `exact`."""
+
+    def notes(self, results: Mapping[str, Result]) -> Mapping[str, Any]:
+        """Findings for the row's `extra` column."""
+        return {}
 
     def begin(self, call: Callable[..., Any]) -> None:
         """Untimed work that must come before `run`."""

@@ -1,4 +1,4 @@
-"""DeepGEMM's grouped products, in its contiguous layout: each group's rows padded to a multiple of 128."""
+"""DeepGEMM. Its grouped products use the contiguous layout: each group's rows padded to a multiple of 128."""
 
 import importlib.util
 from typing import Any
@@ -6,15 +6,16 @@ from typing import Any
 import torch
 
 from gemmexp.planning.case import Case
+from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
 from gemmexp.providers.pytorch import add_bias
 from gemmexp_kernels import Format, Quantized, backends
 from gemmexp_kernels.formats import BLOCK
-from gemmexp_kernels.quantized import DTYPES
+from gemmexp_kernels.quantized import DTYPES, allocate
 from gemmexp_kernels.splits import row_ranges
 
 
-class DeepGemm(PeerLayer):
+class DeepGemm(PeerLayer, DensePeer):
     def version(self) -> str | None:
         return getattr(_deep_gemm(), "__version__", None)
 
@@ -25,11 +26,36 @@ class DeepGemm(PeerLayer):
         return "needs " + ", and ".join(missing) if missing else None
 
     def why_not(self, case: Case) -> str | None:
-        elements = {case.recipe.x.element, case.recipe.w.element, case.recipe.dy.element}
-        if not elements <= {"e4m3", "bf16"} or case.out_dtype != "bf16":
-            return "DeepGEMM multiplies e4m3 or bf16, into bf16"
+        formats = [format for format in (case.recipe.x, case.recipe.w, case.recipe.dy) if format is not None]
+        elements = {format.element for format in formats}
+        if (
+            not elements <= {"e4m3", "bf16"}
+            or case.recipe.x.scheme not in ("block", "wide")
+            or case.out_dtype != "bf16"
+        ):
+            return "DeepGEMM multiplies bf16, or e4m3 in blocks of 128, into bf16"
         multiple = 64 if "bf16" in elements else 16
-        return f"DeepGEMM needs N and K to be multiples of {multiple}" if case.n % multiple or case.k % multiple else None
+        return (
+            f"DeepGEMM needs N and K to be multiples of {multiple}" if case.n % multiple or case.k % multiple else None
+        )
+
+    def dense_products(
+        self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
+    ) -> dict[str, Product]:
+        library = _deep_gemm()
+
+        def multiply(x: Quantized) -> torch.Tensor:
+            y = torch.empty(case.m, case.n, dtype=out_dtype, device=w.device)
+            if w.scales is None:
+                library.bf16_gemm_nt(x.codes, w.codes, y, compiled_dims="nk")
+            else:
+                library.fp8_gemm_nt((x.codes, x.scales), (w.codes, w.scales), y, compiled_dims="nk")
+            return y if bias is None else y.add_(bias)
+
+        # Scales in any layout but that of `allocate` would be converted in each call.
+        return {
+            "": Product(multiply, None if w.scales is None else allocate((case.m, case.k), case.recipe.x, w.device))
+        }
 
     def products(self, case: Case, device: torch.device) -> dict[str, Products]:
         return {"contiguous": _Contiguous(case.splits, device)}

@@ -6,10 +6,23 @@ from typing import Any, ClassVar
 import torch
 
 import gemmexp
+from gemmexp.ops.gemm import LayerInputs, MatmulInputs
 from gemmexp.ops.grouped import DgradInputs, FwdInputs, LayerFwdInputs, LayerStepInputs, WgradInputs
+from gemmexp.ops.quantize import QuantizeInputs, RingInputs
 from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
-from gemmexp_kernels import GroupedLinear, backends, grouped_gemm, grouped_wgrad
+from gemmexp.providers.dense_peer import activation_quantizer
+from gemmexp_kernels import (
+    DelayedScaling,
+    GroupedLinear,
+    backends,
+    gemm,
+    grouped_gemm,
+    grouped_wgrad,
+    quantize,
+    quantize_dual,
+    quantize_scaled,
+)
 from gemmexp_kernels.backends import Backend
 
 
@@ -21,9 +34,36 @@ class Gemmexp(Provider):
     def version(self) -> str:
         return gemmexp.__version__
 
+    def gemm_matmul(self, case: Case, inputs: MatmulInputs) -> Prepared:
+        options = self._options(case, inputs.bias, inputs.out_dtype)
+        return self._prepared(case, inputs.x.device, lambda: gemm(inputs.x, inputs.w, **options))
+
+    def gemm_layer(self, case: Case, inputs: LayerInputs) -> Prepared:
+        x, options = inputs.x, self._options(case, inputs.bias, inputs.x.dtype)
+        quantizer = activation_quantizer(inputs.recipe, x.device, self.backend)
+        return self._prepared(case, x.device, lambda: gemm(quantizer(x), inputs.w, **options))
+
+    def quantize_plain(self, case: Case, inputs: QuantizeInputs) -> Callable[[], Any]:
+        x, format, multiplier, amax = inputs.x, inputs.format, inputs.multiplier, inputs.amax
+        if multiplier is None or amax is None:
+            return lambda: quantize(x, format, backend=self.backend)
+        return lambda: quantize_scaled(x, format, multiplier, amax, backend=self.backend)
+
+    def quantize_dual(self, case: Case, inputs: QuantizeInputs) -> Callable[[], Any]:
+        x, format, multiplier, amax = inputs.x, inputs.format, inputs.multiplier, inputs.amax
+        if multiplier is None or amax is None:
+            return lambda: quantize_dual(x, format, hadamard=inputs.hadamard, backend=self.backend)
+        return lambda: quantize_scaled(x, format, multiplier, amax, dual=True, backend=self.backend)
+
+    def quantize_ring(self, case: Case, inputs: RingInputs) -> Callable[[], Any]:
+        options: dict[str, Any] = {"amax_history": len(inputs.history), "margin": inputs.margin}
+        scaling = DelayedScaling(inputs.format, **options, backend=self.backend, device=inputs.x.device)
+        scaling.multiplier, scaling.history, scaling.position = inputs.multiplier, inputs.history, inputs.position
+        return lambda: scaling(inputs.x)
+
     def grouped_fwd(self, case: Case, inputs: FwdInputs) -> Prepared:
         x, w, splits = inputs.x, inputs.w, self._splits(case, inputs.x.device)
-        options: dict[str, Any] = {"bias": inputs.bias, "out_dtype": inputs.out_dtype, "backend": self.backend}
+        options = self._options(case, inputs.bias, inputs.out_dtype)
         return self._prepared(case, x.device, lambda: grouped_gemm(x, w, splits, **options))
 
     def grouped_dgrad(self, case: Case, inputs: DgradInputs) -> Prepared:
@@ -66,6 +106,10 @@ class Gemmexp(Provider):
         layer.load_state_dict(parameters, assign=True)
         return layer
 
+    def _options(self, case: Case, bias: torch.Tensor | None, out_dtype: torch.dtype) -> dict[str, Any]:
+        fast = case.recipe.fast_accumulation
+        return {"bias": bias, "out_dtype": out_dtype, "fast_accumulation": fast, "backend": self.backend}
+
     def _decodes(self, case: Case, device: torch.device) -> bool:
         return backends.choose(self.backend, device, case.recipe.x) == "reference"
 
@@ -76,7 +120,7 @@ class Gemmexp(Provider):
         )
 
     def _prepared(self, case: Case, device: torch.device, call: Callable[..., Any]) -> Prepared:
-        return Prepared(call, emulated=self._decodes(case, device))
+        return Prepared(call, emulated=self._decodes(case, device) or case.recipe.x.scheme in ("mx", "nvfp4"))
 
 
 class Triton(Gemmexp):

@@ -14,6 +14,7 @@ import torch
 from gemmexp.ops.grouped import DgradInputs, FwdInputs, LayerFwdInputs, LayerStepInputs, WgradInputs
 from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
+from gemmexp.providers.dense_peer import copy_into
 from gemmexp_kernels import Format, Quantized, quantize, quantize_dual, split_columnwise
 from gemmexp_kernels.quantizers.api import quantize_into
 from gemmexp_kernels.splits import row_ranges
@@ -104,9 +105,7 @@ class PeerLayer(Provider, ABC):
 
 def _copy(sources: Sequence[Quantized], staged: Staged) -> None:
     for source, part in zip(sources, staged.parts, strict=True):
-        part.codes.copy_(source.codes)
-        if part.scales is not None and source.scales is not None:
-            part.scales.copy_(source.scales)
+        copy_into(source, part)
 
 
 def _fwd(products: Products, inputs: FwdInputs) -> Prepared:
@@ -148,7 +147,10 @@ def _layer_fwd(products: Products, inputs: LayerFwdInputs) -> Prepared:
 def _layer_step(products: Products, inputs: LayerStepInputs) -> Prepared:
     recipe, dtype = inputs.recipe, inputs.x.dtype
     weights: list[Any] = []
-    take_x, take_dy = _Activation(products, inputs.x, recipe.x, True), _Activation(products, inputs.dy, recipe.dy, True)
+    take_x, take_dy = (
+        _Activation(products, inputs.x, recipe.x, True),
+        _Activation(products, inputs.dy, recipe.dy or recipe.x, True),
+    )
     dw = torch.empty_like(inputs.w, dtype=inputs.grad_dtype)
     db = None if inputs.bias is None else torch.empty_like(inputs.bias, dtype=inputs.grad_dtype)
 

@@ -1,38 +1,70 @@
-"""PyTorch's own products: cuBLAS for each group, its grouped kernel, and cuBLASLt's block scaling."""
+"""PyTorch itself. Its grouped products are cuBLAS for each group, its grouped kernel, and cuBLASLt's block scaling."""
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from gemmexp.ops.quantize import CastInputs
 from gemmexp.planning.case import Case
+from gemmexp.providers.blackwell import why_not_native
+from gemmexp.providers.dense_peer import DensePeer, Product
+from gemmexp.providers.eager_quantizers import EagerQuantizers
 from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
+from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_weights, column_scaled_zeros
 from gemmexp_kernels import Format, Quantized, backends
-from gemmexp_kernels.formats import BLOCK
-from gemmexp_kernels.quantized import DTYPES
+
+_ANY = (99, 0)
+_CAPABILITIES = {
+    "integer": ((8, 0), _ANY),
+    "tensor": ((8, 9), _ANY),
+    "row": ((8, 9), _ANY),
+    "block": ((9, 0), (9, 0)),
+    "mx": ((10, 0), _ANY),
+    "nvfp4": ((10, 0), _ANY),
+}
 
 
-class Torch(PeerLayer):
+class Torch(PeerLayer, DensePeer, EagerQuantizers):
     def version(self) -> str:
         return torch.__version__
 
     def why_unavailable(self, case: Case, device: torch.device) -> str | None:
-        if case.recipe.x.bits == 16:
+        scheme, capability = case.recipe.x.scheme, backends.capability(device) or (0, 0)
+        if scheme == "wide" or case.op == "quantize":
             return None
-        if backends.capability(device) != (9, 0):
-            return "PyTorch's block-scaled FP8 product needs a GPU of compute capability 9.0"
-        if tuple(map(int, str(torch.version.cuda).split("."))) < (12, 9):
+        least, most = _CAPABILITIES[scheme]
+        if not least <= capability <= most:
+            wanted = "{}.{}".format(*least) + ("" if least == most else " or more")
+            return f"PyTorch's product in this format needs a GPU of compute capability {wanted}"
+        if scheme == "block" and tuple(map(int, str(torch.version.cuda).split("."))) < (12, 9):
             return "PyTorch's block-scaled FP8 product needs a build for CUDA 12.9 or later"
         return None
 
     def why_not(self, case: Case) -> str | None:
-        recipe = case.recipe
-        if recipe.x.bits == 16:
+        recipe, scheme = case.recipe, case.recipe.x.scheme
+        if case.op == "quantize":
+            return None
+        if scheme == "wide":
             return None if recipe.x.element == case.out_dtype else "16-bit products have their operands' type"
-        if [recipe.x.element, recipe.w.element, recipe.dy.element].count("e5m2") > 1:
+        if case.op == "grouped" and scheme != "block":
+            return "this provider's grouped products are 16-bit or block-scaled FP8"
+        if scheme in ("mx", "nvfp4"):
+            return why_not_native(case)
+        used = (recipe.x, recipe.w, recipe.dy) if case.op == "grouped" else (recipe.x, recipe.w)
+        if sum(format is not None and format.element == "e5m2" for format in used) > 1:
             return "cuBLASLt does not multiply e5m2 by e5m2"
         return "cuBLASLt needs N and K to be multiples of 16" if case.n % 16 or case.k % 16 else None
+
+    def quantize_cast(self, case: Case, inputs: CastInputs) -> Callable[[], torch.Tensor]:
+        return lambda: inputs.x.to(inputs.dtype)
+
+    def dense_products(
+        self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
+    ) -> dict[str, Product]:
+        return {"": PRODUCTS[w.format.scheme](case, w, bias, out_dtype)}
 
     def products(self, case: Case, device: torch.device) -> dict[str, Products]:
         if case.recipe.x.bits == 8:
@@ -84,23 +116,22 @@ class _BlockScaled(Products):
     """One call for each group. cuBLASLt wants a multiple of 4 rows, and of 16 along the sum."""
 
     def stage_rows(self, columns: int, format: Format) -> Staged:
-        whole = [self._zeros(rows + -rows % 4, columns, format) for rows in self.splits]
+        whole = [column_scaled_zeros(rows + -rows % 4, columns, format, self.device) for rows in self.splits]
         return Staged(whole, [padded[:rows] for padded, rows in zip(whole, self.splits, strict=True)])
 
     def stage_columns(self, columns: int, format: Format) -> Staged:
-        whole = [self._zeros(columns, rows + -rows % 16, format) for rows in self.splits]
+        whole = [column_scaled_zeros(columns, rows + -rows % 16, format, self.device) for rows in self.splits]
         parts = [Quantized(q.codes[:, :rows], q.scales, format) for q, rows in zip(whole, self.splits, strict=True)]
         return Staged(whole, parts)
 
     def weights(self, w: Quantized) -> Any:
-        assert w.scales is not None
-        return w.codes.mT, F.pad(w.scales, (0, -w.scales.shape[2] % 4)).mT
+        return block_weights(w)
 
     def gemm(self, x: list[Any], w: Any, bias: torch.Tensor | None, out_dtype: torch.dtype) -> list[torch.Tensor]:
-        rows, blocks, products = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128, []
+        products = []
         for group, a in enumerate(x):
             if self.splits[group]:
-                y = F.scaled_mm(a.codes, w[0][group], a.scales, rows, w[1][group], blocks, output_dtype=out_dtype)
+                y = block_product(a, w[0][group], w[1][group], out_dtype)
                 products.append((y if bias is None else y.add_(bias[group]))[: self.splits[group]])
         return products
 
@@ -114,10 +145,6 @@ class _BlockScaled(Products):
 
     def unpack(self, product: list[torch.Tensor]) -> torch.Tensor:
         return torch.cat(product)
-
-    def _zeros(self, rows: int, columns: int, format: Format) -> Quantized:
-        codes = torch.zeros(rows, columns, dtype=DTYPES[format.element], device=self.device)
-        return Quantized(codes, torch.ones(-(-columns // BLOCK), rows, device=self.device).T, format)
 
 
 def add_bias(y: torch.Tensor, bias: torch.Tensor | None, ranges: list[slice]) -> torch.Tensor:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from gemmexp_kernels.formats import Format, Recipe
 
 if TYPE_CHECKING:
-    from gemmexp_kernels.products.grouped import grouped_gemm, grouped_wgrad
-    from gemmexp_kernels.products.dense import gemm
-    from gemmexp_kernels.quantizers.scaled import DelayedScaling, quantize_scaled
     from gemmexp_kernels.nn import GroupedLinear
+    from gemmexp_kernels.products.dense import gemm
+    from gemmexp_kernels.products.grouped import grouped_gemm, grouped_wgrad
     from gemmexp_kernels.quantized import Quantized
     from gemmexp_kernels.quantizers.api import quantize, quantize_dual, quantize_grouped
     from gemmexp_kernels.quantizers.columnwise import split_columnwise
+    from gemmexp_kernels.quantizers.scaled import DelayedScaling, quantize_scaled
 
 __all__ = [
     "DelayedScaling",

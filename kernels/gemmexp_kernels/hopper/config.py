@@ -27,12 +27,13 @@ class Tiling:
     split: int = 1
     """CTAs that share one tile's sum."""
     ctas_per_sm: int = 1
-    unroll: int = 4
-    early: bool = True
-    paired: bool = True
     packed: bool = False
-    most_stages: int = _MOST_STAGES
-    band: int = 8
+
+    @property
+    def spans(self) -> tuple[int, int]:
+        """The tokens, and the rows of the weights, that one cluster covers."""
+        of_a, of_b = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
+        return (of_b, of_a) if self.swapped else (of_a, of_b)
 
     @property
     def cluster(self) -> int:
@@ -100,7 +101,7 @@ class KernelConfig:
             for count in range(1, 2 if t.swapped or t.split > 1 else 5)
             if count == 1 or (chunks % count == 0 and room - warps * count * _CHUNK_BYTES >= enough * stage)
         )
-        stages = min(t.most_stages, (room - warps * slots * _CHUNK_BYTES) // stage)
+        stages = min(_MOST_STAGES, (room - warps * slots * _CHUNK_BYTES) // stage)
         total = stages * stage + warps * slots * _CHUNK_BYTES + inbox + _QUEUE_BYTES + 8
         sizes = {"a_scale_bytes": a_scales, "b_scale_bytes": b_scales, "inbox_bytes": inbox, "shared_bytes": total}
         return sizes | {"stages": stages, "chunk_slots": slots}

@@ -28,10 +28,18 @@ DEVICE float load_bias(const void* bias, i64 index) {
 // Combines each value with a number that belongs to its row of a, or to its row of b.
 template <bool OF_A, class Load, class Combine>
 DEVICE void apply(Values& values, int warp, const Tile& tile, Load load, Combine combine) {
+  const auto number_of = [&](int row) { return row < (OF_A ? tile.rows : tile.columns) ? load((OF_A ? tile.row : tile.column) + row) : 0.f; };
+  // A thread needs a quarter of b's numbers, too many to load at once. The warp loads each once and passes them round.
+  float held[(TILE_N + 31) / 32];
+  if constexpr (!OF_A) {
+#pragma unroll
+    for (int i = 0; i < TILE_N; i += 32) held[i / 32] = number_of(i + lane());
+  }
 #pragma unroll
   for (int i = 0; i < (OF_A ? PARTS * 2 : TILE_N / 4); i++) {
-    const int row = OF_A ? warp_row(warp, i / 2) + lane() / 4 + i % 2 * 8 : i / 2 * 8 + lane() % 4 * 2 + i % 2;
-    const float number = row < (OF_A ? tile.rows : tile.columns) ? load((OF_A ? tile.row : tile.column) + row) : 0.f;
+    float number;
+    if constexpr (OF_A) number = number_of(warp_row(warp, i / 2) + lane() / 4 + i % 2 * 8);
+    else number = __shfl_sync(~0u, held[i / 8], i % 8 / 2 * 8 + lane() % 4 * 2 + i % 2);
 #pragma unroll
     for (int j = 0; j < (OF_A ? TILE_N / 4 : PARTS * 2); j++) {
       const int down = OF_A ? i : j, across = OF_A ? j : i;

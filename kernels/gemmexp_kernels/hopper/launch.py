@@ -12,6 +12,7 @@ from gemmexp_kernels.hopper.compiler import cached_cubin
 from gemmexp_kernels.hopper.config import KernelConfig
 from gemmexp_kernels.hopper.cuda_calls import checked
 from gemmexp_kernels.hopper.tensor_maps import TensorMap, encode
+from gemmexp_kernels.hopper.tile_choice import Card
 
 ARGUMENTS = struct.Struct("PPP" + "Piiq" * 2 + "iiii")
 """`Arguments` in pipeline.cuh."""
@@ -65,6 +66,17 @@ class Kernel:
             checked(driver.cuLaunchKernel(self._function, grid, *self._shape, stream, ctypes.addressof(pointers), 0))
         finally:
             driver.cuCtxPopCurrent()
+
+
+@functools.cache
+def card(device_index: int) -> Card:
+    device, names = checked(driver.cuDeviceGet(device_index)), driver.CUdevice_attribute
+    sms, memory_khz, bus_bits = (
+        checked(driver.cuDeviceGetAttribute(getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+        for name in ("MULTIPROCESSOR_COUNT", "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH")
+    )
+    # Two transfers a clock, of which a stream of reads gets about 95%.
+    return Card(sms, 0.95 * 2 * memory_khz / 1e3 * bus_bits / 8)
 
 
 load = functools.cache(Kernel)

@@ -76,9 +76,11 @@ template <Scaling SCALING, int ROWS> struct ScaleCopier {
   }
 
   DEVICE void copy(u32 to, int slot, const Scales& scales) {
+    to += (SCALING == Scaling::ROW ? slot : lane()) * 4;
+    pin(to);  // or each copy's offset gets one of this warp's few registers
 #pragma unroll
     for (int i = 0; i < (SCALING == Scaling::ROW ? ROWS : 1); i += 32)
-      if (i < left) copy_float(to + ((SCALING == Scaling::ROW ? slot : lane()) + i) * 4, from + i);
+      if (i < left) copy_float(to + i * 4, from + i);
     from += scales.step_stride;
   }
 };

@@ -11,7 +11,7 @@ constexpr bool BLOCKED = SCHEDULE == Schedule::SUM && SCALED;
 
 // Clusters take the tiles of all groups in turn. A cursor follows them through the groups.
 class Scheduler {
-  static constexpr u32 SPAN_A = TILE_M * CLUSTER_M, SPAN_B = TILE_N * CLUSTER_N;
+  static constexpr u32 BAND = 8, SPAN_A = TILE_M * CLUSTER_M, SPAN_B = TILE_N * CLUSTER_N;
   static constexpr u32 SPAN_DOWN = SWAPPED ? SPAN_B : SPAN_A, SPAN_ACROSS = SWAPPED ? SPAN_A : SPAN_B;
   u32 index = blockIdx.x / CLUSTER;  // counted from the current group's first tile
   int group = -1, first = 0, size = 0;

@@ -108,6 +108,8 @@ class StepScales {
   float a[2], b[B_SCALING == Scaling::ROW ? TILE_N / 4 : 2];
   int in_first_block;
 
+  DEVICE bool in_second_block(int column) const { return STRADDLES && column >= RUN && column / RUN * RUN >= in_first_block; }
+
  public:
   DEVICE explicit StepScales(int column) : in_first_block(128 - column % 128) {}
 
@@ -129,8 +131,8 @@ class StepScales {
     for (int i = 0; i < TILE_N / 2; i++) {
       const float by_a = a[i / 2 % 2];
       if constexpr (!SCALED) total[i] += partial[i];
-      else if constexpr (B_SCALING == Scaling::BLOCK) total[i] += (STRADDLES && i * 2 / RUN * RUN >= in_first_block && i * 2 >= RUN ? by_a * b[1] : by_a * b[0]) * partial[i];
-      else if constexpr (A_SCALING == Scaling::BLOCK || (!PAIRED && PARTS == 1)) total[i] += by_a * b[i / 4 * 2 + i % 2] * partial[i];
+      else if constexpr (B_SCALING == Scaling::BLOCK) total[i] += (in_second_block(i * 2) ? by_a * b[1] : by_a * b[0]) * partial[i];
+      else if constexpr (A_SCALING == Scaling::BLOCK) total[i] += by_a * b[i / 4 * 2 + i % 2] * partial[i];
       else total[i] += by_a * (partial[i] * b[i / 4 * 2 + i % 2]);
     }
   }
@@ -148,7 +150,7 @@ template <class D> DEVICE void sum_promoted(D (&total)[PARTS], Ring& ring, int w
   StepScales scales(column);
   D partial;
   // Where registers allow, a second step's product is under way meanwhile.
-  constexpr bool TWO = PAIRED && PARTS == 1 && TILE_N <= 128;
+  constexpr bool TWO = PARTS == 1 && TILE_N <= 128;
   if constexpr (TWO) {
     D second;
 #pragma unroll 1
@@ -171,8 +173,12 @@ template <class D> DEVICE void sum_promoted(D (&total)[PARTS], Ring& ring, int w
       ring = next.next();
     }
   }
+  // Waiting for the next stage under this one's product shortens the gap between products, as unrolling does.
+  // Tall tiles with a scale for each row of b have no registers to unroll with; the other tall ones gain more by it.
+  constexpr bool EARLY = PARTS == 1 || B_SCALING == Scaling::ROW;
+  constexpr int UNROLL = !EARLY ? 8 : TWO || PARTS > 1 ? 1 : 4;
   if (EARLY && steps > 0) ring.wait_full();
-#pragma unroll(TWO ? 1 : UNROLL)
+#pragma unroll UNROLL
   for (; steps > 0; steps--, ring.advance()) {
     if (!EARLY) ring.wait_full();
 #pragma unroll

@@ -3,7 +3,6 @@
 import torch
 
 from gemmexp_kernels import backends, traced
-from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.products import dispatch, hopper_fit

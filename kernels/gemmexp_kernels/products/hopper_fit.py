@@ -11,6 +11,8 @@ def is_transposed(operand: Quantized) -> bool:
 
 
 def why_not_gemm(x: Quantized, w: Quantized, out: torch.Tensor) -> str | None:
+    if w.format.element == "int4" and out.dtype == torch.float32:
+        return "the int4 kernel stores only 16-bit results"
     return _why_not(x=x.codes, w=w.codes.mT if is_transposed(w) else w.codes, y=out)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,59 +10,62 @@ from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.formats import BLOCK, FP8, Format
 from gemmexp_kernels.hopper import tile_choice
 from gemmexp_kernels.hopper.config import KernelConfig, Tiling
-from gemmexp_kernels.hopper.launch import ARGUMENTS, Kernel, Scales, load
+from gemmexp_kernels.hopper.launch import ARGUMENTS, Kernel, Scales, card, load
 from gemmexp_kernels.hopper.tensor_maps import batched_map, window_map
+from gemmexp_kernels.hopper.tile_choice import Problem
 from gemmexp_kernels.products.hopper_fit import is_transposed
 from gemmexp_kernels.products.options import Options
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized
 from gemmexp_kernels.splits import Splits
 
 _TRANSPOSED_BOX, _OUT_BOX = 64, 16
+WGRAD_TILINGS = {16: (Tiling(128, 256, cluster_m=2), Tiling(128, 128)), 8: (Tiling(256, 128), Tiling(128, 128))}
+"""By the operands' bits: for gradients that fill the card with the larger tile, and for those that do not."""
 OVERRIDE = None
 
 
-def gemm_config(
-    x: Format,
-    w: Format,
-    out: torch.dtype,
-    bias: torch.dtype | None,
-    transposed: bool,
-    fast: bool,
-    factors: bool,
-    tiling: Tiling,
-) -> KernelConfig:
-    in_blocks = x.scheme == "block"
-    config = KernelConfig(
-        x.element,
-        w.element,
-        FLOAT_NAMES[out],
-        "rows",
-        tiling,
-        a_scaling="row" if in_blocks else "none",
-        b_scaling="block" if in_blocks else "none",
-        promote=x.element in FP8 and not fast,
-        factors=factors,
-        b_transposed=transposed,
-        bias=None if bias is None else FLOAT_NAMES[bias],
-    )
-    if tiling.swapped:
-        return replace(config, a=config.b, b=config.a, a_scaling=config.b_scaling, b_scaling=config.a_scaling)
-    return config
+class Kind(NamedTuple):
+    """All that selects a kernel for `gemm`, but the sizes."""
+
+    x: Format
+    w: Format
+    out: torch.dtype = torch.bfloat16
+    bias: torch.dtype | None = None
+    w_transposed: bool = False
+    fast: bool = False
+    factors: bool = False
+
+    def config(self, tiling: Tiling) -> KernelConfig:
+        in_blocks = self.x.scheme == "block"
+        config = KernelConfig(
+            self.x.element,
+            self.w.element,
+            FLOAT_NAMES[self.out],
+            "rows",
+            tiling,
+            a_scaling="row" if in_blocks else "none",
+            b_scaling="block" if in_blocks else "none",
+            promote=self.x.element in FP8 and not self.fast,
+            factors=self.factors,
+            b_transposed=self.w_transposed,
+            bias=None if self.bias is None else FLOAT_NAMES[self.bias],
+        )
+        if tiling.swapped:
+            return replace(config, a=config.b, b=config.a, a_scaling=config.b_scaling, b_scaling=config.a_scaling)
+        return config
+
+
+@functools.cache
+def candidates(kind: Kind) -> list[KernelConfig]:
+    return list(filter(tile_choice.is_possible, map(kind.config, tile_choice.tilings(kind.w.element == "int4"))))
 
 
 def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, out: torch.Tensor) -> None:
     (m, k), n, groups = x.shape, w.shape[-2], 1 if splits is None else len(splits)
     bias, transposed, factors = options.bias, is_transposed(w), options.factors
-    kind = (
-        x.format,
-        w.format,
-        out.dtype,
-        None if bias is None else bias.dtype,
-        transposed,
-        options.fast,
-        bool(factors),
-    )
-    kernel, tiles = _plan(kind, m, n, k, groups, x.device.index, OVERRIDE)
+    bias_type = None if bias is None else bias.dtype
+    kind = Kind(x.format, w.format, out.dtype, bias_type, transposed, options.fast, factors is not None)
+    kernel, tiles = _plan(kind, Problem(m, n, k, groups), x.device.index, OVERRIDE)
     tiling, x_scales = kernel.config.tiling, _by_row(x)
     a_box, b_box = tiling.tile_m // tiling.cluster_n, tiling.tile_n // tiling.cluster_m
     if factors:
@@ -84,12 +88,12 @@ def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, ou
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(kind: tuple, m: int, n: int, k: int, groups: int, device_index: int, tiling=None) -> tuple[Kernel, int]:
-    tiling = tiling or (Tiling(128, 256, cluster_m=2) if kind[0].bits == 16 else Tiling(256, 128, cluster_n=2))
-    down, across = tiling.tile_m * tiling.cluster_m, tiling.tile_n * tiling.cluster_n
-    if tiling.swapped:
-        down, across = across, down
-    return load(gemm_config(*kind, tiling), device_index), split_rules.most_tiles(m, groups, down) * -(-n // across)
+def _plan(kind: Kind, problem: Problem, device_index: int, tiling: Any = None) -> tuple[Kernel, int]:
+    """The kernel, and the most tiles that it can have."""
+    config = min(candidates(kind), key=lambda each: tile_choice.predicted_us(each, problem, card(device_index)))
+    config = kind.config(tiling) if tiling else config
+    down, across = config.tiling.spans
+    return load(config, device_index), split_rules.most_tiles(problem.m, problem.groups, down) * -(-problem.n // across)
 
 
 def wgrad_config(dy: Format, x: Format, out: torch.dtype, accumulate: bool, tiling: Tiling) -> KernelConfig:
@@ -101,7 +105,8 @@ def wgrad_config(dy: Format, x: Format, out: torch.dtype, accumulate: bool, tili
 
 def wgrad(dy: Quantized, x: Quantized, splits: Splits, out: torch.Tensor, accumulate: bool) -> None:
     (groups, n, k), wide = out.shape, x.scales is None
-    tiling = OVERRIDE or (Tiling(128, 256, cluster_m=2) if wide else Tiling(128, 128, cluster_m=2))
+    large, small = WGRAD_TILINGS[x.format.bits]
+    tiling = large if groups * n * k >= card(x.device.index).sms * large.tile_m * large.tile_n else small
     maps = (
         window_map(dy.codes, _TRANSPOSED_BOX) if wide else batched_map(dy.codes, tiling.tile_m // tiling.cluster_n),
         window_map(x.codes, _TRANSPOSED_BOX) if wide else batched_map(x.codes, tiling.tile_n // tiling.cluster_m),
@@ -110,7 +115,7 @@ def wgrad(dy: Quantized, x: Quantized, splits: Splits, out: torch.Tensor, accumu
     counts, by_row = split_rules.on_device(splits, x.device), (_by_row(dy), _by_row(x))
     a, b = (Scales() if scales is None else Scales(scales.data_ptr(), scales.stride(0)) for scales in by_row)
     arguments = ARGUMENTS.pack(counts.data_ptr(), 0, 0, *a, *b, n, k, x.shape[0] * (1 if wide else BLOCK), groups)
-    tiles = -(-n // (tiling.tile_m * tiling.cluster_m)) * -(-k // (tiling.tile_n * tiling.cluster_n))
+    tiles = -(-n // tiling.spans[0]) * -(-k // tiling.spans[1])
     kernel = load(wgrad_config(dy.format, x.format, out.dtype, accumulate, tiling), x.device.index)
     kernel.launch(maps, arguments, groups * tiles)
 

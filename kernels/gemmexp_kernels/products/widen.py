@@ -31,7 +31,7 @@ def gemmexp_widen(
     across = (tl.program_id(0) % tiles_across).to(tl.int64)
     byte = (across * (TILE_COLUMNS // PER_BYTE) + tl.arange(0, TILE_COLUMNS // PER_BYTE))[None, :]
     codes += batch * codes_strides[0] + row * codes_strides[1] + byte * codes_strides[2]
-    values = tl.load(codes, (row < rows) & (byte * PER_BYTE < columns))
+    values = tl.load(codes, (row < rows) & (byte < columns // PER_BYTE))
     if scales is None:
         pairs = values.to(tl.int8, bitcast=True)
         values = tl.interleave(pairs << 4 >> 4, pairs >> 4)

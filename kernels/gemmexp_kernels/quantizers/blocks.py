@@ -12,10 +12,6 @@ from gemmexp_kernels.quantizers.arithmetic import larger, multiplier_for
 from gemmexp_kernels.splits import Splits
 
 
-OPTIONS = {"num_warps": 8, "maxnreg": 128}
-RUN = 16
-
-
 @triton.jit(do_not_specialize=["groups"])
 def gemmexp_quantize_blocks(
     x: tl.tensor,
@@ -37,7 +33,6 @@ def gemmexp_quantize_blocks(
     POW2: tl.constexpr,
     SQUARE: tl.constexpr,
     SLOTS: tl.constexpr,
-    RUN: tl.constexpr,
 ) -> None:
     TILE: tl.constexpr = 128
     tiles_across = tl.cdiv(columns, TILE)
@@ -49,7 +44,7 @@ def gemmexp_quantize_blocks(
     if left <= 0:
         return
     down, across, batch, within = down.to(tl.int64), across.to(tl.int64), batch.to(tl.int64), tl.arange(0, TILE)
-    row, column = first.to(tl.int64) + within, tl.max_contiguous(across * TILE + within, RUN)
+    row, column = first.to(tl.int64) + within, across * TILE + within
     real_row, real_column = within < left, column < columns
     inside = real_row[:, None] & real_column[None, :]
     x += batch * x_strides[0] + row[:, None] * x_strides[1] + column[None, :] * x_strides[2]
@@ -130,6 +125,6 @@ def _launch(
         POW2=format.scale == "pow2",
         SQUARE=format.block == (BLOCK, BLOCK),
         SLOTS=slots(groups),
-        RUN=RUN,
-        **OPTIONS,
+        num_warps=8,
+        maxnreg=128,  # two programs to an SM, so that one loads while the other computes
     )

@@ -59,10 +59,14 @@ def fill_scaled(
     _store(Quantized(codes, scale, format), rowwise)
     if transposed is not None:
         _store(Quantized(codes.T, scale, format), transposed)
-    if not isinstance(to, Ring):
+    if isinstance(to, Ring):
+        update_ring(to, multiplier, amax, format)
+    else:
         to.copy_(torch.maximum(to, amax))
-        return
-    counts, slots = amax != 0, torch.arange(len(to.history), device=x.device)
+
+
+def update_ring(to: Ring, multiplier: Tensor, amax: Tensor, format: Format) -> None:
+    counts, slots = amax != 0, torch.arange(len(to.history), device=amax.device)
     to.history.copy_(torch.where(counts & (slots == to.position), amax, to.history))
     to.position.copy_((to.position + counts) % len(to.history))
     peak = to.history.amax()

@@ -8,12 +8,27 @@ from gemmexp_kernels.quantized import Quantized, batch_strides
 from gemmexp_kernels.quantizers.arithmetic import larger, load_tile, multiplier_for, span, store_tile
 from gemmexp_kernels.quantizers.reference import FP32_MAX, Ring
 
-FLAT, SQUARE, WARPS, PROGRAMS = 4096, (64, 128), 8, None
+_FLAT_TILE, _SQUARE_TILE = (1, 2048), (64, 128)
+_MOST_PROGRAMS = 1024
+
+
+@triton.jit
+def _read_ring(
+    history: tl.tensor, position: tl.tensor, length: tl.tensor, RUN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The largest of the entries that stay, and the index of the one that goes."""
+    index, older = tl.load(position), tl.zeros((RUN,), tl.float32)
+    for first in range(0, length, RUN):
+        entry = first + tl.arange(0, RUN)
+        older = larger(older, tl.where(entry == index, 0.0, tl.load(history + entry, entry < length, other=0.0)))
+    return tl.reduce(older, 0, larger), index
 
 
 @triton.jit
 def _update_ring(
     amax: tl.tensor,
+    older: tl.tensor,
+    index: tl.tensor,
     multiplier: tl.tensor,
     history: tl.tensor,
     position: tl.tensor,
@@ -31,17 +46,13 @@ def _update_ring(
     if tl.program_id(0) < last:
         tl.atomic_xchg(mailboxes + tl.program_id(0), amax.to(tl.int32, bitcast=True) | -(2**31), sem="relaxed")
     else:
-        sender, index = tl.arange(0, MAILBOXES), tl.load(position)
-        older = tl.zeros((MAILBOXES,), tl.float32)
-        for first in range(0, length, MAILBOXES):
-            kept = tl.load(history + first + sender, first + sender < length, other=0.0)
-            older = larger(older, tl.where(first + sender == index, 0.0, kept))
+        sender = tl.arange(0, MAILBOXES)
         posted = tl.zeros((MAILBOXES,), tl.int32)
         while tl.max(posted) >= 0:
             posted = tl.load(mailboxes + sender, sender < last, other=-(2**31), volatile=True)
         tl.store(mailboxes + sender, 0, sender < last)
         amax = larger(amax, tl.max(posted & 0x7FFFFFFF).to(tl.float32, bitcast=True))
-        peak = larger(amax, tl.reduce(older, 0, larger))
+        peak = larger(amax, older)
         if amax != 0:
             tl.store(history + index, amax)
             tl.store(position, (index + 1) % length)
@@ -79,8 +90,16 @@ def gemmexp_quantize_tensor(
         factor = tl.load(multiplier)
     elif CASTS:
         factor = multiplier_for(tl.load(amax + matrix), TARGET, CEILING, False)
+    first, stride, tiles = tl.program_id(0), tl.num_programs(0), tl.cdiv(rows, TILE_ROWS) * tiles_across
+    if history is not None:
+        # The last program casts nothing, so that it has read the history by the time that the others have finished.
+        stride -= 1
+        older, index = 0.0, 0
+        if first == stride:
+            first = tl.cast(tiles, tl.int32)
+            older, index = _read_ring(history, position, length, MAILBOXES)
     peaks = tl.zeros((TILE_ROWS, TILE_COLUMNS // 16), tl.float32)
-    for tile in range(tl.program_id(0), tl.cdiv(rows, TILE_ROWS) * tiles_across, tl.num_programs(0)):
+    for tile in range(first, tiles, stride):
         down, across = (0, tile) if TILE_ROWS == 1 else (tile // tiles_across, tile % tiles_across)
         values = load_tile(x, x_strides, span(down, TILE_ROWS), span(across, TILE_COLUMNS), rows, columns)
         if codes is not None:
@@ -97,7 +116,7 @@ def gemmexp_quantize_tensor(
     peak = tl.max(peaks.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
     if history is not None:
         peak = peak.to(tl.float32, bitcast=True)
-        _update_ring(peak, multiplier, history, position, mailboxes, length, TARGET, CEILING, MAILBOXES)
+        _update_ring(peak, older, index, multiplier, history, position, mailboxes, length, TARGET, CEILING, MAILBOXES)
     elif multiplier is not None or not CASTS:
         tl.atomic_max(amax.to(tl.pointer_type(tl.int32), bitcast=True) + matrix, peak, sem="relaxed")
 
@@ -134,13 +153,15 @@ def _launch(
     target: float,
     ceiling: float,
 ) -> None:
-    (rows, columns), tile = x.shape[-2:], SQUARE
+    (rows, columns), tile = x.shape[-2:], _SQUARE_TILE
     if transposed is None and x.is_contiguous() and (rowwise is None or rowwise.codes.is_contiguous()):
-        rows, columns, tile = 1, rows * columns, (1, FLAT)
+        rows, columns, tile = 1, rows * columns, _FLAT_TILE
     tiles, mailboxes = triton.cdiv(rows, tile[0]) * triton.cdiv(columns, tile[1]), 0
     if ring is not None:
         mailboxes = len(ring.mailboxes)
-    programs = triton.cdiv(tiles, triton.cdiv(tiles, PROGRAMS or mailboxes or tiles))
+    # Small flat tiles would make too many atomic updates of one number, so there a program takes several.
+    most = mailboxes or (_MOST_PROGRAMS if tile == _FLAT_TILE else tiles)
+    programs = triton.cdiv(tiles, triton.cdiv(tiles, most)) + (ring is not None)
     gemmexp_quantize_tensor[(programs, len(x) if x.ndim == 3 else 1)](
         x,
         *(tensor for to in (rowwise, transposed) for tensor in ((to.codes, to.scales) if to else (None, None))),
@@ -149,5 +170,5 @@ def _launch(
         *(rows, columns, batch_strides(x)),
         *(batch_strides(to.codes) if to else None for to in (rowwise, transposed)),
         *(target, ceiling, mailboxes, *tile),
-        num_warps=WARPS,
+        num_warps=4 if tile == _FLAT_TILE else 8,
     )

@@ -1,0 +1,22 @@
+"""Which workload poses a case, and which case is its baseline."""
+
+from dataclasses import replace
+
+from gemmexp.config.recipe import RecipeConfig
+from gemmexp.ops import gemm, grouped, quantize
+from gemmexp.ops.workload import Workload
+from gemmexp.planning.case import Case
+from gemmexp_kernels import Format
+
+_WORKLOADS = {"gemm": gemm.WORKLOADS, "grouped": grouped.WORKLOADS, "quantize": quantize.WORKLOADS}
+
+
+def workload_for(case: Case) -> type[Workload]:
+    return _WORKLOADS[case.op][case.variant]
+
+
+def baseline_of(case: Case) -> Case:
+    if case.op == "quantize":
+        return replace(case, variant="cast")
+    wide = Format(case.out_dtype)
+    return replace(case, recipe=RecipeConfig(name=case.out_dtype, x=wide, w=wide, dy=wide))

@@ -1,0 +1,83 @@
+"""PyTorch's own dense products, one for each family of formats."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from gemmexp.planning.case import Case
+from gemmexp.providers.blackwell import native_product
+from gemmexp.providers.dense_peer import Product
+from gemmexp_kernels import Format, Quantized
+from gemmexp_kernels.formats import BLOCK
+from gemmexp_kernels.quantized import DTYPES, decode
+
+_LEAST_INTEGER_ROWS = 32
+
+
+def _wide(case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Product:
+    return Product(lambda x: F.linear(x.codes, w.codes, bias))
+
+
+def _scaled(case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Product:
+    assert w.scales is not None
+    w_t, w_scales, fast = w.codes.T, w.scales.T, case.recipe.fast_accumulation
+
+    def multiply(x: Any) -> torch.Tensor:
+        return torch._scaled_mm(x.codes, w_t, x.scales, w_scales, bias, out_dtype=out_dtype, use_fast_accum=fast)
+
+    return Product(multiply)
+
+
+def _block_scaled(case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Product:
+    """cuBLASLt wants a multiple of 4 rows."""
+    weights = block_weights(w)
+
+    def multiply(x: Quantized) -> torch.Tensor:
+        y = block_product(x, *weights, out_dtype)
+        return y if bias is None else y.add_(bias)
+
+    return Product(multiply, column_scaled_zeros(case.m + -case.m % 4, case.k, case.recipe.x, w.device))
+
+
+def _integer(case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Product:
+    """PyTorch has no int4 product, and its int8 one refuses 16 rows or fewer."""
+    assert w.scales is not None
+    w_t, w_scales = decode(w.codes, w.format).to(torch.int8).T, w.scales.T
+
+    def multiply(x: Any) -> torch.Tensor:
+        codes = decode(x.codes, x.format).to(torch.int8) if x.format.bits == 4 else x.codes
+        if case.m <= 16:
+            codes = F.pad(codes, (0, 0, 0, _LEAST_INTEGER_ROWS - case.m))
+        y, out = torch._int_mm(codes, w_t)[: case.m] * x.scales, w_t.new_empty((case.m, case.n), dtype=out_dtype)
+        return torch.mul(y, w_scales, out=out) if bias is None else torch.addcmul(bias, y, w_scales, out=out)
+
+    return Product(multiply, emulated=w.format.bits == 4)
+
+
+PRODUCTS: Mapping[str, Callable[[Case, Quantized, torch.Tensor | None, torch.dtype], Product]] = {
+    "wide": _wide,
+    "tensor": _scaled,
+    "row": _scaled,
+    "block": _block_scaled,
+    "integer": _integer,
+    "mx": native_product,
+    "nvfp4": native_product,
+}
+
+
+def block_weights(w: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
+    assert w.scales is not None
+    return w.codes.mT, F.pad(w.scales, (0, -w.scales.shape[-1] % 4)).mT
+
+
+def block_product(x: Any, w_t: torch.Tensor, w_scales: torch.Tensor, out_dtype: torch.dtype) -> torch.Tensor:
+    rows, blocks = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
+    return F.scaled_mm(x.codes, w_t, x.scales, rows, w_scales, blocks, output_dtype=out_dtype)
+
+
+def column_scaled_zeros(rows: int, columns: int, format: Format, device: torch.device) -> Quantized:
+    """With scales that are column-major and not padded."""
+    codes = torch.zeros(rows, columns, dtype=DTYPES[format.element], device=device)
+    return Quantized(codes, torch.ones(-(-columns // BLOCK), rows, device=device).T, format)
