@@ -5,15 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gemmexp.cli.run import run
-    from gemmexp.providers.base import Provider
+    from gemmexp.providers.base import Prepared, Provider
     from gemmexp.results.ranking import best
     from gemmexp.results.store import load
 
-__all__ = ["Provider", "best", "load", "run"]
+__all__ = ["Prepared", "Provider", "best", "load", "run"]
 __version__ = "0.1.0"
 
 # Imported on first use: the supervisor must not load torch, and a worker has no use for Hydra or Arrow.
-_HOMES = {"Provider": "providers.base", "best": "results.ranking", "load": "results.store", "run": "cli.run"}
+_HOMES = {
+    "Prepared": "providers.base",
+    "Provider": "providers.base",
+    "best": "results.ranking",
+    "load": "results.store",
+    "run": "cli.run",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,12 +1,16 @@
 """What a worker does with a request: loads the providers, gates them, times them, and says what became of each."""
 
 import contextlib
+import functools
 import gc
+import os
+import statistics
 import traceback
 from collections.abc import Iterator
 
 import torch
 
+from gemmexp.measure.ceilings import IMPLAUSIBLE, Ceilings, load_ceilings
 from gemmexp.measure.entrant import Dropped, Entrant, Watch, status_of
 from gemmexp.measure.gate import Gate
 from gemmexp.measure.machine import describe_machine, memory_bytes, open_device
@@ -17,13 +21,17 @@ from gemmexp.measure.telemetry import Telemetry
 from gemmexp.ops.data import PROBE
 from gemmexp.ops.registry import baseline_of, workload_for
 from gemmexp.planning.memory import least_memory
+from gemmexp_kernels.disk_cache import cache_dir
 
+_CACHES = {"TRITON_CACHE_DIR": "triton", "DG_JIT_CACHE_DIR": "deep_gemm", "HUMMING_CACHE_DIR": "humming"}
 _BASELINE = ProviderSpec(BASELINE, "gemmexp.providers.pytorch.Torch")
 
 
 class Bench:
     def __init__(self, device: str) -> None:
         self.device = open_device(device)
+        if self.device.type == "cuda":
+            _share_the_cache()
         telemetry = Telemetry(self.device)
         self.machine = describe_machine(self.device, telemetry)
         self._memory_bytes = memory_bytes(self.device)
@@ -31,11 +39,18 @@ class Bench:
         # Each case ends with a collection, which need not visit all that torch has imported.
         gc.freeze()
 
+    @functools.cached_property
+    def ceilings(self) -> Ceilings | None:
+        return load_ceilings(self._sampler, self.machine)
+
     def measure(self, request: Request, watch: Watch) -> list[Outcome]:
         """One outcome for each provider, then the baseline's. `watch` hears whose code is running, or None."""
         entrants = [Entrant(spec, request.case, self.device, watch) for spec in request.providers]
         if request.baseline:
             entrants.append(Entrant(_BASELINE, baseline_of(request.case), self.device, watch))
+        # Before any provider has heated the card, and not under a profiler, where wrong ones would be cached.
+        if not request.profile:
+            _ = self.ceilings
         for entrant in entrants:
             with contextlib.suppress(Dropped), entrant.turn():
                 entrant.load()
@@ -66,7 +81,15 @@ class Bench:
         for entrant, gate in self._with_gates(entrants, request.case.data):
             with contextlib.suppress(Dropped), entrant.turn():
                 race.enter(entrant, gate, gate.admit(entrant.prepare))
+        if request.profile and self.device.type == "cuda":
+            race.profile()
         race.run()
+        for entrant in entrants:
+            if entrant.alive and not request.profile and self.ceilings:
+                floor_us = self.ceilings.floor_us(request.case, entrant.spec.name == BASELINE)
+                entrant.note(roofline_fraction=(fraction := floor_us / statistics.median(entrant.outcome.samples_us)))
+                if fraction > IMPLAUSIBLE:
+                    entrant.warn("faster than the card's measured ceilings allow, unless the data stays in the cache")
 
     def _with_gates(self, entrants: list[Entrant], data: str) -> Iterator[tuple[Entrant, Gate]]:
         """Entrants with the same formats share one gate, and so the very same operands."""
@@ -88,3 +111,10 @@ class Bench:
         if self.device.type == "cuda":
             with contextlib.suppress(RuntimeError):
                 torch.cuda.empty_cache()
+
+
+def _share_the_cache() -> None:
+    """Other compilers default to the home folder too, which on a cluster may be read-only."""
+    if os.environ.get("GEMMEXP_CACHE_DIR") or not os.access(os.path.expanduser("~"), os.W_OK):  # noqa: PTH111
+        for variable, folder in _CACHES.items():
+            os.environ.setdefault(variable, str(cache_dir() / folder))

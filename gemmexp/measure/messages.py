@@ -89,6 +89,7 @@ class Outcome:
     sm_mhz: int | None = None
     throttle: str | None = None
     joules: float | None = None
+    roofline_fraction: float | None = None
 
 
 class DeviceLost(Exception):

@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from gemmexp.config.timing import TimingPolicy
 from gemmexp.measure.entrant import Dropped, Entrant
@@ -71,6 +75,18 @@ class Race:
                     for each in self._lanes:
                         each.launcher.release()
 
+    def profile(self) -> None:
+        """Runs each entrant once between the profiler's start and stop, under NVTX ranges. To precede `run`."""
+        self._timer = "events" if self._timer == "cupti" else self._timer
+        self._keep_fastest_ways()
+        for lane in [lane for lane in self._lanes if lane.entrant.alive]:
+            case = lane.entrant.case
+            name = f"{lane.entrant.spec.name} {case.variant} {case.recipe.name} {case.m}x{case.n}x{case.k}"
+            call = _in_ranges(lane.way.call) if case.microbatches else lane.way.call
+            with contextlib.suppress(Dropped), lane.entrant.turn(), torch.cuda.profiler.profile(), _range(name):
+                lane.gate.workload.run(call, case.microbatches or 1)
+                synchronize(self._device)
+
     def run(self) -> None:
         """Completes the outcome of every entrant."""
         self._keep_fastest_ways()
@@ -95,8 +111,9 @@ class Race:
 
     def _keep_fastest_ways(self) -> None:
         """A short heat of its own, so that the samples that chose a way are not those that are reported."""
+        lanes_of = Counter(lane.entrant for lane in self._lanes)
         limits = {"min_samples": _HEAT_SAMPLES, "max_samples": _HEAT_SAMPLES, "warmup_s": 0}
-        heat = self._sample(lambda lane: len(lane.admitted.ways) > 1, self._policy.model_copy(update=limits))
+        heat = self._sample(lambda lane: lanes_of[lane.entrant] > 1, self._policy.model_copy(update=limits))
         slowest_first = sorted(heat, key=lambda result: -statistics.median(result[1].times_us))
         best = {lane.entrant: lane for lane, _ in slowest_first}
         self._lanes = [lane for lane in self._lanes if best.get(lane.entrant, lane) is lane]
@@ -152,3 +169,18 @@ class Race:
             lane.rehearse()
             times_s.append(time.perf_counter() - started)
         return statistics.median(times_s) * 1e6 / lane.gate.steps
+
+
+def _range(name: str) -> contextlib.AbstractContextManager[None]:
+    # PyTorch takes the name for a format string.
+    return torch.cuda.nvtx.range("{}", name)
+
+
+def _in_ranges(step: Callable[[bool], Any]) -> Callable[[bool], Any]:
+    numbers = itertools.count()
+
+    def call(is_first: bool) -> Any:
+        with _range(f"microbatch {next(numbers)}"):
+            return step(is_first)
+
+    return call

@@ -1,11 +1,12 @@
-"""A cache of compiled kernels that any number of processes and hosts can share without locks.
+"""A cache on disk that any number of processes and hosts can share without locks.
 
-An entry is published by rename and starts with its own checksum, so a reader gets all of it or makes it again.
+An entry is published by rename and starts with its own checksum, so a reader gets all of it or nothing.
 """
 
 import contextlib
 import hashlib
 import os
+import tempfile
 import uuid
 import warnings
 from collections.abc import Callable
@@ -15,20 +16,35 @@ _CHECKSUM_BYTES = 32
 
 
 def cache_dir() -> Path:
-    if chosen := os.environ.get("GEMMEXP_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gemmexp"
-
-
-def fetch(name: str, make: Callable[[], bytes]) -> bytes:
-    """The entry `name`, made and stored first if need be. A cache that cannot be written only costs time."""
-    path = cache_dir() / "kernels" / name
+    """GEMMEXP_CACHE_DIR or the user's cache folder; if that cannot be written, a private temporary one."""
+    chosen = os.environ.get("GEMMEXP_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "gemmexp"
+    folder = Path(chosen).expanduser()
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    spare = Path(tempfile.gettempdir()) / f"gemmexp-{os.getuid()}"
+    with contextlib.suppress(OSError):
+        spare.mkdir(mode=0o700, exist_ok=True)
+        # Entries are machine code, so the folder must not be one that another user put there.
+        if (status := spare.lstat()).st_uid == os.getuid() and not status.st_mode & 0o022:
+            warnings.warn(f"{folder} cannot be written, so {spare} is the cache; set GEMMEXP_CACHE_DIR", stacklevel=1)
+            return spare
+    return folder
+
+
+def read(name: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        stored = (cache_dir() / name).read_bytes()
         checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         if hashlib.sha256(content).digest() == checksum:
             return content
-    content = make()
+    return None
+
+
+def write(name: str, content: bytes) -> None:
+    """A cache that cannot be written only costs time."""
+    path = cache_dir() / name
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -37,6 +53,11 @@ def fetch(name: str, make: Callable[[], bytes]) -> bytes:
     except OSError as error:
         with contextlib.suppress(OSError):
             draft.unlink()
-        advice = "set GEMMEXP_CACHE_DIR to a writable folder"
-        warnings.warn(f"kernels cannot be cached in {path.parent} ({error.strerror}); {advice}", stacklevel=2)
+        warnings.warn(f"nothing can be cached in {path.parent} ({error.strerror}); set GEMMEXP_CACHE_DIR", stacklevel=1)
+
+
+def fetch(name: str, make: Callable[[], bytes]) -> bytes:
+    """The entry `name`, made and stored first if need be."""
+    if (content := read(name)) is None:
+        write(name, content := make())
     return content

@@ -42,7 +42,7 @@ nearby: {_target_: in_working_folder.Mine}
 absent: {_target_: no_such_module.Mine}
 """
 QUICK = ("device=cpu", "timing.min_samples=3", "timing.max_samples=3")
-SHAPES = ("shapes=[even:128:256,odd:128:128]", "splits=[24,0,8]")
+SHAPES = ("op=grouped", "shapes=[even:128:256,odd:128:128]", "splits=[24,0,8]")
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +79,8 @@ def test_a_sweep_of_the_smoke_experiment_ends_in_one_table(capsys):
     assert capsys.readouterr().out.count("TFLOP/s") == 1
     assert table == gemmexp.load("outputs/results")
     assert set(table["status"].to_pylist()) <= {"ok", "unavailable", "unsupported"}
-    assert gemmexp.best(table)["recipe"].to_pylist() == ["bf16"] * 5 + ["fp8_sub_channel"] * 5
+    cases = len(set(table["case_id"].to_pylist())) // 2
+    assert cases and gemmexp.best(table)["recipe"].to_pylist() == ["bf16"] * cases + ["fp8_sub_channel"] * cases
 
 
 def test_a_users_providers_are_found_checked_and_contained():
@@ -107,3 +108,12 @@ def test_an_absent_card_is_bad_input(tmp_path, capsys):
     assert main(["device=cuda:99"]) == 2
     assert capsys.readouterr().err.startswith("gemmexp: device=cuda:99: ")
     assert not (tmp_path / "outputs").exists()
+
+
+def test_doctor_lists_the_providers_and_catches_the_planted_faults(capsys):
+    main(["doctor", "--device", "cpu"])
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert f"gemmexp {gemmexp.__version__}; takes every recipe" in lines
+    assert "triton unavailable: needs an NVIDIA GPU" in lines
+    assert sum(line.startswith("catches") and " ok: " in line for line in lines) == 5
+    assert any("a noise floor of" in line for line in lines)

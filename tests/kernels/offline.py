@@ -1,15 +1,23 @@
-"""Runs the kernels' launchers with no GPU, compiling each kernel instead of launching it."""
+"""`python offline.py ARCH` calls the Triton launchers with no GPU, and compiles what they would launch."""
 
 import contextlib
+import json
 import re
 import subprocess
+import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
+
+import gemmexp_kernels as library
+from gemmexp_kernels import backends
+from gemmexp_kernels.formats import NAMED
+from gemmexp_kernels.products import column_sums, portable
 
 
 @dataclass(frozen=True)
@@ -18,7 +26,7 @@ class Built:
     registers: int
     spilled_bytes: int
     shared_bytes: int
-    ptx: str
+    approximates: bool
 
 
 class _Driver:
@@ -43,7 +51,8 @@ def _resources(kernel):
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
-    return Built(kernel.name, registers, stack, kernel.metadata.shared, kernel.asm["ptx"])
+    approximates = bool(re.search(r"\.ftz|div\.(full|approx)", kernel.asm["ptx"]))
+    return Built(kernel.name, registers, stack, kernel.metadata.shared, approximates)
 
 
 @contextlib.contextmanager
@@ -57,3 +66,40 @@ def compiling_triton(arch):
     triton.runtime.driver.set_active(_Driver(arch))
     with mock.patch.object(JITFunction, "run", compile_only):
         yield built
+
+
+def launch_everything(arch):
+    """Each kernel in each form that changes its code, on aligned tensors."""
+    x, w = torch.zeros(256, 1024, dtype=torch.bfloat16), torch.zeros(2, 512, 1024, dtype=torch.bfloat16)
+    in_triton, splits = {"backend": "triton"}, [100, 156]
+    names = [("bf16",) * 2, ("int8/row/fp32",) * 2, ("int4/row/fp32",) * 2]
+    if arch >= 89:
+        names += [("e4m3/1x128/fp32", "e4m3/128x128/pow2")]
+    if arch == 90:
+        names += [("e4m3/tensor/fp32", "e5m2/tensor/fp32"), ("e4m3/row/fp32",) * 2, ("e4m3/1x32/e8m0",) * 2]
+        names += [("e2m1/1x16/e4m3", "e2m1/16x16/e4m3")]
+        library.quantize(x, NAMED["e2m1/1x16/e4m3"], hadamard=True, seed=1, **in_triton)
+        for dual in (False, True):
+            library.quantize_scaled(x, NAMED["e4m3/tensor/fp32"], torch.ones(1), torch.ones(1), dual=dual, **in_triton)
+            library.DelayedScaling(NAMED["e4m3/tensor/fp32"], **in_triton)(x, dual)
+    for x_name, w_name in names:
+        x_q, (w_q, _) = (
+            library.quantize(x, NAMED[x_name], **in_triton),
+            library.quantize_dual(w, NAMED[w_name], **in_triton),
+        )
+        library.grouped_gemm(x_q, w_q, splits, bias=w[:, :, 0], **in_triton)
+        if arch == 90:
+            library.gemm(x_q[:8], w_q[0], **in_triton)
+        if x_q.format.scheme in ("wide", "block"):
+            _, columnwise = library.quantize_grouped(x, x_q.format, splits, **in_triton)
+            library.grouped_wgrad(columnwise, columnwise, splits, torch.zeros(2, 1024, 1024), **in_triton)
+    column_sums.column_sums(x, splits)
+
+
+if __name__ == "__main__":
+    arch = int(sys.argv[1])
+    backends.why_not = lambda *_: None
+    portable.capability = lambda _: divmod(arch, 10)
+    with compiling_triton(arch) as built:
+        launch_everything(arch)
+    print(json.dumps([asdict(each) for each in built]))

@@ -52,4 +52,4 @@ def cached_cubin(config: KernelConfig) -> bytes:
     """The kernel's machine code, compiled at most once for each source, configuration and compiler."""
     identity = (sorted(_sources().items()), config.header(), _OPTIONS, checked(nvrtc.nvrtcVersion()))
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-    return disk_cache.fetch(f"{config.name}-{digest}", lambda: compile_kernel(config).cubin)
+    return disk_cache.fetch(f"kernels/{config.name}-{digest}", lambda: compile_kernel(config).cubin)

@@ -75,7 +75,8 @@ class KernelConfig:
     def name(self) -> str:
         tiling = self.tiling
         shape = f"{tiling.tile_m}x{tiling.tile_n}" + ("_swapped" if tiling.swapped else "")
-        return f"gemmexp_hopper_{self.schedule}_{self.a}_{shape}_cluster{tiling.cluster_m}x{tiling.cluster_n}x{tiling.split}"
+        cluster = f"{tiling.cluster_m}x{tiling.cluster_n}x{tiling.split}"
+        return f"gemmexp_hopper_{self.schedule}_{self.a}_{shape}_cluster{cluster}"
 
     @property
     def step(self) -> int:

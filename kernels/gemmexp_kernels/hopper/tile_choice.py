@@ -34,7 +34,7 @@ class Costs:
     l2_byte: float = 1.1e-07
     sm_byte: float = 6.9e-06
     reread: float = 0.16
-    """What weights cost when another CTA wants them while they are still on their way from DRAM, over their first read."""
+    """What each further CTA adds to the cost of weights that are still on their way from DRAM, as a share."""
     tile: float = 0.028
     output: float = 6.5e-05
     split: float = 1.1

@@ -1,4 +1,4 @@
-"""The quantizers with one scale for each tensor, in Triton. One kernel casts, transposes and finds the largest value."""
+"""The quantizers with one scale for each tensor, in Triton. One kernel casts, transposes and finds the amax."""
 
 import torch
 import triton

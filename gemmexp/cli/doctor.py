@@ -1,0 +1,110 @@
+"""`gemmexp doctor`: what this machine has, which providers run on it, and whether the harness can be trusted here."""
+
+import contextlib
+from dataclasses import asdict, replace
+from typing import Any
+
+import yaml
+from rich.console import Console
+from rich.table import Table
+
+from gemmexp.cli import EXIT_FAILED
+from gemmexp.config.errors import InputError
+from gemmexp.config.library import SHIPPED
+from gemmexp.config.recipe import RecipeConfig
+from gemmexp.config.timing import TimingPolicy
+from gemmexp.measure.bench import Bench
+from gemmexp.measure.entrant import Dropped, Entrant
+from gemmexp.measure.messages import DeviceError, Outcome, ProviderSpec, Request
+from gemmexp.measure.planted import FAULTS
+from gemmexp.planning.case import Case
+from gemmexp.report.text import make_console, plain
+from gemmexp.results.statistics import NOISE_FLOOR, speedup
+from gemmexp_kernels.disk_cache import cache_dir
+
+_PLANTED, _TORCH = "gemmexp.measure.planted.Planted", "gemmexp.providers.pytorch.Torch"
+_ROUNDS = 100
+
+
+def doctor(device: str) -> int:
+    try:
+        bench = Bench(device)
+    except DeviceError as error:
+        raise InputError(str(error)) from None
+    console = make_console()
+    machine = {name: value for name, value in asdict(bench.machine).items() if value is not None}
+    _show(console, "Machine", machine | {"cache": cache_dir()})
+    if bench.ceilings:
+        _show(console, "Measured ceilings", {name: f"{rate:.0f}" for name, rate in asdict(bench.ceilings).items()})
+    _show(console, "Providers", {name: _standing(bench, name) for name in _shipped("provider")})
+    checks = _timing_check(bench) | _gate_checks(bench)
+    _show(console, "The harness", {name: f"{'ok' if ok else 'FAILED'}: {said}" for name, (ok, said) in checks.items()})
+    return 0 if all(ok for ok, _ in checks.values()) else EXIT_FAILED
+
+
+def _show(console: Console, title: str, facts: dict[str, Any]) -> None:
+    table = Table(title=title, title_justify="left", title_style="bold", box=None, show_header=False)
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, fact in facts.items():
+        table.add_row(name, plain(str(fact)))
+    console.print(table, "")
+
+
+def _shipped(group: str) -> dict[str, Any]:
+    return {file.stem: yaml.safe_load(file.read_text("utf-8")) for file in sorted((SHIPPED / group).glob("*.yaml"))}
+
+
+def _case(recipe: str, m: int, n: int, k: int) -> Case:
+    return Case(op="gemm", variant="matmul", m=m, n=n, k=k, recipe=RecipeConfig(**_shipped("recipe")[recipe]))
+
+
+def _standing(bench: Bench, name: str) -> str:
+    """Asks the provider about one dense product, or one quantizer, in each recipe."""
+    options = dict(_shipped("provider")[name][name])
+    spec, outcomes = ProviderSpec(name, options.pop("_target_"), options), {}
+    for recipe in _shipped("recipe"):
+        case = _case(recipe, 256, 1024, 1024)
+        outcomes[recipe] = _screen(bench, spec, case)
+        if outcomes[recipe].reason == "it has no gemm_matmul":
+            outcomes[recipe] = _screen(bench, spec, replace(case, op="quantize", variant="plain", m=0))
+    if taken := [recipe for recipe, outcome in outcomes.items() if outcome.status == "ok"]:
+        version = outcomes[taken[0]].provider_version or "installed"
+        return f"{version}; takes {'every recipe' if len(taken) == len(outcomes) else ', '.join(taken)}"
+    refusal = min(outcomes.values(), key=lambda outcome: outcome.status == "unsupported")
+    return f"{refusal.status}: {refusal.reason}"
+
+
+def _screen(bench: Bench, spec: ProviderSpec, case: Case) -> Outcome:
+    entrant = Entrant(spec, case, bench.device, lambda _: None)
+    with contextlib.suppress(Dropped), entrant.turn():
+        entrant.load()
+    return entrant.outcome
+
+
+def _measure(bench: Bench, case: Case, specs: list[ProviderSpec], rounds: int) -> list[Outcome]:
+    policy = TimingPolicy(name="cold", min_samples=rounds, max_samples=rounds)
+    return bench.measure(Request(case, tuple(specs), False, policy), lambda _: None)
+
+
+def _timing_check(bench: Bench) -> dict[str, tuple[bool, str]]:
+    case = _case("bf16", *((512, 4096, 4096) if bench.machine.on_gpu else (64, 512, 512)))
+    first, second = _measure(bench, case, [ProviderSpec(name, _TORCH) for name in ("first", "second")], _ROUNDS)
+    name, ratio = "one kernel under two names ties", speedup(first.samples_us, second.samples_us)
+    if ratio is None:
+        return {name: (False, f"it could not be timed: {first.reason or second.reason}")}
+    ties, floor = (
+        ratio.low <= 1 + NOISE_FLOOR and ratio.high >= 1 / (1 + NOISE_FLOOR),
+        max(ratio.high - 1, 1 - ratio.low),
+    )
+    said = f"ratio {ratio.value:.4f}, between {ratio.low:.4f} and {ratio.high:.4f}: a noise floor of {floor:.2%}"
+    return {name: (ties, "; ".join((said, *first.warnings)))}
+
+
+def _gate_checks(bench: Bench) -> dict[str, tuple[bool, str]]:
+    specs = [ProviderSpec(str(fault), _PLANTED, {"fault": fault}) for fault in (None, *FAULTS)]
+    sound, *faulty = _measure(bench, _case("fp8_block", 256, 256, 1024), specs, 1)
+    checks = {"passes a correct kernel": (sound.status == "ok", sound.reason or "within both limits")}
+    for description, outcome in zip(FAULTS.values(), faulty, strict=True):
+        checks[f"catches {description}"] = (outcome.status == "wrong", outcome.reason or "it passed")
+    return checks

@@ -1,0 +1,46 @@
+import functools
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import yaml
+
+from gemmexp.config.recipe import RecipeConfig
+from gemmexp.config.timing import TimingPolicy
+from gemmexp.measure.bench import Bench
+from gemmexp.measure.messages import ProviderSpec, Request
+from gemmexp.planning.case import Case
+
+CONF = Path(__file__).parents[2] / "conf"
+bench_on = functools.cache(Bench)
+
+
+def shipped(group, name):
+    return yaml.safe_load((CONF / group / f"{name}.yaml").read_text())
+
+
+@pytest.fixture
+def measure(device, monkeypatch):
+    """Outcomes by provider. A provider is a shipped name or a class; other keywords are the case's."""
+    module = types.ModuleType("test_providers")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    def spec(provider):
+        if isinstance(provider, ProviderSpec):
+            return provider
+        if isinstance(provider, str):
+            return ProviderSpec(provider, shipped("provider", provider)[provider]["_target_"])
+        setattr(module, provider.__name__, provider)
+        return ProviderSpec(provider.__name__, f"{module.__name__}.{provider.__name__}")
+
+    def run(*providers, recipe="fp8_block", timing="cold", policy=None, baseline=False, **fields):
+        sizes = {"op": "gemm", "variant": "matmul", "m": sum(fields.get("splits", ())) or 48, "n": 128, "k": 256}
+        case = Case(recipe=RecipeConfig(**shipped("recipe", recipe)), **sizes | fields)
+        limits = {"min_samples": 2, "max_samples": 2} if policy is None else policy
+        request = Request(
+            case, tuple(map(spec, providers)), baseline, TimingPolicy(**shipped("timing", timing) | limits)
+        )
+        return {outcome.provider: outcome for outcome in bench_on(str(device)).measure(request, lambda _: None)}
+
+    return run

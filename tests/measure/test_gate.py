@@ -1,0 +1,157 @@
+import pytest
+import torch
+
+from gemmexp import Provider
+from gemmexp.measure.distance import distance
+from gemmexp.measure.messages import ProviderSpec
+from gemmexp.providers.base import Prepared
+from gemmexp.providers.own import Reference
+from gemmexp_kernels import Quantized, quantize
+
+SPLITS = (162, 0, 77, 0, 83)
+
+
+def product(inputs):
+    return (inputs.x.dequantize() @ inputs.w.dequantize().T).to(inputs.out_dtype)
+
+
+@pytest.mark.parametrize("data", ["normal", "uniform", "zeros"])
+def test_each_planted_fault_is_caught_for_its_own_reason(measure, data):
+    reasons = {
+        "doubled": "relative error of 1",
+        "unwritten_row": "not written in the tile at [32, 0]",
+        "shifted_scales": "relative error",
+        "early_work": "while preparing",
+        "modified_inputs": "modified its inputs: x.scales",
+    }
+    specs = [
+        ProviderSpec(str(fault), "gemmexp.measure.planted.Planted", {"fault": fault}) for fault in (*reasons, None)
+    ]
+    outcomes = measure(*specs, data=data)
+    assert outcomes.pop("None").status == "ok"
+    for fault, outcome in outcomes.items():
+        assert (outcome.status, outcome.samples_us) == ("wrong", ()) and reasons[fault] in outcome.reason
+
+
+def test_one_bad_tile_is_found_however_large_the_matrix():
+    exact = torch.randn(16384, 256, generator=torch.Generator().manual_seed(0))
+    actual = exact.clone()
+    actual[-1] = 0
+    errors = distance(actual, exact)
+    assert errors.rel_l2 < 1e-2 and errors.worst_tile > 0.2 and errors.worst_at[0] == 16368
+    assert distance(exact * 0, exact * 0).worst_tile == 0
+
+
+def test_failures_cost_only_their_own_rows(measure):
+    class Shape(Provider):
+        def gemm_matmul(self, case, inputs):
+            return lambda: product(inputs).T
+
+    class Cached(Provider):
+        def gemm_matmul(self, case, inputs):
+            kept = []
+            return Prepared(lambda: (kept or [kept.append(product(inputs)), kept][1])[0], reload=kept.clear)
+
+    class Raises(Provider):
+        def gemm_matmul(self, case, inputs):
+            raise KeyError("tile")
+
+    class Hungry(Provider):
+        def gemm_matmul(self, case, inputs):
+            return lambda: torch.empty(2**50, device=inputs.x.device)
+
+    class NoCall(Provider):
+        def gemm_matmul(self, case, inputs):
+            return product(inputs)
+
+    class Nothing(Provider):
+        pass
+
+    outcomes = measure(Shape, Cached, Raises, Hungry, NoCall, Nothing, "reference", baseline=True)
+    assert [outcome.status for outcome in outcomes.values()] == [
+        "wrong",
+        "wrong",
+        "error",
+        "oom",
+        "error",
+        "unsupported",
+        "ok",
+        "ok",
+    ]
+    assert "[48, 128]" in outcomes["Shape"].reason and "after timing" in outcomes["Cached"].reason
+    assert "KeyError" in outcomes["Raises"].reason and "call to time" in outcomes["NoCall"].reason
+
+
+def test_a_failure_while_timed_leaves_the_others_paired(measure):
+    class Tires(Provider):
+        def gemm_matmul(self, case, inputs):
+            calls = iter(range(6))
+            return lambda: (next(calls), product(inputs))[1]
+
+    outcomes = measure(
+        "reference", Tires, baseline=True, policy={"min_samples": 8, "max_samples": 8, "launch": "eager"}
+    )
+    assert outcomes["Tires"].status == "error" and outcomes["Tires"].reason.startswith("while timed")
+    assert len(outcomes["reference"].samples_us) == len(outcomes["baseline"].samples_us) == 8
+
+
+def test_wgrad_must_add_and_must_leave_empty_experts_alone(measure):
+    class Overwrites(Reference):
+        def grouped_wgrad(self, case, inputs):
+            add = super().grouped_wgrad(case, inputs).call
+            return lambda: (inputs.grad[0].zero_(), add())
+
+    class ClearsEmpty(Reference):
+        def grouped_wgrad(self, case, inputs):
+            add = super().grouped_wgrad(case, inputs).call
+            return lambda: (inputs.grad[3].zero_(), add())
+
+    outcomes = measure(
+        Overwrites, ClearsEmpty, "reference", op="grouped", variant="wgrad", splits=SPLITS, grad_dtype="fp32"
+    )
+    assert [outcome.status for outcome in outcomes.values()] == ["wrong", "wrong", "ok"]
+
+
+@pytest.mark.parametrize("spoilt", range(4))
+def test_a_step_is_checked_in_all_four_results(measure, spoilt):
+    class Spoils(Reference):
+        def grouped_layer_step(self, case, inputs):
+            step = super().grouped_layer_step(case, inputs).call
+            return lambda first: [each * (1.1 if i == spoilt else 1) for i, each in enumerate(step(first))]
+
+    fields = {"variant": "layer_step", "splits": SPLITS, "bias": True, "grad_dtype": "fp32", "microbatches": 3}
+    assert measure(Spoils, op="grouped", **fields)["Spoils"].reason.startswith(["y ", "dx ", "dw ", "db "][spoilt])
+
+
+def test_our_quantizers_are_held_to_every_bit_and_others_to_the_error(measure):
+    class Nudged(Provider):
+        own, factor = False, 1 + 2**-22
+
+        def quantize_plain(self, case, inputs):
+            def call():
+                q = quantize(inputs.x, inputs.format, backend="reference")
+                return Quantized(q.codes, q.scales * self.factor, q.format)
+
+            return Prepared(call, own_quantizer=self.own)
+
+    class Own(Nudged):
+        own = True
+
+    class Coarse(Own):
+        factor = 1.03
+
+    outcomes = measure(Nudged, Own, Coarse, op="quantize", variant="plain", m=0)
+    assert [outcome.status for outcome in outcomes.values()] == ["wrong", "ok", "wrong"]
+
+
+def test_a_case_too_large_for_the_device_is_refused_before_it_is_allocated(measure):
+    outcome = measure("reference", m=2**24, n=2**20)["reference"]
+    assert outcome.status == "oom" and "needs at least" in outcome.reason
+
+
+def test_real_data_is_repeated_to_fit(measure, tmp_path):
+    from safetensors.torch import save_file
+
+    save_file({"x": torch.full((5, 100), 3.5), "w": torch.full((7, 100), 7.0)}, tmp_path / "a#b.safetensors")
+    accuracy = measure("reference", data=f"{tmp_path}/a#b.safetensors#0123")["reference"].accuracy
+    assert accuracy.format_rel_l2 == accuracy.kernel_max_abs == 0

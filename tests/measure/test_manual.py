@@ -1,0 +1,39 @@
+"""The manual's examples of the kernel library and of a provider, run as they are written."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import gemmexp
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def blocks(page):
+    return dict(re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
+
+
+def test_the_kernel_library():
+    names = {}
+    exec(blocks("kernels.md")["python"], names)
+    exact = names["x"].float() @ names["w"].float().T
+    assert (names["y"] - exact).norm() < 0.05 * exact.norm()
+    assert names["experts"].weight.grad.flatten(1).any(1).tolist() == [True, False, True]
+
+
+def test_your_own_kernel(tmp_path, monkeypatch, device):
+    triton = pytest.importorskip("triton")
+    if device.type == "cpu" and (not triton.knobs.runtime.interpret or triton.__version__.startswith("3.6")):
+        pytest.skip("needs an interpreter that can loop to a run-time bound")
+    example = blocks("providers.md")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my/provider").mkdir(parents=True)
+    (tmp_path / "my/my_kernel.py").write_text(example["python"])
+    (tmp_path / "my/provider/mine.yaml").write_text(example["yaml"])
+    small = ("m=40", "shapes=[small:96:128]", f"device={device.type}", "timing.min_samples=1", "timing.max_samples=1")
+    rows = [
+        row for row in gemmexp.run(*shlex.split(example["sh"])[3:], *small).to_pylist() if row["provider"] == "mine"
+    ]
+    assert [(row["provider_options"], row["status"]) for row in rows] == [('{"tile":64}', "ok"), ('{"tile":128}', "ok")]

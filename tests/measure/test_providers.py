@@ -1,0 +1,79 @@
+"""The shipped providers pass the gate in every op, variant and recipe that they take."""
+
+from pathlib import Path
+
+import pytest
+
+RECIPES = sorted(file.stem for file in (Path(__file__).parents[2] / "conf" / "recipe").glob("*.yaml"))
+FORMAT_ERRORS = {
+    "bf16": 0,
+    "fp16": 0,
+    "fp8_tensor_e5m2": 0.075,
+    "s8s8": 0.01,
+    "s8s4": 0.115,
+    "nvfp4": 0.145,
+    "s4s4": 0.16,
+}
+
+
+def assert_sound(outcomes, *required):
+    for name, outcome in outcomes.items():
+        allowed = ("ok",) if name in ("gemmexp", "baseline", *required) else ("ok", "unsupported", "unavailable")
+        assert outcome.status in allowed, outcome
+
+
+@pytest.mark.parametrize("variant", ["matmul", "layer"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_gemm(measure, device, recipe, variant):
+    fields = {"m": 13, "n": 576, "bias": variant == "layer", "out_dtype": "fp16" if recipe == "fp16" else "bf16"}
+    outcomes = measure("gemmexp", "torch", recipe=recipe, variant=variant, baseline=True, **fields)
+    assert_sound(outcomes)
+    if variant == "matmul":
+        assert outcomes["gemmexp"].accuracy.format_rel_l2 == pytest.approx(FORMAT_ERRORS.get(recipe, 0.037), rel=0.15)
+    assert outcomes["gemmexp"].emulated == (device.type == "cpu" or recipe in ("mxfp8", "nvfp4"))
+
+
+@pytest.mark.parametrize("variant", ["fwd", "dgrad", "wgrad", "layer_fwd", "layer_step"])
+@pytest.mark.parametrize(
+    ("recipe", "grad_dtype"), [("bf16", "fp32"), ("fp8_block", "fp32"), ("fp8_sub_channel", "bf16")]
+)
+def test_grouped(measure, recipe, grad_dtype, variant):
+    fields = {"splits": (162, 0, 77, 1), "bias": variant not in ("dgrad", "wgrad"), "grad_dtype": grad_dtype}
+    microbatches = 5 if variant.startswith("layer") else None
+    outcomes = measure(
+        "gemmexp",
+        "torch",
+        op="grouped",
+        variant=variant,
+        recipe=recipe,
+        microbatches=microbatches,
+        baseline=True,
+        **fields,
+    )
+    assert_sound(outcomes)
+
+
+@pytest.mark.parametrize("recipe", ["fp8_rowwise", "mxfp8", "s8s4"])
+def test_grouped_inference(measure, recipe):
+    assert_sound(measure("gemmexp", op="grouped", variant="layer_fwd", recipe=recipe, splits=(3, 0, 9)))
+    assert (
+        measure("gemmexp", op="grouped", variant="wgrad", recipe=recipe, splits=(3,))["gemmexp"].status == "unsupported"
+    )
+
+
+@pytest.mark.parametrize(
+    ("recipe", "variant", "agree"),
+    [
+        ("fp8_tensor", "plain", None),
+        ("fp8_delayed", "ring", None),
+        ("fp8_tensor_e5m2", "dual", True),
+        ("fp8_block", "dual", False),
+        ("nvfp4", "dual", False),
+        ("s4s4", "plain", None),
+    ],
+)
+def test_quantize(measure, recipe, variant, agree):
+    outcomes = measure("gemmexp", "torch", op="quantize", variant=variant, recipe=recipe, m=0, baseline=True)
+    assert_sound(outcomes, "torch")
+    assert outcomes["gemmexp"].extra.get("orientations_agree") is agree
+    assert outcomes["gemmexp"].accuracy.kernel_max_abs == 0 < outcomes["gemmexp"].accuracy.format_max_abs

@@ -1,0 +1,94 @@
+import contextlib
+import itertools
+import statistics
+
+import pytest
+import torch
+
+from gemmexp import Provider
+from gemmexp.config.timing import TimingPolicy
+from gemmexp.measure.launcher import Launcher
+from gemmexp.measure.sampling import Contestant, Sampler
+from gemmexp.measure.telemetry import Telemetry
+from gemmexp.measure.timers import Reading, TimerFailed, WallClock, spans
+from gemmexp_kernels import gemm
+
+CPU = torch.device("cpu")
+
+
+class Scripted(WallClock):
+    def __init__(self, durations):
+        self.durations = iter(durations)
+
+    def time(self, work):
+        work()
+        self._readings.append(Reading(next(self.durations)))
+
+
+def sample(durations, names="a", steps=1, **policy):
+    order = []
+    launchers = [Launcher([lambda name=name: order.append(name)], steps) for name in names]
+    contestants = [Contestant(launcher, contextlib.nullcontext) for launcher in launchers]
+    policy = TimingPolicy(name="test", warmup_calls=0, max_time_s=1e6, **policy)
+    return Sampler(CPU, Telemetry(CPU)).sample(contestants, policy, Scripted(durations)), "".join(order)
+
+
+def test_rounds_go_there_and_back_and_samples_keep_their_round():
+    results, order = sample(itertools.count(1), "abc", min_samples=4, max_samples=4)
+    assert order == "abccbaabccba"
+    assert [each.times_us for each in results] == [[1, 6, 7, 12], [2, 5, 8, 11], [3, 4, 9, 10]]
+
+
+def test_sampling_stops_on_precision_or_at_the_limit():
+    def count(durations):
+        return len(sample(itertools.cycle(durations), min_samples=4, max_samples=20, precision=0.005)[0][0].times_us)
+
+    assert (count([100]), count([99, 101]), count([50, 150])) == (4, 8, 20)
+
+
+def test_a_sample_is_the_time_of_one_call_of_one_microbatch():
+    (samples,), order = sample([2000], steps=4, cache="warm", calls_per_sample=5, min_samples=1, max_samples=1)
+    assert samples.times_us == [100] and len(order) == 5
+
+
+def test_a_span_runs_from_the_first_start_to_the_last_end_between_marks():
+    records = [(0, 900, "scrub"), (1000, 1100, "mark"), (2000, 9000, "void a"), (3000, 4000, "b"), (9500, 9600, "mark")]
+    assert spans(records[::-1], "mark", 1) == [Reading(7.0, ("a", "b"))]
+    with pytest.raises(TimerFailed):
+        spans(records[:-1], "mark", 1)
+
+
+@pytest.mark.parametrize(
+    ("timing", "timer"),
+    {
+        "cold": "cupti",
+        "warm": "cupti",
+        "sustained": "events",
+        "eager": "wall_clock",
+        "do_bench": "events",
+        "autorange": "wall_clock",
+        "per_call_events": "events",
+        "event_loop": "events",
+    }.items(),
+)
+def test_every_policy_gives_paired_samples_from_its_timer(measure, device, timing, timer):
+    brief = {"min_samples": 3, "max_samples": 3, "warmup_s": 0.01}
+    brief |= {"min_sample_s": 0.01} if timing in ("sustained", "autorange") else {}
+    sizes = {"n": 2048, "k": 2048} if timing == "sustained" else {}
+    for outcome in measure("gemmexp", timing=timing, policy=brief, baseline=True, **sizes).values():
+        assert (outcome.status, outcome.timer) == ("ok", timer if device.type == "cuda" else "wall_clock")
+        assert len(outcome.samples_us) == 3 and statistics.median(outcome.samples_us) > 0
+        assert bool(outcome.kernels) == (outcome.timer == "cupti")
+
+
+@pytest.mark.parametrize("wait", [lambda y: y[0, 0].item(), lambda y: y.is_cuda and torch.cuda.synchronize()])
+def test_a_call_that_cannot_be_captured_makes_the_whole_case_eager(measure, device, wait):
+    class Waits(Provider):
+        def gemm_matmul(self, case, inputs):
+            return lambda: (wait(y := gemm(inputs.x, inputs.w)), y)[1]
+
+    on_gpu = device.type == "cuda"
+    for outcome in measure("gemmexp", Waits, baseline=True).values():
+        assert outcome.timer == ("cupti_eager" if on_gpu else "wall_clock")
+        assert any("Waits cannot be captured" in warning for warning in outcome.warnings) == on_gpu
+    assert measure("gemmexp")["gemmexp"].timer == ("cupti" if on_gpu else "wall_clock")
