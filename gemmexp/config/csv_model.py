@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gemmexp.config.catalog import Catalog, Layer
 from gemmexp.config.csv_numbers import grouping_marks, whole_number
@@ -73,7 +74,7 @@ def _find_header(path: Path, lines: Sequence[str]) -> tuple[int, str]:
     return next((header for header in headers if header[1] != " "), headers[-1])
 
 
-def _reader(text: str, delimiter: str) -> "csv.Reader":
+def _reader(text: str, delimiter: str) -> Any:
     return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
 
 

@@ -46,7 +46,7 @@ def read_hf(path: Path, name: str | None) -> Catalog:
         name=name or _name(fields.path),
         experts=experts if sparse else None,
         top_k=top_k or None,
-        layers={layer: DerivedLayer(**entry) for layer, entry in layers.items()},
+        layers={layer: DerivedLayer.model_validate(entry) for layer, entry in layers.items()},
     )
 
 

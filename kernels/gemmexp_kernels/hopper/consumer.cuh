@@ -37,10 +37,10 @@ template <class D = Accumulator> DEVICE void consume(int warp, const TensorMap& 
   // With the wait at the head of this loop, ptxas takes the warp to diverge and gives up the uniform registers.
   ring.wait_full();
   for (int steps; (steps = tiles.field(0)) >= 0; ring.wait_full()) {
-    if (steps == 0) ring.release(), ring.advance();
     if constexpr (FACTORS) prefetch_factors(tiles.front(), args);
     D total[PARTS] = {};
-    if constexpr (PROMOTE) sum_promoted(total, ring, warp, steps, B_SCALING == Scaling::BLOCK ? tiles.field(4) : 0);
+    if (steps == 0) ring.release(), ring.advance();
+    else if constexpr (PROMOTE) sum_promoted(total, ring, warp, steps, B_SCALING == Scaling::BLOCK ? tiles.field(4) : 0);
     else if constexpr (NIBBLES) sum_nibbles(total, ring, warp, steps);
     else sum_in_place(total, ring, warp, steps);
     if constexpr (SPLIT > 1) {

@@ -30,10 +30,10 @@ template <class D> DEVICE void multiply_stage(D& d, const Ring& ring, int row, b
     wgmma(&d[0], descriptor<A_TRANSPOSED>(Shared::A, ring.stage * (A_BYTES >> 4) + row * 8, quarter), b_descriptor(ring, 0, quarter), add || quarter > 0);
 }
 
-template <class D> DEVICE void finish_sum(D (&total)[PARTS], const Ring& last, int steps) {
+template <class D> DEVICE void finish_sum(D (&total)[PARTS], const Ring& last) {
   wgmma_wait<0>();
   pin(total);
-  if (steps > 0) last.release();
+  last.release();
 }
 
 // The tensor cores keep the whole sum, and one step's wgmmas stay in flight under the next.
@@ -49,7 +49,7 @@ template <class D> DEVICE void sum_in_place(D (&total)[PARTS], Ring& ring, int w
     wgmma_wait<1>();
     if (step > 0) previous.release();
   }
-  finish_sum(total, previous, steps);
+  finish_sum(total, previous);
 }
 
 // Hopper has no int4 product. A nibble in the top half of a byte is an int8 of 16 times its value, so the weights
@@ -97,7 +97,7 @@ template <class D> DEVICE void sum_nibbles(D (&total)[PARTS], Ring& ring, int wa
       if (i == 0 && step > 0) previous.release();
     }
   }
-  finish_sum(total, previous, steps);
+  finish_sum(total, previous);
 }
 
 // One thread's scales for one step.
