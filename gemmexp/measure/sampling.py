@@ -16,7 +16,7 @@ from gemmexp.measure.telemetry import Telemetry
 from gemmexp.measure.timers import Timer, synchronize
 
 _DIRTY_BYTES = 256 << 20
-_CPU_CACHE_BYTES = 16 << 20
+_CPU_CACHE_BYTES = 4 << 20
 _BURST_S = 0.01
 _SHORTEST_POWER_READING_S = 0.5
 
