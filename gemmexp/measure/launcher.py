@@ -35,6 +35,9 @@ class Launcher:
         with torch.cuda.stream(stream):
             _rehearse(rehearsal)
             torch.cuda.synchronize()
+            # A graph takes memory of its own, and during the capture none can be handed back to make room.
+            if torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved():
+                torch.cuda.empty_cache()
             graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:

@@ -27,7 +27,6 @@ class Tiling:
     split: int = 1
     """CTAs that share one tile's sum."""
     ctas_per_sm: int = 1
-    packed: bool = False
 
     @property
     def spans(self) -> tuple[int, int]:

@@ -56,17 +56,6 @@ template <class D> DEVICE void sum_in_place(D (&total)[PARTS], Ring& ring, int w
 // go to wgmma through registers. A thread needs, of every 32 codes in two rows, 4 (lane % 4) to 3 more, and those + 16.
 DEVICE void widen_nibbles(u32 (&fragment)[16], u32 box, int row, int half) {
   constexpr u32 TOP = 0xF0F0F0F0;
-  if constexpr (PACKED) {
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-      u32 w[4];
-      const int r = row + lane() % 16;
-      asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(box + r * 128 + (half * 4 + i * 2 + lane() / 16 ^ lane() % 8) * 16) : "memory");
-#pragma unroll
-      for (int j = 0; j < 4; j++) fragment[i * 8 + j / 2 * 4 + j % 2] = w[j] << 4 & TOP, fragment[i * 8 + j / 2 * 4 + j % 2 + 2] = w[j] & TOP;
-    }
-    return;
-  }
   const u32 start = box + (row + lane() / 4) * 128 + lane() % 4 / 2 * 4, mine = lane() % 2 ? 0x7632 : 0x5410;
 #pragma unroll
   for (int i = 0; i < 8; i++) {

@@ -54,7 +54,14 @@ _TALL = [Tiling(256, n, cluster_n=cluster) for n in (112, 128) for cluster in (1
 _NIBBLES = [
     *(Tiling(64, n, True, split=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 2, 4)),
     *(Tiling(m, n, True, split=split) for m in (64, 128) for n in (64, 128) for split in (1, 2)),
-    *(Tiling(m, n, True, cluster_m=cluster) for m, n in ((128, 128), (256, 64), (256, 128)) for cluster in (1, 2)),
+    *(Tiling(128, n, True, split=split) for n in (16, 32) for split in (1, 2)),
+    *(Tiling(256, n, True, split=split) for n, split in ((64, 4), (128, 2))),
+    Tiling(64, 64, True, ctas_per_sm=2),
+    *(
+        Tiling(m, n, True, cluster_m=cluster)
+        for m, n in ((64, 128), (128, 128), (128, 176), (256, 64), (256, 128))
+        for cluster in (1, 2)
+    ),
 ]
 
 

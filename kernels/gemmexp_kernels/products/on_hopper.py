@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -21,7 +21,6 @@ from gemmexp_kernels.splits import Splits
 _TRANSPOSED_BOX, _OUT_BOX = 64, 16
 WGRAD_TILINGS = {16: (Tiling(128, 256, cluster_m=2), Tiling(128, 128)), 8: (Tiling(256, 128), Tiling(128, 128))}
 """By the operands' bits: for gradients that fill the card with the larger tile, and for those that do not."""
-OVERRIDE = None
 
 
 class Kind(NamedTuple):
@@ -65,7 +64,7 @@ def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, ou
     bias, transposed, factors = options.bias, is_transposed(w), options.factors
     bias_type = None if bias is None else bias.dtype
     kind = Kind(x.format, w.format, out.dtype, bias_type, transposed, options.fast, factors is not None)
-    kernel, tiles = _plan(kind, Problem(m, n, k, groups), x.device.index, OVERRIDE)
+    kernel, tiles = _plan(kind, Problem(m, n, k, groups), x.device.index)
     tiling, x_scales = kernel.config.tiling, _by_row(x)
     a_box, b_box = tiling.tile_m // tiling.cluster_n, tiling.tile_n // tiling.cluster_m
     if factors:
@@ -88,10 +87,9 @@ def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, ou
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(kind: Kind, problem: Problem, device_index: int, tiling: Any = None) -> tuple[Kernel, int]:
+def _plan(kind: Kind, problem: Problem, device_index: int) -> tuple[Kernel, int]:
     """The kernel, and the most tiles that it can have."""
     config = min(candidates(kind), key=lambda each: tile_choice.predicted_us(each, problem, card(device_index)))
-    config = kind.config(tiling) if tiling else config
     down, across = config.tiling.spans
     return load(config, device_index), split_rules.most_tiles(problem.m, problem.groups, down) * -(-problem.n // across)
 
