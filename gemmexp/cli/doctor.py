@@ -56,7 +56,8 @@ def _shipped(group: str) -> dict[str, Any]:
 
 
 def _case(recipe: str, m: int, n: int, k: int) -> Case:
-    return Case(op="gemm", variant="matmul", m=m, n=n, k=k, recipe=RecipeConfig(**_shipped("recipe")[recipe]))
+    case = Case(op="gemm", variant="matmul", m=m, n=n, k=k, recipe=RecipeConfig(**_shipped("recipe")[recipe]))
+    return replace(case, out_dtype="fp16") if case.recipe.x.element == "fp16" else case
 
 
 def _standing(bench: Bench, name: str) -> str:

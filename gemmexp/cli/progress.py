@@ -46,7 +46,8 @@ class ProgressDisplay:
             tally = ", ".join(
                 f"{count} {status}" for status, count in Counter(each.status for each in outcomes).items()
             )
-            self._say(f"[{self._finished}/{self._total}] {work(case)}, {setting(case)}: {tally}")
+            name = ", ".join(filter(None, (work(case), setting(case))))
+            self._say(f"[{self._finished}/{self._total}] {name}: {tally}")
         for outcome in outcomes:
             if outcome.status in FAILURES and (outcome.provider, outcome.status) not in self._failures_shown:
                 self._failures_shown.add((outcome.provider, outcome.status))

@@ -19,13 +19,14 @@ class _Entry(BaseModel):
 class Layer(_Entry):
     """A weight [n, k] that the model has `count` times. Tensor parallelism divides the axis `split`.
 
+    A `count` of None marks a mere shape, which is part of no sum.
     That axis may consist of `heads`, which are never cut, and then also of a key and a value for each of `kv_heads`.
     A `routed` layer has one such weight for each of the model's experts. `m` replaces the job's, unless that is typed.
     """
 
     n: Size
     k: Size
-    count: Size = 1
+    count: Size | None = 1
     m: Axis[Size] | None = None
     split: Annotated[Literal["n", "k"], one_of("n", "k")] | None = None
     heads: Size | None = None

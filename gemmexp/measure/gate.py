@@ -79,8 +79,14 @@ class Gate:
             max(errors.rel_l2 for errors in format),
         )
         if faults := [fault for _, fault in verdicts if fault]:
-            raise Wrong("; ".join(faults), accuracy)
+            raise Wrong("; ".join((*faults, *self._out_of_range(results))), accuracy)
         return Verdict(accuracy, self.workload.notes(results))
+
+    def _out_of_range(self, results: Mapping[str, Result]) -> Iterator[str]:
+        for name, result in results.items():
+            limits, largest = torch.finfo(result.dtype), float(self.expected[name].abs().amax())
+            if largest > limits.max or 0 < largest < limits.tiny:
+                yield f"the exact {name} reaches {largest:.2g}, outside the range of {result.dtype}"
 
     def _admit(self, prepare: Prepare, disguised: bool) -> Admitted:
         self.operands.restore()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gemmexp.ops.workload import Decode, Result, Tensors, Workload, quantized
+from gemmexp.ops.workload import Decode, Result, Tensors, Workload, decoded_with, quantized, unquantized
 from gemmexp.planning.case import Case
 from gemmexp_kernels import Quantized, Recipe
 from gemmexp_kernels.products.dispatch import LONGEST_INTEGER_SUM
@@ -54,14 +54,23 @@ class Matmul(Workload):
 
     def exact(self, decode: Decode) -> Tensors:
         x, w, bias = self._tensors()
-        y = decode(x, self.formats.x) @ decode(w, self.formats.w).T
+        y = self._activations(x, decode) @ decode(w, self.formats.w).T
         return {"y": y if bias is None else y + bias}
+
+    def _activations(self, x: torch.Tensor, decode: Decode) -> torch.Tensor:
+        return decode(x, self.formats.x)
 
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
         return {"y": Result(returned, self.out_dtype)}
 
 
 class Layer(Matmul):
+    def _activations(self, x: torch.Tensor, decode: Decode) -> torch.Tensor:
+        format, amax = self.formats.x, x.abs().amax().float()
+        if not (self.formats.margin and amax) or decode is unquantized:
+            return decode(x, format)
+        return decoded_with(x, format, torch.full_like(amax, format.largest / 2**self.formats.margin) / amax)
+
     def make_inputs(self, factor: float = 1.0) -> LayerInputs:
         x, w, bias = self._tensors()
         return LayerInputs(x * factor, quantized(w, self.formats.w), bias, self.formats)

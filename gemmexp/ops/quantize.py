@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gemmexp.ops.workload import Decode, Result, Tensors, Workload, Wrong, unquantized
+from gemmexp.ops.workload import Decode, Result, Tensors, Workload, Wrong, decoded_with, unquantized
 from gemmexp.planning.case import Case
 from gemmexp_kernels import Format, Quantized
 from gemmexp_kernels.quantized import DTYPES, describe
@@ -73,10 +73,7 @@ class Plain(Workload):
 
     def values(self, x: torch.Tensor, decode: Decode) -> torch.Tensor:
         format, multiplier = self.formats.x, self.multiplier()
-        if multiplier is None or decode is unquantized:
-            return decode(x, format)
-        codes = (x.float() * multiplier).clamp(-format.largest, format.largest).to(DTYPES[format.element])
-        return codes.float() * (torch.ones_like(multiplier) / multiplier)
+        return decode(x, format) if multiplier is None or decode is unquantized else decoded_with(x, format, multiplier)
 
     def exact(self, decode: Decode) -> Tensors:
         x = self.x()

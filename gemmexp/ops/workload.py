@@ -87,6 +87,12 @@ def decoded(x: torch.Tensor, format: Format) -> torch.Tensor:
     return quantized(x, format).dequantize()
 
 
+def decoded_with(x: torch.Tensor, format: Format, multiplier: torch.Tensor) -> torch.Tensor:
+    """For FP8 with a given scale."""
+    codes = (x.float() * multiplier).clamp(-format.largest, format.largest).to(DTYPES[format.element])
+    return codes.float() * (torch.ones_like(multiplier) / multiplier)
+
+
 def unquantized(x: torch.Tensor, format: Format) -> torch.Tensor:
     return x.float()
 

@@ -20,7 +20,7 @@ class Shard:
 
     model: str | None
     layer: str
-    layer_count: int
+    layer_count: int | None
     tp: int
     ep: int | None
     m: tuple[int, ...] | None

@@ -12,7 +12,7 @@ SHRUNK = "no GPU in use, so sizes were shrunk"
 
 _MOST_M, _MOST_N, _MOST_K = 1024, 512, 1024
 _MOST_MICROBATCHES = 2
-_MOST_WEIGHTS = 2**22
+_MOST_GROUPS = 8
 _BLOCK = 128
 
 # The command-line keys that fix each size.
@@ -51,7 +51,7 @@ def shrink_m(values: Collection[int]) -> dict[int, int]:
 
 
 def shrink(sizes: Sizes, keep: Set[str]) -> Sizes:
-    """Halve each size but m and those in `keep` to within its limit. Experts go last, if the weights are large."""
+    """Halve each size but m and those in `keep` to within its limit. All of a model's layers get the same experts."""
     smaller = {
         "n": _halved(sizes.n, _MOST_N),
         "k": _halved(sizes.k, _MOST_K),
@@ -59,7 +59,7 @@ def shrink(sizes: Sizes, keep: Set[str]) -> Sizes:
     }
     changes: dict[str, Any] = {name: value for name, value in smaller.items() if name not in keep}
     sizes = replace(sizes, **changes)
-    while "groups" not in keep and sizes.groups > 1 and sizes.groups * sizes.n * sizes.k > _MOST_WEIGHTS:
+    while "groups" not in keep and sizes.groups > _MOST_GROUPS:
         sizes = replace(sizes, groups=(sizes.groups + 1) // 2)
     return sizes
 

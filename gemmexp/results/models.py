@@ -49,15 +49,13 @@ def model_totals(best: pa.Table) -> pa.Table:
     """From `best_providers`. With a layer missing there is no total, which would flatter the recipe."""
     layers = by_tokens(best)
     in_model = (among(layers, "op", "gemm") | flags(layers, "routed")) & layers["model"].is_valid().to_numpy()
-    layers = layers.filter(in_model & ~flags(layers, "keeps_16_bits"))
+    layers = layers.filter(in_model & ~flags(layers, "keeps_16_bits") & ~np.isnan(numbers(layers, "layer_count")))
     rows, experts, ids = _members(layers)
     parts, heads = layers.take(rows), firsts(ids)
     names = group_ids(parts, ["layer"], ids)
     # Results from two different models of one name, or from shrunk and full sizes, must not be added up.
     ambiguous = np.bincount(names)[names] > 1
-    spent_us = np.where(
-        ambiguous, np.nan, numbers(parts, "median_us") * np.nan_to_num(numbers(parts, "layer_count"), nan=1)
-    )
+    spent_us = np.where(ambiguous, np.nan, numbers(parts, "median_us") * numbers(parts, "layer_count"))
     timed = ~np.isnan(spent_us)
     missing = _missing(parts, ids, names, np.where(ambiguous, 2, ~timed))
     whole = missing.is_null().to_numpy(zero_copy_only=False)

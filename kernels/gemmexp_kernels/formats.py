@@ -145,6 +145,8 @@ class Recipe:
     stochastic_rounding: bool = False
 
     def __post_init__(self) -> None:
+        if not all(isinstance(format, Format) for format in (self.x, self.w, self.dy or self.x)):
+            raise TypeError(f"x, w and dy must be Formats, not {self.x!r}, {self.w!r} and {self.dy!r}")
         scheme = self.x.scheme
         if reason := why_not_multiplied(self.x, self.w) or why_not_multiplied(self.dy or self.x, self.w):
             raise ValueError(reason)

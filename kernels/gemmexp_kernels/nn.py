@@ -57,6 +57,7 @@ class GroupedLinear(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.empty(groups, out_features, in_features, device=device, dtype=dtype))
         self.bias = torch.nn.Parameter(self.weight.new_empty(groups, out_features)) if bias else None
         self._cached: tuple[Quantized, Quantized | None] | None = None
+        self._restarts = False
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -69,7 +70,7 @@ class GroupedLinear(torch.nn.Module):
     def forward(self, x: torch.Tensor, m_splits: Splits, is_first_microbatch: bool | None = None) -> torch.Tensor:
         """x [..., in_features], whose rows are sorted by group; `m_splits` counts each group's rows.
 
-        `is_first_microbatch=True` quantizes the weights, keeps them, and makes a fused gradient overwrite
+        `is_first_microbatch=True` quantizes the weights, keeps them, and makes the next fused gradient overwrite
         `main_grad`. False reuses the kept weights without checking that they are current. None keeps nothing.
         """
         if x.dtype not in FLOAT_NAMES or x.shape[-1:] != (self.in_features,) or x.device != self.weight.device:
@@ -88,8 +89,8 @@ class GroupedLinear(torch.nn.Module):
             *self._quantized_weights(is_first_microbatch, transposed=training and x.requires_grad),
             out_dtype=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype,
             wants_wgrad=training and self.weight.requires_grad,
-            overwrite=bool(is_first_microbatch),
         )
+        self._restarts |= bool(is_first_microbatch) and step.wants_wgrad
         y = _GroupedLinear.apply(rows, self.weight, self.bias, step)
         return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
 
@@ -125,18 +126,20 @@ class _Step:
     w_t: Quantized | None
     out_dtype: torch.dtype
     wants_wgrad: bool
-    overwrite: bool
 
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, step: _Step) -> Any:
         recipe, backend = step.layer.recipe, step.layer.backend
+        # 16-bit weights may be the parameter's own memory. Saving them lets autograd notice if it changes.
+        aliased = step.w_t.codes if step.w_t is not None and step.w_t.scales is None else None
         if step.wants_wgrad:
             rowwise, columnwise = quantize_grouped(x, recipe.x, step.splits, backend=backend)
-            ctx.save_for_backward(columnwise.codes, columnwise.scales)
+            ctx.save_for_backward(columnwise.codes, columnwise.scales, aliased)
         else:
             rowwise = quantize(x, recipe.x, backend=backend)
+            ctx.save_for_backward(None, None, aliased)
         ctx.step, ctx.weight, ctx.x_dtype = step, weight, x.dtype
         options: Any = {"out_dtype": step.out_dtype, "fast_accumulation": recipe.fast_accumulation, "backend": backend}
         return grouped_gemm(rowwise, step.w, step.splits, bias=bias, **options)
@@ -148,10 +151,9 @@ class _GroupedLinear(torch.autograd.Function):
         recipe, backend = step.layer.recipe, step.layer.backend
         # The gradient of a sum or a mean arrives as one expanded value.
         dy, dx, dw, db = dy.contiguous(), None, None, None
-        format = recipe.dy or recipe.x
+        format, (x_codes, x_scales, _) = recipe.dy or recipe.x, ctx.saved_tensors
         if step.wants_wgrad:
             rowwise, columnwise = quantize_grouped(dy, format, step.splits, backend=backend)
-            x_codes, x_scales = ctx.saved_tensors
             dw = _weight_gradient(step, ctx.weight, columnwise, Quantized(x_codes, x_scales, recipe.x))
         elif step.w_t is not None:
             rowwise = quantize(dy, format, backend=backend)
@@ -169,7 +171,9 @@ def _weight_gradient(step: _Step, weight: Any, dy: Quantized, x: Quantized) -> t
     fresh = getattr(weight, "main_grad", None) is None
     if fresh:
         weight.main_grad = weight.new_empty(weight.shape, dtype=torch.float32)
-    grouped_wgrad(dy, x, step.splits, weight.main_grad, accumulate=not (fresh or step.overwrite), backend=backend)
+    # Whichever microbatch's backward comes first overwrites, so that their order does not matter.
+    grouped_wgrad(dy, x, step.splits, weight.main_grad, accumulate=not (fresh or step.layer._restarts), backend=backend)
+    step.layer._restarts = False
     return None
 
 

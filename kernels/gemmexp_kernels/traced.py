@@ -16,7 +16,12 @@ from gemmexp_kernels.splits import Splits
 
 
 def _flat(*operands: Quantized) -> list[Tensor]:
-    return [t for q in operands for t in (q.codes, q.scales, q.tensor_scale) if t is not None]
+    return [
+        t.detach() if t.requires_grad else t
+        for q in operands
+        for t in (q.codes, q.scales, q.tensor_scale)
+        if t is not None
+    ]
 
 
 def _whole(tensors: list[Tensor], format: Format) -> Quantized:
@@ -62,8 +67,9 @@ def _(x: list[Tensor], x_format: str, w: list[Tensor], *rest: Any) -> Tensor:
     return x[0].new_empty((x[0].shape[0], w[0].shape[-2]), dtype=rest[4])
 
 
-def multiply(x: Quantized, w: Quantized, splits: Splits | None, *rest: Any) -> Tensor:
-    return _multiply(_flat(x), x.format.name, _flat(w), w.format.name, *_two_ways(splits), *rest)
+def multiply(x: Quantized, w: Quantized, splits: Splits | None, bias: Tensor | None, *rest: Any) -> Tensor:
+    bias = None if bias is None else bias.detach()
+    return _multiply(_flat(x), x.format.name, _flat(w), w.format.name, *_two_ways(splits), bias, *rest)
 
 
 @torch.library.custom_op("gemmexp::grouped_wgrad", mutates_args=("out",))

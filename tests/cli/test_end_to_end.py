@@ -117,3 +117,12 @@ def test_doctor_lists_the_providers_and_catches_the_planted_faults(capsys):
     assert "triton unavailable: needs an NVIDIA GPU" in lines
     assert sum(line.startswith("catches") and " ok: " in line for line in lines) == 5
     assert any("a noise floor of" in line for line in lines)
+
+
+def test_a_shrunk_moe_model_has_a_total_and_a_list_of_shapes_has_none(capsys):
+    once = ("device=cpu", "provider=[gemmexp]", "m=16", "timing.min_samples=1", "timing.max_samples=1")
+    assert main(["model=qwen3_235b_a22b", "tp=8", *once]) == 0
+    shown = capsys.readouterr().out
+    assert "whole model" in shown and "not measured" not in shown
+    assert main(["model=llama_fp8_shapes", *once]) == 0
+    assert "whole model" not in capsys.readouterr().out

@@ -117,6 +117,7 @@ def test_under_torch_compile(device, name):
     compiled = torch.compile(layer, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     for m in (5, 40):
         arguments = [torch.randn(shape, device=device).bfloat16() for shape in ((m, 256), (256, 64), (64,))]
+        arguments[1:] = map(torch.nn.Parameter, arguments[1:])
         assert torch.equal(compiled(*arguments), layer(*arguments))
 
 

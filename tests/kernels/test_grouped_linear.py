@@ -102,6 +102,22 @@ def test_fp8_keeps_about_half_the_activation_bytes():
     assert 0.5 < kept(FP8) / kept(BF16) <= 0.55
 
 
+def test_one_backward_through_two_microbatches(target, assert_near):
+    layer, x, dy = make(target, fuse_wgrad_accumulation=True)
+    layer.weight.main_grad = torch.full_like(layer.weight, torch.nan, dtype=torch.float32)
+    torch.autograd.backward([layer(x, SPLITS, True), layer(x, SPLITS, False)], [dy, dy])
+    assert_near(layer.weight.main_grad, 2 * exact(layer, x, dy)[2], 1e-3)
+
+
+def test_weights_changed_before_backward_are_an_error():
+    layer = GroupedLinear(1, 16, 16, dtype=torch.bfloat16)
+    y = layer(torch.ones(4, 16, dtype=torch.bfloat16, requires_grad=True), [4])
+    with torch.no_grad():
+        layer.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_wrong_width_names_the_right_one():
     with pytest.raises(ValueError, match=r"\[\.\.\., 32\]"):
         GroupedLinear(2, 32, 16)(torch.ones(4, 16), [2, 2])

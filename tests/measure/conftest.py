@@ -34,9 +34,9 @@ def measure(device, monkeypatch):
         setattr(module, provider.__name__, provider)
         return ProviderSpec(provider.__name__, f"{module.__name__}.{provider.__name__}")
 
-    def run(*providers, recipe="fp8_block", timing="cold", policy=None, baseline=False, **fields):
+    def run(*providers, recipe="fp8_block", timing="cold", edits=(), policy=None, baseline=False, **fields):
         sizes = {"op": "gemm", "variant": "matmul", "m": sum(fields.get("splits", ())) or 48, "n": 128, "k": 256}
-        case = Case(recipe=RecipeConfig(**shipped("recipe", recipe)), **sizes | fields)
+        case = Case(recipe=RecipeConfig(**shipped("recipe", recipe) | dict(edits)), **sizes | fields)
         limits = {"min_samples": 2, "max_samples": 2} if policy is None else policy
         request = Request(
             case, tuple(map(spec, providers)), baseline, TimingPolicy(**shipped("timing", timing) | limits)

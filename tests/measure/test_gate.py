@@ -155,3 +155,16 @@ def test_real_data_is_repeated_to_fit(measure, tmp_path):
     save_file({"x": torch.full((5, 100), 3.5), "w": torch.full((7, 100), 7.0)}, tmp_path / "a#b.safetensors")
     accuracy = measure("reference", data=f"{tmp_path}/a#b.safetensors#0123")["reference"].accuracy
     assert accuracy.format_rel_l2 == accuracy.kernel_max_abs == 0
+
+
+def test_a_result_that_its_type_cannot_hold_says_so(measure, tmp_path):
+    from safetensors.torch import save_file
+
+    save_file({"x": torch.full((1, 1), 3000.0), "w": torch.full((1, 1), 3.0)}, tmp_path / "large.safetensors")
+    outcome = measure("reference", recipe="fp16", out_dtype="fp16", data=f"{tmp_path}/large.safetensors#0")["reference"]
+    assert outcome.status == "wrong" and "outside the range of torch.float16" in outcome.reason
+
+
+def test_a_delayed_scales_margin_is_part_of_the_format(measure):
+    outcome = measure("gemmexp", recipe="fp8_delayed", edits={"margin": 14}, variant="layer")["gemmexp"]
+    assert outcome.status == "ok" and outcome.accuracy.format_rel_l2 > 0.05
