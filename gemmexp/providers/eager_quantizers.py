@@ -50,7 +50,7 @@ def _plain(inputs: QuantizeInputs) -> Quantized:
 
 
 def _amax(x: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.vector_norm(x, float("inf"), dtype=torch.float32)
+    return x.abs().amax().float()
 
 
 def _cast(x: torch.Tensor, format: Format, multiplier: torch.Tensor) -> Quantized:

@@ -23,7 +23,7 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Costs:
-    """In microseconds, fitted to times on an H100 with a cold cache."""
+    """In microseconds. Fitted by least squares to every tiling's cold time on an H100, on the experiments' shapes."""
 
     product: float = 1.2e-07
     """Of one multiplication of 8-bit numbers in one SM."""
@@ -42,7 +42,19 @@ class Costs:
 
 
 COSTS = Costs()
-NIBBLE_COSTS = Costs()
+NIBBLE_COSTS = Costs(
+    product=1.4e-07,
+    step=0.14,
+    shared_byte=3.2e-07,
+    latency=0.038,
+    l2_byte=3.6e-08,
+    sm_byte=4e-06,
+    reread=0.38,
+    tile=0.032,
+    output=0.00026,
+    split=1.2,
+    split_output=7.2e-05,
+)
 
 _SWAPPED = [Tiling(64, n, True, split=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 2, 4, 8)]
 _NARROW = [
@@ -53,20 +65,15 @@ _WIDE = [Tiling(128, n, cluster_m=cluster) for n in (64, 96, 112, 128, 144, 176,
 _TALL = [Tiling(256, n, cluster_n=cluster) for n in (112, 128) for cluster in (1, 2)]
 _NIBBLES = [
     *(Tiling(64, n, True, split=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 2, 4)),
-    *(Tiling(m, n, True, split=split) for m in (64, 128) for n in (64, 128) for split in (1, 2)),
-    *(Tiling(128, n, True, split=split) for n in (16, 32) for split in (1, 2)),
-    *(Tiling(256, n, True, split=split) for n, split in ((64, 4), (128, 2))),
+    *(Tiling(64, n, True, split=split) for n in (64, 128) for split in (1, 2)),
     Tiling(64, 64, True, ctas_per_sm=2),
-    *(
-        Tiling(m, n, True, cluster_m=cluster)
-        for m, n in ((64, 128), (128, 128), (128, 176), (256, 64), (256, 128))
-        for cluster in (1, 2)
-    ),
+    *(Tiling(128, n, True, split=split) for n in (32, 64, 128) for split in (1, 2)),
+    *(Tiling(m, n, True) for m, n in ((128, 176), (256, 64), (256, 96), (256, 128))),
 ]
 
 
 def tilings(nibbles: bool) -> list[Tiling]:
-    return list(dict.fromkeys(_NIBBLES if nibbles else _SWAPPED + _NARROW + _WIDE + _TALL))
+    return _NIBBLES if nibbles else _SWAPPED + _NARROW + _WIDE + _TALL
 
 
 def is_possible(config: KernelConfig) -> bool:

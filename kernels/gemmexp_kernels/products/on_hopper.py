@@ -19,7 +19,10 @@ from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized
 from gemmexp_kernels.splits import Splits
 
 _TRANSPOSED_BOX, _OUT_BOX = 64, 16
-WGRAD_TILINGS = {16: (Tiling(128, 256, cluster_m=2), Tiling(128, 128)), 8: (Tiling(256, 128), Tiling(128, 128))}
+WGRAD_TILINGS = {
+    16: (Tiling(128, 256, cluster_m=2), Tiling(128, 128)),
+    8: (Tiling(256, 128, cluster_m=2), Tiling(128, 128)),
+}
 """By the operands' bits: for gradients that fill the card with the larger tile, and for those that do not."""
 
 

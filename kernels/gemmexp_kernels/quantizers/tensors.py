@@ -26,7 +26,7 @@ def _read_ring(
 
 @triton.jit
 def _update_ring(
-    amax: tl.tensor,
+    amax_bits: tl.tensor,
     older: tl.tensor,
     index: tl.tensor,
     multiplier: tl.tensor,
@@ -38,25 +38,26 @@ def _update_ring(
     CEILING: tl.constexpr,
     MAILBOXES: tl.constexpr,
 ) -> None:
-    """Each program posts its amax, marked by the sign bit, and the last one waits for them all.
+    """Each program posts its amax, inverted so that it is never zero, and the last one waits for them all.
 
     A count of finished programs would cost that one two more trips to L2. It holds up no other by waiting.
     """
+    MISSING: tl.constexpr = 0x7FFFFFFF
     last = tl.num_programs(0) - 1
     if tl.program_id(0) < last:
-        tl.atomic_xchg(mailboxes + tl.program_id(0), amax.to(tl.int32, bitcast=True) | -(2**31), sem="relaxed")
+        tl.atomic_xchg(mailboxes + tl.program_id(0), tl.minimum(amax_bits, MISSING - 1) ^ MISSING, sem="relaxed")
     else:
-        sender = tl.arange(0, MAILBOXES)
-        posted = tl.zeros((MAILBOXES,), tl.int32)
-        while tl.max(posted) >= 0:
-            posted = tl.load(mailboxes + sender, sender < last, other=-(2**31), volatile=True)
-        tl.store(mailboxes + sender, 0, sender < last)
-        amax = larger(amax, tl.max(posted & 0x7FFFFFFF).to(tl.float32, bitcast=True))
-        peak = larger(amax, older)
-        if amax != 0:
-            tl.store(history + index, amax)
-            tl.store(position, (index + 1) % length)
-            tl.store(multiplier, tl.minimum(tl.div_rn(TARGET, peak), CEILING), peak < float("inf"))
+        sender, following = tl.arange(0, MAILBOXES), (index + 1) % length
+        found = tl.full((), MISSING, tl.int32)
+        # The update is inside the loop, masked, so that its code has been fetched by the time that it is due.
+        while found == MISSING:
+            found = tl.max(tl.where(sender < last, tl.load(mailboxes + sender, volatile=True) ^ MISSING, 0))
+            done, amax = found != MISSING, found.to(tl.float32, bitcast=True)
+            counts, peak = done & (found != 0), tl.where(done, larger(amax, older), 1.0)
+            tl.store(mailboxes + sender, 0, done)
+            tl.store(history + index, amax, counts)
+            tl.store(position, following, counts)
+            tl.store(multiplier, tl.minimum(tl.div_rn(TARGET, peak), CEILING), counts & (peak < float("inf")))
 
 
 @triton.jit
@@ -115,7 +116,6 @@ def gemmexp_quantize_tensor(
     # As integers, magnitudes keep their order, and NaN is the largest.
     peak = tl.max(peaks.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
     if history is not None:
-        peak = peak.to(tl.float32, bitcast=True)
         _update_ring(peak, older, index, multiplier, history, position, mailboxes, length, TARGET, CEILING, MAILBOXES)
     elif multiplier is not None or not CASTS:
         tl.atomic_max(amax.to(tl.pointer_type(tl.int32), bitcast=True) + matrix, peak, sem="relaxed")
