@@ -99,11 +99,11 @@ class Gemmexp(Provider):
         return self._prepared(case, inputs.x.device, step)
 
     def _layer(self, case: Case, inputs: LayerFwdInputs) -> GroupedLinear:
-        layer = GroupedLinear(
-            case.groups, case.k, case.n, recipe=inputs.recipe, bias=case.bias, backend=self.backend, device="meta"
-        )
-        parameters = {"weight": inputs.w} | ({} if inputs.bias is None else {"bias": inputs.bias})
-        layer.load_state_dict(parameters, assign=True)
+        options: dict[str, Any] = {"backend": self.backend, "device": inputs.w.device, "dtype": inputs.w.dtype}
+        layer = GroupedLinear(case.groups, case.k, case.n, recipe=inputs.recipe, bias=case.bias, **options)
+        layer.weight = torch.nn.Parameter(inputs.w)
+        if inputs.bias is not None:
+            layer.bias = torch.nn.Parameter(inputs.bias)
         return layer
 
     def _options(self, case: Case, bias: torch.Tensor | None, out_dtype: torch.dtype) -> dict[str, Any]:

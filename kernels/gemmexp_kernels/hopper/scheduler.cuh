@@ -5,9 +5,9 @@
 #pragma once
 #include "pipeline.cuh"
 
-// Scaled operands of a grouped sum come as one [m or n, STEP] block per step, each group's last padded with zeros.
+// The 8-bit operands of a grouped sum come as one [m or n, STEP] block per step, each group's last padded with zeros.
 // There `first` is a block.
-constexpr bool BLOCKED = SCHEDULE == Schedule::SUM && SCALED;
+constexpr bool BLOCKED = SCHEDULE == Schedule::SUM && !A_TRANSPOSED;
 
 // Clusters take the tiles of all groups in turn. A cursor follows them through the groups.
 class Scheduler {
