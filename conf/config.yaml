@@ -30,5 +30,6 @@ profile: false # NVTX ranges for nsys and ncu
 cpu_only: [] # providers to leave out when there is a GPU
 device: auto
 timeout_s: 300
+compile_ahead: auto # or a number of processes; 0 for none
 output_dir: outputs
 resume: null

@@ -26,7 +26,7 @@ examples:
 
 keys: op variant shapes layers m tp ep groups routing splits microbatches bias
   out_dtype grad_dtype data seed baseline cpu_only device timeout_s output_dir
-  profile resume, and these config groups:
+  compile_ahead profile resume, and these config groups:
 """
 
 REPORT_FORMATS = ("table", "markdown", "csv", "json", "html", "png", "svg")

@@ -82,6 +82,7 @@ class Settings(BaseModel):
     cpu_only: tuple[Name, ...] = ()
     device: Several[str]
     timeout_s: Seconds
+    compile_ahead: Literal["auto"] | int
     output_dir: Name
     resume: Name | None = None
 
@@ -114,6 +115,14 @@ class Settings(BaseModel):
             if devices.count(device) > 1:
                 raise ValueError(f"{device} is listed twice; two workers on one card would spoil each other's times")
         return devices
+
+    @field_validator("compile_ahead", mode="before")
+    @classmethod
+    def _auto_or_processes(cls, given: Any) -> str | int:
+        text = "0" if given is False else fold(str(given))
+        if not re.fullmatch(r"auto|0|[1-9][0-9]{0,2}", text):
+            raise ValueError(f"should be auto, or a number of processes below 1000 (0 for none), not {given!r}")
+        return text if text == "auto" else int(text)
 
     @field_validator("provider")
     @classmethod

@@ -24,7 +24,7 @@ def resumed_runs(jobs: Sequence[Job]) -> list[Run]:
     manifests = _find(str(first.settings.resume), first.settings.output_path)
     if first.typed <= CONTROLS:
         if len(jobs) > 1:
-            raise InputError("a resumed run has one device setting and one timeout_s; they cannot be swept")
+            raise InputError("in a resumed run, device, timeout_s and compile_ahead cannot be swept")
         jobs = checked(_repeated(manifest, first) for manifest in manifests)
     now = datetime.now(UTC)
     runs: list[Run] = []

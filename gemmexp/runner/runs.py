@@ -16,7 +16,7 @@ from gemmexp.config.job import Job
 from gemmexp.planning.sizes import typed_sizes
 from gemmexp.runner.journal import Journal
 
-CONTROLS = frozenset({"device", "timeout_s", "output_dir", "resume"})
+CONTROLS = frozenset({"device", "timeout_s", "compile_ahead", "output_dir", "resume"})
 """The keys that say how to run and not what to measure. A resume may change them."""
 
 MANIFEST, JOURNAL = "run.json", "journal.jsonl"

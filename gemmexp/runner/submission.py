@@ -80,6 +80,7 @@ def _arguments(run: Run, launcher: Launcher) -> str:
         f"output_dir={literal(str(settings.output_path))}",
         f"device=[{','.join(devices)}]",
         f"timeout_s={settings.timeout_s}",
+        f"compile_ahead={settings.compile_ahead}",
     ]
     return f"[{','.join(map(literal, overrides))}]"
 
