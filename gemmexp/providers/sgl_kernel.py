@@ -1,13 +1,12 @@
 """The CUTLASS products of SGLang's kernel library, on Hopper."""
 
 import importlib
-from typing import Any
 
 import torch
 
 from gemmexp.planning.case import Case
+from gemmexp.providers.cutlass import cutlass_products
 from gemmexp.providers.dense_peer import DensePeer, Product
-from gemmexp.providers.vllm import block_room
 from gemmexp_kernels import Quantized, backends
 from gemmexp_kernels.formats import BLOCK
 
@@ -41,16 +40,5 @@ class SglKernel(DensePeer):
     def dense_products(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
     ) -> dict[str, Product]:
-        assert w.scales is not None
         scaled_mm = getattr(importlib.import_module("sgl_kernel"), _FUNCTIONS[w.format.scheme])
-        codes, scales = w.codes.contiguous().T, w.scales.contiguous().T
-        bias = None if bias is None else bias.to(out_dtype)
-        if w.format.scheme != "block":
-            return {"cutlass": Product(lambda x: scaled_mm(x.codes, codes, x.scales, scales, out_dtype, bias))}
-
-        def multiply(x: Any) -> torch.Tensor:
-            y = scaled_mm(x.codes, codes, x.scales, scales, out_dtype)
-            return y if bias is None else y.add_(bias)
-
-        # Given any other number of rows, each call would pad a copy of them.
-        return {"cutlass": Product(multiply, block_room(case, w, case.m + -case.m % 4))}
+        return cutlass_products(scaled_mm, case, w, bias, out_dtype)

@@ -1,12 +1,12 @@
 """vLLM's CUTLASS products on Hopper."""
 
 import importlib
-from typing import Any
 
 import torch
 from torch.torch_version import TorchVersion
 
 from gemmexp.planning.case import Case
+from gemmexp.providers.cutlass import cutlass_products
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp_kernels import Quantized, backends
 from gemmexp_kernels.formats import BLOCK
@@ -38,25 +38,6 @@ class Vllm(DensePeer):
     def dense_products(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
     ) -> dict[str, Product]:
-        assert w.scales is not None
         scaled_mm = importlib.import_module("vllm._custom_ops").cutlass_scaled_mm
-        codes, scales = w.codes.contiguous().T, w.scales.contiguous().T
-        bias = None if bias is None else bias.to(out_dtype)
-        if w.format.scheme != "block":
-            return {"cutlass": Product(lambda x: scaled_mm(x.codes, codes, x.scales, scales, out_dtype, bias))}
-
-        def multiply(x: Any) -> torch.Tensor:
-            y = scaled_mm(x.codes, codes, x.scales, scales, out_dtype)
-            return y if bias is None else y.add_(bias)
-
-        ways = {"cutlass": Product(multiply, block_room(case, w, case.m + -case.m % 4))}
-        # Older versions take only multiples of 4 rows.
-        if case.m % 4 and TorchVersion(self.version()) >= "0.35":
-            ways["unpadded"] = Product(multiply, block_room(case, w, case.m))
-        return ways
-
-
-def block_room(case: Case, w: Quantized, rows: int) -> Quantized:
-    """Activations as CUTLASS's block-scaled kernels read them: the scales are column-major, with no gaps."""
-    scales = torch.ones(case.k // BLOCK, rows, device=w.device).T
-    return Quantized(w.codes.new_zeros(rows, case.k), scales, case.recipe.x)
+        takes_any_rows = TorchVersion(self.version()) >= "0.35"
+        return cutlass_products(scaled_mm, case, w, bias, out_dtype, unpadded_too=takes_any_rows)
