@@ -53,6 +53,16 @@ class ProgressDisplay:
                 self._failures_shown.add((outcome.provider, outcome.status))
                 self._say(f"{outcome.provider}: {outcome.status}: {(outcome.reason or '')[:200]}")
 
+    def compiling_started(self, cases: int, processes: int) -> None:
+        self._say(f"Timing is paused: compiling the kernels of {cases} case(s) in {processes} process(es)")
+        self.compiling_advanced(0, cases)
+
+    def compiling_advanced(self, done: int, cases: int) -> None:
+        self._bar.update(self._task, description=f"compiling ahead: {done} of {cases} cases")
+
+    def compiling_finished(self, done: int, seconds: float) -> None:
+        self._say(f"Compiled ahead for {done} case(s) in {seconds:.0f} s; timing goes on")
+
     def _say(self, line: str) -> None:
         say(line, self._bar.console)
 

@@ -6,20 +6,21 @@ import gc
 import os
 import statistics
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
 from gemmexp.measure.ceilings import IMPLAUSIBLE, Ceilings, load_ceilings
 from gemmexp.measure.entrant import Dropped, Entrant, Watch, status_of
-from gemmexp.measure.gate import Gate
+from gemmexp.measure.gate import CHECKED_STEPS, Gate, start
 from gemmexp.measure.machine import describe_machine, memory_bytes, open_device
-from gemmexp.measure.messages import BASELINE, Outcome, ProviderSpec, Request
+from gemmexp.measure.messages import BASELINE, Occupancy, Outcome, ProviderSpec, Request
 from gemmexp.measure.race import Race
 from gemmexp.measure.sampling import Sampler
 from gemmexp.measure.telemetry import Telemetry
 from gemmexp.ops.data import PROBE
 from gemmexp.ops.registry import baseline_of, workload_for
+from gemmexp.planning.case import Case
 from gemmexp.planning.memory import least_memory
 from gemmexp_kernels.disk_cache import cache_dir
 
@@ -51,15 +52,35 @@ class Bench:
         # Before any provider has heated the card, and not under a profiler, where wrong ones would be cached.
         if not request.profile:
             _ = self.ceilings
+        self._load(entrants, request.case)
+        self._allocating_for(entrants, lambda: self._probe(entrants), lambda: self._race(entrants, request))
+        return [entrant.outcome for entrant in entrants]
+
+    def compile(self, request: Request, watch: Watch) -> list[Outcome]:
+        """Makes the calls that the gate would begin with, for the kernels that they leave in the disk caches."""
+        entrants = [Entrant(spec, request.case, self.device, watch) for spec in request.providers]
+        self._load(entrants, request.case)
+        # On a GPU that is shared, a provider that picks its kernel by timing would store a bad choice.
+        if willing := [entrant for entrant in entrants if entrant.alive and not entrant.tunes_by_timing]:
+            self._allocating_for(willing, lambda: self._call(willing, request.case))
+        return [entrant.outcome for entrant in entrants]
+
+    def occupancy(self) -> Occupancy:
+        free_bytes = torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else None
+        return Occupancy(free_bytes, self._sampler.telemetry.processes())
+
+    def _load(self, entrants: list[Entrant], case: Case) -> None:
         for entrant in entrants:
             with contextlib.suppress(Dropped), entrant.turn():
                 entrant.load()
-            if entrant.alive and (needed := least_memory(request.case)) > self._memory_bytes:
+            if entrant.alive and (needed := least_memory(case)) > self._memory_bytes:
                 have = f"{self.machine.device} has {self._memory_bytes / 2**30:.1f}"
                 entrant.fail("oom", f"the case needs at least {needed / 2**30:.1f} GiB, and {have}")
+
+    def _allocating_for(self, entrants: list[Entrant], *steps: Callable[[], None]) -> None:
         try:
-            self._probe(entrants)
-            self._race(entrants, request)
+            for step in steps:
+                step()
         except (MemoryError, RuntimeError) as error:
             if status_of(error) != "oom":
                 raise
@@ -69,7 +90,15 @@ class Bench:
                     entrant.fail("oom", f"the case's operands and reference results do not fit: {error}")
         finally:
             self._free_memory()
-        return [entrant.outcome for entrant in entrants]
+
+    def _call(self, entrants: list[Entrant], case: Case) -> None:
+        workload = workload_for(case)(case, "normal", self.device)
+        inputs = workload.make_inputs()
+        for entrant in entrants:
+            with contextlib.suppress(Dropped), entrant.turn():
+                for way in entrant.prepare(inputs).values():
+                    start(workload, way)
+                    workload.run(way.call, min(case.microbatches or 1, CHECKED_STEPS))
 
     def _probe(self, entrants: list[Entrant]) -> None:
         for entrant, gate in self._with_gates(entrants, PROBE):

@@ -55,6 +55,14 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class Occupancy:
+    """A GPU's free memory, and how many processes have a context on it. None and 0 for a CPU."""
+
+    free_bytes: int | None
+    processes: int
+
+
+@dataclass(frozen=True)
 class Accuracy:
     """The fields are result columns."""
 

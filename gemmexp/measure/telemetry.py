@@ -52,6 +52,9 @@ class Telemetry:
         millijoules = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
         return None if millijoules is None else millijoules / 1e3
 
-    def is_shared(self) -> bool:
+    def processes(self) -> int:
         """In a container NVML's process ids are not ours, so this can only count."""
-        return len(self._read(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()) > 1
+        return len(self._read(pynvml.nvmlDeviceGetComputeRunningProcesses) or ())
+
+    def is_shared(self) -> bool:
+        return self.processes() > 1

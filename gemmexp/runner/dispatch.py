@@ -6,15 +6,17 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Protocol
 
 from gemmexp.config.job import Settings
 from gemmexp.measure.messages import DeviceError, Machine, Outcome, ProviderSpec, Request
 from gemmexp.planning.plan import PlannedCase, plan
 from gemmexp.results.rows import RowMaker
 from gemmexp.results.store import publish
+from gemmexp.runner.ahead import CompileAhead
 from gemmexp.runner.blame import names, settle
+from gemmexp.runner.forecast import Forecast
 from gemmexp.runner.journal import Journal
+from gemmexp.runner.observer import Observer
 from gemmexp.runner.runs import Run
 from gemmexp.runner.station import Station, Stopped
 
@@ -22,15 +24,6 @@ _PUBLISH_EVERY_S = 10.0
 _PUBLISH_SHARE = 0.02
 """The most of a run's time that goes on rewriting its Parquet file."""
 _SIGNAL_SPREAD_S = 0.1
-
-
-class Observer(Protocol):
-    """Told of progress, always on the thread that called the supervisor."""
-
-    def run_started(self, run: Run, index: int, runs: int) -> None: ...
-    def cases_planned(self, finished: int, total: int) -> None: ...
-    def case_started(self, planned: PlannedCase) -> None: ...
-    def case_finished(self, planned: PlannedCase, outcomes: Sequence[Outcome]) -> None: ...
 
 
 def provider_specs(settings: Settings, machine: Machine) -> tuple[ProviderSpec, ...]:
@@ -43,7 +36,13 @@ def provider_specs(settings: Settings, machine: Machine) -> tuple[ProviderSpec, 
 
 class Dispatcher:
     def __init__(
-        self, run: Run, journal: Journal, stations: Sequence[Station], stop: threading.Event, observer: Observer
+        self,
+        run: Run,
+        journal: Journal,
+        stations: Sequence[Station],
+        stop: threading.Event,
+        observer: Observer,
+        forecast: Forecast,
     ) -> None:
         self._run, self._journal, self._stations, self._stop, self._observer = run, journal, stations, stop, observer
         self._settings = run.job.settings
@@ -51,6 +50,7 @@ class Dispatcher:
         self._providers = provider_specs(self._settings, stations[0].machine)
         self._rows = RowMaker(run.job, run.manifest.run_id, run.manifest.sweep_id)
         self._unimportable: dict[str, Outcome] = {}
+        self._ahead = CompileAhead(self._settings, self._providers, self._on_gpu, forecast)
         self._next_publish_s = 0.0
 
     def measure_missing(self) -> list[str]:
@@ -80,6 +80,11 @@ class Dispatcher:
         with ThreadPoolExecutor(len(idle)) as threads:
             while True:
                 while idle and waiting and not self._stop.is_set():
+                    if batch := self._ahead.due(waiting, len(idle) + len(busy)):
+                        if busy:
+                            break  # Compilers would take the cores that the other devices' workers launch from.
+                        self._log("compiling ahead", idle[0], self._ahead.compile(batch, idle[0], self._observer))
+                        continue
                     station, planned = idle.pop(0), waiting.popleft()
                     self._observer.case_started(planned)
                     work = (station, self._request(planned), self._settings.timeout_s, self._unimportable)
@@ -89,10 +94,11 @@ class Dispatcher:
                 # The timeout lets Python run its signal handlers, whichever thread the signal went to.
                 for future in wait(busy, timeout=0.2, return_when=FIRST_COMPLETED).done:
                     station, planned = busy.pop(future)
-                    self._log(station, planned)
+                    self._log(f"case {planned.case_id}", station, station.take_output())
                     try:
                         if not self._cut_short(outcomes := future.result()):
                             self._keep(planned, outcomes, station.machine)
+                            self._ahead.observe(planned, station.device, outcomes)
                         idle.append(station)
                     except Stopped:
                         pass
@@ -124,8 +130,8 @@ class Dispatcher:
         end_s = time.monotonic()
         self._next_publish_s = end_s + max(_PUBLISH_EVERY_S, (end_s - start_s) / _PUBLISH_SHARE)
 
-    def _log(self, station: Station, planned: PlannedCase) -> None:
-        if output := station.take_output():
+    def _log(self, what: str, station: Station, output: bytes) -> None:
+        if output:
             # A log that cannot be written must not cost the rows.
             with contextlib.suppress(OSError), (self._run.folder / "worker.log").open("ab") as log:
-                log.write(f"--- case {planned.case_id} on {station.device}\n".encode() + output.rstrip(b"\n") + b"\n")
+                log.write(f"--- {what} on {station.device}\n".encode() + output.rstrip(b"\n") + b"\n")

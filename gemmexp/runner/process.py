@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gemmexp.measure.messages import Request, Status
-from gemmexp.runner.protocol import Reply, decode
+from gemmexp.runner.protocol import Census, Reply, decode
 
 _MOST_OUTPUT_BYTES = 2**20
 _EXIT_WAIT_S = 30
@@ -45,7 +45,7 @@ class WorkerProcess:
                 start_new_session=True,
             )
 
-    def send(self, request: Request) -> None:
+    def send(self, request: Request | Census) -> None:
         self._oom_kills = _oom_kills()
         try:
             self._connection.send(request)

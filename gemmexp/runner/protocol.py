@@ -10,11 +10,19 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from gemmexp.measure.messages import Machine, Outcome, Request
+from gemmexp.measure.messages import Machine, Occupancy, Outcome, Request
 
 
 class Screening(Request):
     """A request that ends once each provider has said whether it would run."""
+
+
+class Compiling(Request):
+    """A request that ends once each provider has been called, unchecked and untimed."""
+
+
+class Census:
+    """Asks for the device's `Occupancy`."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +63,9 @@ class Raised:
     reason: str
 
 
-Reply = Ready | NoDevice | Running | Measured | Lost | Raised
+Reply = Ready | NoDevice | Running | Measured | Lost | Raised | Occupancy
 
-_KINDS = {kind.__name__: kind for kind in (Ready, NoDevice, Running, Measured, Lost, Raised)}
+_KINDS = {kind.__name__: kind for kind in (Ready, NoDevice, Running, Measured, Lost, Raised, Occupancy)}
 _READERS: dict[str, TypeAdapter[Any]] = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
 
 

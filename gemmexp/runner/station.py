@@ -1,14 +1,15 @@
 """One device and whichever worker serves it now: deadlines, and who was running when something went wrong."""
 
+import contextlib
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from gemmexp.measure.messages import DeviceError, Machine, Outcome, Request, Status
+from gemmexp.measure.messages import DeviceError, Machine, Occupancy, Outcome, Request, Status
 from gemmexp.runner.process import Died, WorkerProcess
-from gemmexp.runner.protocol import Lost, Measured, NoDevice, Raised, Ready, Reply, Running
+from gemmexp.runner.protocol import Census, Lost, Measured, NoDevice, Raised, Ready, Reply, Running
 
 OWN_WORK_S = 600.0
 """The least time allowed for a stretch of the worker's own work, such as loading torch or making inputs."""
@@ -44,6 +45,12 @@ class Station:
         self._ready = False
         self._innocent = True
         self._output = b""
+
+    def twin(self) -> "Station":
+        """Another on the same device, with a worker of its own."""
+        twin = Station(self.device, self._import_folders, self._stop)
+        twin.machine = self.machine
+        return twin
 
     def launch(self) -> WorkerProcess:
         """Start a worker if there is none, without waiting for it."""
@@ -84,6 +91,16 @@ class Station:
         except Fault:
             self.close()
             raise
+
+    def occupancy(self) -> Occupancy:
+        """Raises DeviceError if the worker cannot say. The next attempt then gets a new one."""
+        process = self.connect()
+        with contextlib.suppress(Died):
+            process.send(Census())
+            if isinstance(reply := self._receive(process, time.monotonic() + OWN_WORK_S), Occupancy):
+                return reply
+        self.close()
+        raise DeviceError("the worker did not answer")
 
     def take_output(self) -> bytes:
         """What this device's workers have printed since the last call."""

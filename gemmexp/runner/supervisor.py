@@ -9,9 +9,11 @@ from pathlib import Path
 from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
 from gemmexp.measure.messages import DeviceError
-from gemmexp.runner.dispatch import Dispatcher, Observer
+from gemmexp.runner.dispatch import Dispatcher
+from gemmexp.runner.forecast import Forecast
 from gemmexp.runner.interrupts import stop_on_signal
 from gemmexp.runner.journal import Journal
+from gemmexp.runner.observer import Observer
 from gemmexp.runner.resume import on_devices, resumed_runs
 from gemmexp.runner.runs import JOURNAL, Run, check_output, new_runs, record_runs
 from gemmexp.runner.station import Station, Stopped
@@ -33,7 +35,7 @@ def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer, stop: thread
     jobs = [run.job for run in resumed] or jobs
     for output in dict.fromkeys(job.settings.output_path for job in jobs):
         check_output(output)
-    summary, stop = Summary(), stop or threading.Event()
+    summary, forecast, stop = Summary(), Forecast(), stop or threading.Event()
     with stop_on_signal(stop), ExitStack() as cleanup:
         try:
             stations = open_stations(jobs, stop, cleanup)
@@ -50,7 +52,7 @@ def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer, stop: thread
             try:
                 with closing(Journal(run.folder / JOURNAL)) as journal:
                     own = [stations[device] for device in run.job.settings.device]
-                    summary.problems += Dispatcher(run, journal, own, stop, observer).measure_missing()
+                    summary.problems += Dispatcher(run, journal, own, stop, observer, forecast).measure_missing()
             except OSError as error:
                 summary.problems.append(f"cannot write the results of {run.manifest.run_id}: {error.strerror or error}")
             except InputError as error:

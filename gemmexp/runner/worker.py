@@ -16,7 +16,19 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from gemmexp.measure.messages import DeviceError, DeviceLost, Outcome, ProviderSpec, Request
-from gemmexp.runner.protocol import Lost, Measured, NoDevice, Raised, Ready, Reply, Running, Screening, encode
+from gemmexp.runner.protocol import (
+    Census,
+    Compiling,
+    Lost,
+    Measured,
+    NoDevice,
+    Raised,
+    Ready,
+    Reply,
+    Running,
+    Screening,
+    encode,
+)
 
 if TYPE_CHECKING:
     from gemmexp.measure.bench import Bench
@@ -38,12 +50,17 @@ class _Server:
         sys.path[:0] = import_folders
         self.send(Ready(bench.machine))
         while True:
-            request: Request = self._connection.recv()
+            request: Request | Census = self._connection.recv()
+            if isinstance(request, Census):
+                self.send(bench.occupancy())
+                continue
             for provider in request.providers:
                 self._import(provider)
             self._watch(None)
             if isinstance(request, Screening):
                 self.send(Measured([self._screen(bench, provider, request) for provider in request.providers]))
+            elif isinstance(request, Compiling):
+                self.send(Measured(bench.compile(request, self._watch)))
             else:
                 self.send(Measured(bench.measure(request, self._watch)))
 

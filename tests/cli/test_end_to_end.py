@@ -7,6 +7,7 @@ import pytest
 
 import gemmexp
 from gemmexp.cli import main
+from gemmexp.runner import host
 
 MY_KERNEL = """
 import os
@@ -40,6 +41,26 @@ doubled: {_target_: my_kernel.Mine, factor: 2}
 dying: {_target_: my_kernel.Mine, dies: true}
 nearby: {_target_: in_working_folder.Mine}
 absent: {_target_: no_such_module.Mine}
+"""
+JIT = """
+import functools
+import os
+
+import gemmexp
+
+
+class Jit(gemmexp.Provider):
+    def gemm_matmul(self, case, inputs):
+        def call(way):
+            with open(f"{type(self).__name__}-{case.m}-{way}.calls", "a") as calls:
+                print(os.getpid(), file=calls)
+            return (inputs.x.dequantize() @ inputs.w.dequantize().T).to(inputs.out_dtype)
+
+        return {way: functools.partial(call, way) for way in "xy"}
+
+
+class Tuner(Jit):
+    tunes_by_timing = True
 """
 QUICK = ("device=cpu", "timing.min_samples=3", "timing.max_samples=3")
 SHAPES = ("op=grouped", "shapes=[even:128:256,odd:128:128]", "splits=[24,0,8]")
@@ -126,3 +147,17 @@ def test_a_shrunk_moe_model_has_a_total_and_a_list_of_shapes_has_none(capsys):
     assert "whole model" in shown and "not measured" not in shown
     assert main(["model=llama_fp8_shapes", *once]) == 0
     assert "whole model" not in capsys.readouterr().out
+
+
+def test_compiling_ahead_calls_every_way_in_another_process_and_spares_a_provider_that_tunes(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "free_memory_bytes", lambda: 64 << 30)
+    (tmp_path / "my/jit.py").write_text(JIT)
+    (tmp_path / "my/provider/jit.yaml").write_text("a: {_target_: jit.Jit}\nb: {_target_: jit.Tuner}")
+    arguments = ("--config-dir", "my", "provider=jit", "shapes=w:128:128", "m=[8,16]", "compile_ahead=1")
+    assert gemmexp.run(*arguments, *QUICK)["status"].to_pylist() == ["ok"] * 6
+    callers = {file.name: file.read_text().split() for file in tmp_path.glob("*.calls")}
+    helper, worker = callers["Jit-8-x.calls"][0], callers["Jit-8-x.calls"][-1]
+    assert helper != worker
+    assert len(callers) == 8
+    for name, pids in callers.items():
+        assert pids.count(helper) == name.startswith("Jit")

@@ -35,7 +35,7 @@ def test_a_requeued_job_resumes_itself_and_the_sweep_ends_in_one_table(lab):
     assert len({row["sweep_id"] for row in lab.rows()}) == 1
     assert "8 rows (8 ok)" in out
     assert "hydra" not in lab.rows()[0]["command"]
-    assert {path.name for path in lab.folder.iterdir()} == {"my", "outputs", "go", "pids"}
+    assert {path.name for path in lab.folder.iterdir()} == {"my", "outputs", "go", "pids", "contexts.txt"}
 
 
 def test_a_job_that_cannot_run_is_named_and_ends_no_other(lab):

@@ -13,8 +13,24 @@ from gemmexp.measure.messages import DeviceLost, Outcome
 
 
 class Scripted:
-    def __init__(self, us=2000.0, does=None, at_m=None):
+    def __init__(self, us=2000.0, does=None, at_m=None, ahead=None, compile_s=0, caches=True):
+        """`ahead` is done in place of `does` when compiling ahead. `compile_s` is reported, not spent."""
         self.us, self.does, self.at_m = us, does, at_m
+        self.ahead, self.compile_s, self.caches = ahead, compile_s, caches
+
+    def prepare(self, case):
+        kernel = Path(f"cache/{case.recipe.name}-{case.m}")
+        if not self.compile_s or kernel.exists():
+            return 0.01
+        if self.caches:
+            kernel.parent.mkdir(exist_ok=True)
+            kernel.touch()
+        return self.compile_s
+
+    def compile(self, case):
+        if self.ahead and self.at_m in (None, case.m):
+            getattr(self, self.ahead)()
+        self.prepare(case)
 
     def run(self, case):
         with Path("calls.txt").open("a") as calls:
@@ -70,6 +86,7 @@ class Scripted:
         """Holding the GIL, with a child, and only until the test creates `go`."""
         if not Path("go").exists():
             child = subprocess.Popen(["sleep", "600"])
-            Path("pids.partial").write_text(f"{os.getpid()} {child.pid}")
-            Path("pids.partial").rename("pids")
+            draft = Path(f"pids.{os.getpid()}")
+            draft.write_text(f"{os.getpid()} {child.pid}")
+            draft.rename("pids")
             ctypes.PyDLL(None).sleep(600)

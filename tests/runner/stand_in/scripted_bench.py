@@ -1,15 +1,22 @@
 """A bench that keeps the real one's contract with the supervisor, and asks each provider what its time is."""
 
 import json
+import os
 import pkgutil
 from pathlib import Path
 
-from gemmexp.measure.messages import BASELINE, Accuracy, DeviceError, DeviceLost, Machine, Outcome
+from gemmexp.measure.messages import BASELINE, Accuracy, DeviceError, DeviceLost, Machine, Occupancy, Outcome
 
 ROUNDS = 10
 BASELINE_US = 3000.0
 AFTERWARDS = []
 """Calls that providers leave behind, to be run during the bench's own work."""
+
+
+def contexts():
+    """The device of each worker that is alive, by its process id."""
+    started = (line.split() for line in Path("contexts.txt").read_text().splitlines())
+    return {pid: device for pid, device in started if Path(f"/proc/{pid}").exists()}
 
 
 class Bench:
@@ -18,6 +25,11 @@ class Bench:
         machine = json.loads(file.read_text()) if file.exists() else {}
         if device in machine.get("absent", ()):
             raise DeviceError("there is no such card")
+        self._device, self._free_bytes = device, machine.get("free_bytes", 80 << 30)
+        if machine.get("exclusive") and Path("contexts.txt").exists() and device in contexts().values():
+            raise DeviceError("the card is busy")
+        with Path("contexts.txt").open("a") as started:
+            started.write(f"{os.getpid()} {device}\n")
         on_gpu = device != "cpu"
         self.machine = Machine(
             host="test",
@@ -27,7 +39,19 @@ class Bench:
             torch_version="0",
         )
 
+    def occupancy(self):
+        return Occupancy(self._free_bytes, list(contexts().values()).count(self._device))
+
+    def compile(self, request, watch):
+        for spec in request.providers:
+            watch(spec.name)
+            _construct(spec).compile(request.case)
+        return [Outcome(provider=spec.name, status="ok") for spec in request.providers]
+
     def measure(self, request, watch):
+        devices = list(contexts().values())
+        warnings = ("there were extra workers",) * (len(devices) > len(set(devices)))
+        prepare_s = {}
         samples = {spec.name: [] for spec in request.providers}
         outcomes = {}
         for _ in range(ROUNDS):
@@ -35,7 +59,9 @@ class Bench:
                 if spec.name not in outcomes:
                     watch(spec.name)
                     try:
-                        samples[spec.name].append(pkgutil.resolve_name(spec.target)(**spec.options).run(request.case))
+                        provider = _construct(spec)
+                        prepare_s.setdefault(spec.name, provider.prepare(request.case))
+                        samples[spec.name].append(provider.run(request.case))
                     except DeviceLost:
                         raise
                     except Exception as error:  # noqa: BLE001
@@ -50,6 +76,18 @@ class Bench:
         extra = {"nvtx": True} if request.profile else {}
         return [
             outcomes.get(name)
-            or Outcome(provider=name, status="ok", samples_us=tuple(times), accuracy=accuracy, extra=extra)
+            or Outcome(
+                provider=name,
+                status="ok",
+                samples_us=tuple(times),
+                accuracy=accuracy,
+                extra=extra,
+                warnings=warnings,
+                prepare_s=prepare_s.get(name),
+            )
             for name, times in samples.items()
         ]
+
+
+def _construct(spec):
+    return pkgutil.resolve_name(spec.target)(**spec.options)

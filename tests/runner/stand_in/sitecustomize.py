@@ -1,6 +1,7 @@
 """With this folder on the path, a worker gets the bench below: it loads no torch, and its clock and cards are made up.
 
-The file `machine.json` in the working folder may name the card (`device`) and list cards that are `absent`.
+The file `machine.json` in the working folder may name the card (`device`), list cards that are `absent`, give
+the `free_bytes` of each, and make them `exclusive` to one process.
 """
 
 import importlib.abc

@@ -1,0 +1,151 @@
+"""Compile upcoming cases' kernels into the disk caches, in extra workers, while no case is being timed.
+
+Only a real call makes a library compile, so these workers use the GPU. They are gone before the next sample.
+"""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from gemmexp.config.job import Settings
+from gemmexp.measure.messages import DeviceError, Outcome, ProviderSpec
+from gemmexp.planning.case import Case
+from gemmexp.planning.ops import nbytes
+from gemmexp.planning.plan import PlannedCase
+from gemmexp.runner import host
+from gemmexp.runner.blame import settle
+from gemmexp.runner.forecast import Forecast
+from gemmexp.runner.observer import Observer
+from gemmexp.runner.protocol import Compiling
+from gemmexp.runner.station import Station, Stopped
+
+_MOST_PROCESSES = 32
+_CASES_PER_PROCESS = 16
+_DEALING_S = 180.0
+"""No case is begun later than this into a pause."""
+_LEAVING_S = 30.0
+_HOST_BYTES = 3 << 30
+"""Of a worker and its nvcc."""
+_CONTEXT_BYTES = 700 << 20
+_SHARE_OF_FREE = 0.85
+
+
+class CompileAhead:
+    """For one run. Nothing that happens in its workers reaches a row."""
+
+    def __init__(
+        self, settings: Settings, providers: tuple[ProviderSpec, ...], on_gpu: bool, forecast: Forecast
+    ) -> None:
+        self._settings, self._providers, self._forecast = settings, providers, forecast
+        if settings.compile_ahead != "auto":
+            self._processes = settings.compile_ahead
+        elif on_gpu and not settings.profile:
+            self._processes = min(host.usable_cores(), host.free_memory_bytes() // _HOST_BYTES, _MOST_PROCESSES)
+        else:
+            self._processes = 0
+        self._covered: dict[str, bool] = {}
+        """The cases that a pause has dealt with, and whether it tried to compile them or had no room to."""
+        self._left_out: dict[str, Outcome] = {}
+        """Providers that would cost a worker, or `timeout_s`, again and again."""
+
+    def observe(self, planned: PlannedCase, device: str, outcomes: Sequence[Outcome]) -> None:
+        self._forecast.observe(device, outcomes, self._covered.get(planned.case_id, False))
+        self._left_out |= {outcome.provider: outcome for outcome in outcomes if outcome.status == "timeout"}
+
+    def due(self, waiting: Iterable[PlannedCase], devices: int) -> list[PlannedCase]:
+        """The cases to compile before another is measured; usually none."""
+        upcoming = list(itertools.islice(waiting, self._processes * _CASES_PER_PROCESS))
+        if not upcoming or upcoming[0].case_id in self._covered:
+            return []
+        if all(provider.name in self._left_out for provider in self._providers):
+            return []
+        batch = [planned for planned in upcoming if planned.case_id not in self._covered]
+        processes = min(self._processes, len(batch))
+        asked_for = self._settings.compile_ahead != "auto"
+        return batch if asked_for or self._forecast.pays(len(batch), processes, devices) else []
+
+    def compile(self, batch: Sequence[PlannedCase], station: Station, observer: Observer) -> bytes:
+        """On the device of `station`. No station may be measuring. Returns what the extra workers printed."""
+        started_s, output = time.monotonic(), b""
+        self._forecast.start_over()
+        self._covered |= {planned.case_id: False for planned in batch}
+        with contextlib.suppress(Stopped, DeviceError):
+            before = station.occupancy()
+            host_bytes = host.free_memory_bytes()
+            free_bytes = int(_SHARE_OF_FREE * (host_bytes if before.free_bytes is None else before.free_bytes))
+            smallest = min(_working_bytes(planned.case) for planned in batch)
+            room = min(host_bytes // _HOST_BYTES, free_bytes // (_CONTEXT_BYTES + smallest))
+            processes = min(self._processes, len(batch), room)
+            if processes < (2 if self._settings.compile_ahead == "auto" else 1):
+                return output
+            # Also those that will fail, so that the forecast learns if pauses are in vain.
+            self._covered |= {planned.case_id: True for planned in batch}
+            observer.compiling_started(len(batch), processes)
+            helpers = [station.twin() for _ in range(processes)]
+            with ThreadPoolExecutor(processes) as threads:
+                try:
+                    done = self._deal(batch, helpers, free_bytes - processes * _CONTEXT_BYTES, threads, observer)
+                finally:
+                    output = b"".join(threads.map(_dismiss, helpers))
+            # The driver can list a process for a moment after its death, and rows would be marked as sharing the GPU.
+            deadline_s = time.monotonic() + _LEAVING_S
+            while station.occupancy().processes > before.processes and time.monotonic() < deadline_s:
+                time.sleep(0.1)
+            observer.compiling_finished(done, time.monotonic() - started_s)
+        return output
+
+    def _deal(
+        self,
+        batch: Sequence[PlannedCase],
+        helpers: Sequence[Station],
+        free_bytes: int,
+        threads: ThreadPoolExecutor,
+        observer: Observer,
+    ) -> int:
+        """Returns how many cases were done. Every helper is at rest when this ends, however it ends."""
+        # Neighbours in the plan often share a kernel, so they should not be compiled at the same moment.
+        stride = -(-len(batch) // len(helpers))
+        waiting = [planned for first in range(stride) for planned in batch[first::stride]]
+        idle, done, deadline_s = list(helpers), 0, time.monotonic() + _DEALING_S
+        busy: dict[Future[list[Outcome]], tuple[Station, int]] = {}
+        try:
+            while True:
+                while idle and waiting and (not done or time.monotonic() < deadline_s):
+                    room = free_bytes - sum(needed for _, needed in busy.values())
+                    planned = next((each for each in waiting if not busy or _working_bytes(each.case) <= room), None)
+                    if planned is None:
+                        break
+                    waiting.remove(planned)
+                    helper = idle.pop()
+                    request = Compiling(planned.case, self._providers, baseline=False, timing=self._settings.timing)
+                    work = (helper, request, self._settings.timeout_s, dict(self._left_out))
+                    busy[threads.submit(settle, *work)] = helper, _working_bytes(planned.case)
+                if not busy:
+                    break
+                for future in wait(busy, timeout=0.2, return_when=FIRST_COMPLETED).done:
+                    helper, _ = busy.pop(future)
+                    with contextlib.suppress(DeviceError):
+                        fatal = [each for each in future.result() if each.status in ("crashed", "timeout")]
+                        self._left_out |= {each.provider: each for each in fatal}
+                        idle.append(helper)
+                        done += 1
+                        observer.compiling_advanced(done, len(batch))
+        finally:
+            wait(busy)
+        if idle:  # Time ran out, not workers: another pause can take the rest.
+            for planned in waiting:
+                del self._covered[planned.case_id]
+        return done
+
+
+def _working_bytes(case: Case) -> int:
+    """Operands in 16 bits, quantized, and in a provider's layout; and the fp32 temporaries of quantizing a matrix."""
+    wide = max(nbytes(case, baseline=True), 2 * case.groups * case.n * case.k)
+    return 2 * wide + 12 * max(case.n * case.k, case.m * case.k, case.m * case.n)
+
+
+def _dismiss(helper: Station) -> bytes:
+    helper.close()
+    return helper.take_output()

@@ -1,0 +1,64 @@
+"""Whether compiling ahead would save time, judged by how long providers have been taking to prepare."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from gemmexp.measure.messages import BASELINE, Outcome
+
+_COMPILING_S = 0.75
+"""Loading a kernel from a cache takes less than this, and compiling one takes more."""
+_RECENT_CASES = 32
+_LEAST_SPENT_S = 8.0
+"""About what it costs to start workers. Waiting until this much is lost bounds the waste of a wrong forecast."""
+_LEAST_SAVING_S = 30.0
+
+
+class Forecast:
+    """One for all the jobs of a sweep, so that what one job has learnt is not paid for again."""
+
+    def __init__(self) -> None:
+        self._loaded: set[tuple[str, str]] = set()
+        self._recent: deque[dict[str, float]] = deque(maxlen=_RECENT_CASES)
+        self._cold, self._compiled = _Tally(), _Tally()
+
+    def observe(self, device: str, outcomes: Sequence[Outcome], compiled_ahead: bool) -> None:
+        slow_s = {}
+        for outcome in outcomes:
+            if outcome.prepare_s is None or outcome.provider == BASELINE:
+                continue
+            # A provider's first call loads its libraries, however warm the caches are.
+            if (device, outcome.provider) in self._loaded and outcome.prepare_s >= _COMPILING_S:
+                slow_s[outcome.provider] = outcome.prepare_s
+            self._loaded.add((device, outcome.provider))
+        (self._compiled if compiled_ahead else self._cold).add(slow_s)
+        if not compiled_ahead:
+            self._recent.append(slow_s)
+
+    def pays(self, cases: int, processes: int, devices: int) -> bool:
+        """For the next `cases`, which the workers of `devices` would otherwise compile themselves."""
+        spent_s = [sum(s for provider, s in case.items() if self._gains(provider)) for case in self._recent]
+        if sum(map(bool, spent_s)) < 2 or sum(spent_s) < _LEAST_SPENT_S:
+            return False
+        return sum(spent_s) / len(spent_s) * cases * (1 / devices - 1 / processes) >= _LEAST_SAVING_S
+
+    def start_over(self) -> None:
+        """Each pause must be earned by cases that were measured since the last."""
+        self._recent.clear()
+
+    def _gains(self, provider: str) -> bool:
+        """Not if it was nearly as slow after compiling ahead: it keeps nothing on disk, or is not compiling at all."""
+        return self._compiled.mean_s(provider) < self._cold.mean_s(provider) / 2
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._cases = 0
+        self._total_s: dict[str, float] = defaultdict(float)
+
+    def add(self, slow_s: dict[str, float]) -> None:
+        self._cases += 1
+        for provider, seconds in slow_s.items():
+            self._total_s[provider] += seconds
+
+    def mean_s(self, provider: str) -> float:
+        return self._total_s[provider] / max(self._cases, 1)
