@@ -6,6 +6,7 @@ import pyarrow as pa
 from gemmexp.results.columns import among, extra_is, group_ids, least, listed, pick, tabulate
 from gemmexp.results.ranking import CASE, FIGURES, LABELS, SETTING, Standings, ages
 from gemmexp.results.schema import FAILURES
+from gemmexp.results.statistics import FEWEST_ROUNDS
 
 ENTRANT = ("provider", "provider_options")
 
@@ -20,7 +21,10 @@ def judged_rows(standings: Standings) -> pa.Table:
 
 
 def best_providers(standings: Standings) -> pa.Table:
-    """A line for each case and layer. Where nothing was measured, the provider is null and `status` says why."""
+    """A line for each case and layer. Where nothing was measured, the provider is null and `status` says why.
+
+    A speedup from too few rounds has no interval here, so that no summary takes it for sure.
+    """
     table = standings.table
     places = least(group_ids(table, LABELS, standings.contest), ages(table))
     contests = standings.contest[places]
@@ -29,6 +33,7 @@ def best_providers(standings: Standings) -> pa.Table:
     excuses = least(standings.contest, np.where(standings.competes & ~among(table, "status", "ok"), nearness, np.nan))
     tied = np.flatnonzero(standings.tied)
     tied_with = listed(standings.contest[tied], table["provider"].take(tied), len(standings.leader))
+    sure = np.where(standings.rounds[leaders] >= FEWEST_ROUNDS, leaders, -1)
     return tabulate(
         pick(table, (*SETTING, *CASE), places)
         | {"keeps_16_bits": extra_is(table, "keeps_16_bits")[places]}
@@ -40,4 +45,5 @@ def best_providers(standings: Standings) -> pa.Table:
             "paired": standings.paired[contests],
         }
         | pick(table, ("emulated", *FIGURES, "run_id"), leaders)
+        | pick(table, ("speedup_low", "speedup_high"), sure)
     )

@@ -19,7 +19,8 @@ def crossovers(best: pa.Table, totals: pa.Table) -> pa.Table:
     """A line for each whole model, whose `layer` is null, then for each layer. M counts tokens where they are known.
 
     The recipe is clearly faster at every M measured from `from_m` to `to_m`, and at none above. Both are null if it
-    never is. An M at which it could not be measured counts against it.
+    never is. An M that has no interval, since it failed or had too few rounds, counts against it. With no interval at
+    any M there is no line.
     """
     figures = ("tokens", "speedup_low", "emulated")
     layers = best.filter(~flags(best, "keeps_16_bits"))

@@ -3,11 +3,12 @@
 Baselines and profiled or failed rows never compete, and nothing is ranked across devices, timing policies or data.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gemmexp.results.columns import (
     Floats,
@@ -101,7 +102,8 @@ class Standings:
         beaten = self.times_us > at(self.times_us, leaders) * (1 + DRIFT)
         beaten &= ~(numbers(table, "p20_us") <= at(numbers(table, "p80_us"), leaders))
         pairs = np.flatnonzero(rivals & same_run)
-        beaten[pairs] = _clear_leads(leaders[pairs], pairs, samples_us)
+        self.rounds = np.zeros(len(table), np.intp)
+        beaten[pairs] = _clear_leads(leaders[pairs], pairs, self._counting_rounds(samples_us), len(table))
         self.tied = rivals & ~beaten
         outcomes = [self.leader < 0, count(self.contest, rivals) == 0, count(self.contest, self.tied) > 0]
         self.verdicts = (
@@ -129,15 +131,20 @@ class Standings:
         """The contest's verdict for its leader and those tied with it, and null for the rest."""
         return self.verdicts.take(pa.array(self.contest, mask=~(self.leads | self.current & self.tied[self.standing])))
 
+    def _counting_rounds(self, samples_us: Iterable[pa.Array]) -> Iterator[pa.Array]:
+        start = 0
+        for piece in samples_us:
+            self.rounds[start : start + len(piece)] = pc.list_value_length(piece).fill_null(0)
+            start += len(piece)
+            yield piece
 
-def _clear_leads(leaders: Indices, rivals: Indices, samples_us: Iterable[pa.Array]) -> Mask:
+
+def _clear_leads(leaders: Indices, rivals: Indices, samples_us: Iterable[pa.Array], all_rows: int) -> Mask:
     """Judges each pair of rows as soon as both have been read, and holds only the samples that are still wanted."""
     clear = np.zeros(len(rivals), bool)
-    if not len(rivals):
-        return clear
     ready_at = np.maximum(leaders, rivals)
     order = np.argsort(ready_at, kind="stable")
-    wanted_until = np.zeros(ready_at.max() + 1, np.intp)
+    wanted_until = np.zeros(all_rows, np.intp)
     for rows in (leaders, rivals):
         np.maximum.at(wanted_until, rows, ready_at)
     ready_at = ready_at[order]
@@ -148,8 +155,6 @@ def _clear_leads(leaders: Indices, rivals: Indices, samples_us: Iterable[pa.Arra
         samples, rows = pa.concat_arrays([*held, piece]), np.append(held_rows, np.arange(start, end))
         due = order[np.searchsorted(ready_at, start) : np.searchsorted(ready_at, end)]
         clear[due] = clearly_faster(*(samples.take(np.searchsorted(rows, side[due])) for side in (leaders, rivals)))
-        if end >= len(wanted_until):
-            break
         keep = wanted_until[rows] >= end
         held, held_rows, start = [samples.filter(keep)], rows[keep], end
     return clear

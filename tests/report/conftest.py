@@ -29,12 +29,12 @@ class Results:
         self._random = np.random.default_rng(0)
         (folder / "results").mkdir(parents=True)
 
-    def case(self, times, noise=0.0, error=0.04, **columns):
+    def case(self, times, noise=0.0, error=0.04, rounds=20, **columns):
         """`times` gives each provider's microseconds, or else its status."""
         case = _DEFAULTS | columns
         case["case_id"] = "c" + hashlib.sha256(repr([case.get(name) for name in _WORK]).encode()).hexdigest()[:16]
         timed = {name: us for name, us in times.items() if not isinstance(us, str)}
-        samples = {name: (us * self._random.lognormal(0, noise, 20)).tolist() for name, us in timed.items()}
+        samples = {name: (us * self._random.lognormal(0, noise, rounds)).tolist() for name, us in timed.items()}
         rows = []
         for name, outcome in times.items():
             row = case | {"provider": name, "is_baseline": name == "baseline", "status": "ok"}

@@ -107,3 +107,12 @@ def test_the_m_from_which_a_recipe_beats_the_baseline(results):
     assert set(found) == {(layer, *curve) for layer in (None, "qkv") for curve in expected}
     text = results.report("--format", "markdown", "--section", "crossovers")
     assert all(f"| {cell} | 1 to 4096 |" in text for cell in ("from 256", "from 1 to 16", "never"))
+
+
+def test_no_recipe_is_said_to_beat_the_baseline_from_under_8_rounds(results):
+    for recipe, rounds in {"few": (7, 7), "mixed": (7, 8), "enough": (8, 8)}.items():
+        points = zip((1, 16), rounds, strict=True)
+        results.run(recipe, *(results.case({"a": 5, "baseline": 10}, recipe=recipe, m=m, rounds=n) for m, n in points))
+    found = results.section("crossovers", "layer recipe from_m")
+    assert set(found) == {(layer, *curve) for layer in (None, "qkv") for curve in (("mixed", 16), ("enough", 1))}
+    assert set(results.section("models", "speedup")) == {(2,)}
