@@ -8,6 +8,8 @@ from gemmexp_kernels.formats import Element, Float
 
 SHARED_LIMIT_BYTES = 227 * 1024
 Scaling = Literal["none", "block", "row"]
+Schedule = Literal["rows", "sum", "sdd", "dsd", "dds"]
+"""What groups divide (scheduler.cuh), or which of out, a and b is sparse (sparse_scheduler.cuh)."""
 
 _CHUNK_BYTES, _QUEUE_BYTES, _MOST_STAGES = 2048, 512, 14
 _PTX_TYPES = {"fp16": "f16", "int8": "s8", "int4": "s8"}
@@ -55,7 +57,7 @@ class KernelConfig:
     a: Element
     b: Element
     out: Float
-    schedule: Literal["rows", "sum"]
+    schedule: Schedule
     tiling: Tiling
     a_scaling: Scaling = "none"
     b_scaling: Scaling = "none"
@@ -116,7 +118,7 @@ class KernelConfig:
             '#pragma once\n#include "ptx.cuh"',
             f"#define KERNEL_NAME {self.name}",
             "enum class Type { NONE, BF16, FP16, FP32 };",
-            "enum class Schedule { ROWS, SUM };",
+            "enum class Schedule { ROWS, SUM, SDD, DSD, DDS };",
             "enum class Scaling { NONE, BLOCK, ROW };",
             f"using Sum = {'int' if self.b == 'int8' else 'float'};",
             f"constexpr bool NIBBLES = {self.a == 'int4':d};",

@@ -114,8 +114,11 @@ DEVICE void store_tile(const Values& values, int warp, const Tile& tile, const T
       __syncwarp();
       if constexpr (SWAPPED) {
         copy_chunk(chunk, column, columns, row, rows, args);
+      } else if constexpr (SCHEDULE == Schedule::SDD) {
+        if (columns > 0 && elected()) tma_store<false>(out, {skipped % BLOCK, warp_row(warp, part), tile.group + skipped / BLOCK}, chunk);
+        tma_store_commit();
       } else {
-        const bool whole = SCHEDULE == Schedule::SUM || (rows == 16 && width == CHUNK_COLUMNS);
+        const bool whole = SCHEDULE != Schedule::ROWS || (rows == 16 && width == CHUNK_COLUMNS);
         if (!whole) copy_chunk(chunk, row, rows, column, columns, args);
         else if (elected()) tma_store<ACCUMULATE>(out, {column, row, SCHEDULE == Schedule::SUM ? tile.group : 0}, chunk);
         tma_store_commit();

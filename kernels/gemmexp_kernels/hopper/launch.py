@@ -15,7 +15,9 @@ from gemmexp_kernels.hopper.tensor_maps import TensorMap, encode
 from gemmexp_kernels.hopper.tile_choice import Card
 
 ARGUMENTS = struct.Struct("PPP" + "Piiq" * 2 + "iiii")
-"""`Arguments` in pipeline.cuh."""
+"""`Arguments` in pipeline.cuh, up to the topology."""
+TOPOLOGY = struct.Struct("PPPPii")
+"""`Topology` in pipeline.cuh. It follows the other arguments, and only a sparse schedule needs it."""
 
 _Pointers = ctypes.c_void_p * 4
 
@@ -60,7 +62,7 @@ class Kernel:
         driver.cuCtxPushCurrent(self._context)
         try:
             a, b, out = map(encode, maps)
-            packed = ctypes.create_string_buffer(arguments)
+            packed = ctypes.create_string_buffer(arguments, ARGUMENTS.size + TOPOLOGY.size)
             pointers = _Pointers(a.getPtr(), b.getPtr(), out.getPtr(), ctypes.addressof(packed))
             grid = clusters * tiling.cluster
             checked(driver.cuLaunchKernel(self._function, grid, *self._shape, stream, ctypes.addressof(pointers), 0))

@@ -10,18 +10,28 @@ struct Scales {
   i64 group_stride;
 };
 
-// The same fields as ARGUMENTS in launch.py. Without splits there is one group.
+// A block-sparse matrix's indices, by the block rows of the matrix as it is multiplied. The same as TOPOLOGY in launch.py.
+struct Topology {
+  const int *offsets, *row_indices, *column_indices;
+  const int* block_numbers;     // where each entry's block is stored, if the matrix is transposed
+  int blocks, mean_row_blocks;  // spare ones included; the mean is rounded up
+};
+
+// The same fields as ARGUMENTS in launch.py, and then the topology. Without splits there is one group.
 struct Arguments {
   const int* splits;
   const void* bias;
   char* out;
   Scales a_scales, b_scales;
   int m, n, k, groups;
+  Topology topology;
 };
+static_assert(sizeof(Arguments) == 128);
 
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N * SPLIT, MULTICAST = CLUSTER_M * CLUSTER_N;
 static_assert(SPLIT == 1 || MULTICAST == 1);
-constexpr bool SCALED = A_SCALING != Scaling::NONE;
+constexpr bool SCALED = A_SCALING != Scaling::NONE, SPARSE = SCHEDULE != Schedule::ROWS && SCHEDULE != Schedule::SUM;
+constexpr int BLOCK = 128;  // the side of a sparse matrix's blocks
 constexpr int PART_ROWS = CONSUMER_WARPS * 16, PARTS = TILE_M / PART_ROWS;  // each warpgroup has 64 rows of each part
 constexpr int A_BYTES = TILE_M * 128, B_BOXES = NIBBLES ? 2 : 1, B_BYTES = B_BOXES * TILE_N * 128;
 constexpr int CHUNK_BYTES = 16 * 128;  // the epilogue's unit: one warp's 16 rows, one swizzle span wide
@@ -31,7 +41,7 @@ struct Tile {
   int group;
   int row, rows;        // the first of a's rows, and how many from there on belong to the group
   int column, columns;  // the same for b's rows
-  int first, length;    // the tile's part of the sum: see Scheduler
+  int first, length;    // the tile's part of the sum: see the schedulers
 };
 
 // The producer runs at most STAGES tiles ahead of the one whose epilogue is running.

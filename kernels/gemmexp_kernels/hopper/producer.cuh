@@ -1,7 +1,7 @@
 // The producers fill the ring: one warp schedules and loads the operands by TMA, and another copies their scales.
 // A tile with no steps, and the end of the work, each take one stage that carries no data.
 #pragma once
-#include "scheduler.cuh"
+#include "sparse_scheduler.cuh"
 
 // Loads ROWS rows of one step. CTAS CTAs need the same rows, and each fetches its share for all of them.
 // `at` and `outer` place the step within the tensor map.
@@ -31,15 +31,32 @@ DEVICE void load_step(const Ring& ring, const TensorMap& a, const TensorMap& b, 
     load_operand<B_TRANSPOSED, TILE_N, CLUSTER_M>(ring.b() + box * TILE_N * 128, b, tile.column, at + box * 128, b_outer, ring.full());
 }
 
+DEVICE void load_step(const Ring& ring, const TensorMap& a, const TensorMap& b, const SparseStep& step) {
+  constexpr int B_ROWS = SCHEDULE == Schedule::SDD ? BLOCK : TILE_N;
+  barrier_arrive_expecting(ring.full(), A_BYTES + B_BYTES);
+  load_operand<A_TRANSPOSED, TILE_M, CLUSTER_N>(ring.a(), a, step.a.row, step.a.at, step.a.outer, ring.full());
+#pragma unroll
+  for (int i = 0; i < TILE_N; i += B_ROWS)
+    load_operand<B_TRANSPOSED, B_ROWS, CLUSTER_M>(ring.b() + i * 128, b, i ? step.second_row : step.b.row, step.b.at, step.b.outer, ring.full());
+}
+
+DEVICE auto make_scheduler(const Arguments& args) {
+  if constexpr (SCHEDULE == Schedule::SDD) return OutputBlockScheduler(args);
+  else if constexpr (SPARSE) return OperandBlockScheduler(args);
+  else return GroupScheduler();
+}
+
 // Hands a tile from the operands' warp to the scales'.
 DEVICE void meet() {
   if constexpr (SCALED) named_barrier<1, 64>();
 }
 
+// A template, so that only a sparse scheduler is asked to locate its steps.
+template <class Scheduler = decltype(make_scheduler({}))>
 DEVICE void produce_operands(const TensorMap& a, const TensorMap& b, const Arguments& args) {
   Ring ring;
   TileQueue tiles;
-  Scheduler scheduler;
+  Scheduler scheduler = make_scheduler(args);
   while (true) {
     const Tile tile = scheduler.next(args);
     if (tiles.count == 0) await_barriers();
@@ -54,8 +71,14 @@ DEVICE void produce_operands(const TensorMap& a, const TensorMap& b, const Argum
     }
 #pragma unroll 1
     for (int step = 0; step < tile.steps; step++, ring.advance()) {
-      ring.wait_empty();
-      if (elected()) load_step(ring, a, b, tile, step);
+      if constexpr (SPARSE) {
+        const SparseStep located = scheduler.locate(tile, step, args);
+        ring.wait_empty();
+        if (elected()) load_step(ring, a, b, located);
+      } else {
+        ring.wait_empty();
+        if (elected()) load_step(ring, a, b, tile, step);
+      }
     }
   }
   // The other CTA still arrives on this one's barriers: outlive those arrivals.

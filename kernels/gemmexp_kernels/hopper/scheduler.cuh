@@ -9,9 +9,19 @@
 // There `first` is a block.
 constexpr bool BLOCKED = SCHEDULE == Schedule::SUM && !A_TRANSPOSED;
 
+struct Place { u32 down, right; };
+
+// Tiles go down bands of BAND rows, so that those in flight form a square and share their operands in L2.
+DEVICE Place in_bands(u32 index, u32 down, u32 across) {
+  constexpr u32 BAND = 8;
+  const u32 band = index / (BAND * across) * BAND, within = index - band * across;
+  const u32 height = min(BAND, down - band);
+  return {band + within % height, within / height};
+}
+
 // Clusters take the tiles of all groups in turn. A cursor follows them through the groups.
-class Scheduler {
-  static constexpr u32 BAND = 8, SPAN_A = TILE_M * CLUSTER_M, SPAN_B = TILE_N * CLUSTER_N;
+class GroupScheduler {
+  static constexpr u32 SPAN_A = TILE_M * CLUSTER_M, SPAN_B = TILE_N * CLUSTER_N;
   static constexpr u32 SPAN_DOWN = SWAPPED ? SPAN_B : SPAN_A, SPAN_ACROSS = SWAPPED ? SPAN_A : SPAN_B;
   u32 index = blockIdx.x / CLUSTER;  // counted from the current group's first tile
   int group = -1, first = 0, size = 0;
@@ -36,12 +46,10 @@ class Scheduler {
       if (++group >= args.groups) return {-1};
       enter_next_group(args);
     }
-    // Tiles go down bands of BAND rows, so that those in flight form a square and share their operands in L2.
     u32 down = 0, right = index;
     if (tiles_down(args) > 1) {
-      const u32 band = index / (BAND * across) * BAND, within = index - band * across;
-      const u32 height = min(BAND, tiles_down(args) - band);
-      down = band + within % height, right = within / height;
+      const Place place = in_bands(index, tiles_down(args), across);
+      down = place.down, right = place.right;
     }
     index += gridDim.x / CLUSTER;
     const u32 rank = blockIdx.x % CLUSTER;

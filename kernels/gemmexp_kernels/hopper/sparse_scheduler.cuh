@@ -1,0 +1,115 @@
+// Which tiles this CTA computes when one of the three matrices is block-sparse. The topology is read on the device.
+//
+// SDD:      out is sparse. A tile is one or two stored blocks of one block row, and its `group` is the first's number.
+// DSD, DDS: a, or b, is sparse. A tile sums over the stored blocks of one of its block rows, from entry `first` on.
+//
+// The CTAs of a cluster always have the same block row, so whatever the topology they share that operand's loads.
+// The whole warp calls these functions: each lane reads one entry of the indices, and shuffles pass them round.
+#pragma once
+#include "scheduler.cuh"
+
+static_assert(!SPARSE || (STEP == 64 && !SWAPPED && SPLIT == 1 && !SCALED));
+static_assert(!SPARSE || (SCHEDULE == Schedule::DDS ? TILE_N == BLOCK && CLUSTER_N == 1 : TILE_M == BLOCK && CLUSTER_M == 1));
+
+// An operand's rows from `row` on, and the sum from `at` on, in matrix `outer` of its tensor map.
+struct Box { int row, at, outer; };
+
+// In SDD, b's second block of rows need not follow its first.
+struct SparseStep {
+  Box a, b;
+  int second_row;
+};
+
+// A cluster takes RUN consecutive stored blocks at a time, and makes a tile for each block row that they lie in.
+class OutputBlockScheduler {
+  static constexpr int HELD = TILE_N / BLOCK, RUN = HELD * CLUSTER;
+  struct Entry { int block, row, column; };
+  u32 index = blockIdx.x / CLUSTER, waiting = 0;  // a bit for each lane whose block has no tile yet
+  Entry entry, ahead;
+  int second_row;
+
+  // The runs are banded as if all block rows were equally long, as a mixture of experts' are. Any order is correct.
+  DEVICE u32 runs_across(const Arguments& args) const { return (args.topology.mean_row_blocks + RUN - 1) / RUN; }
+  DEVICE u32 runs(const Arguments& args) const { return args.m / BLOCK * runs_across(args); }
+
+  DEVICE void read_ahead(const Arguments& args) {
+    ahead.row = -1;
+    if (index >= runs(args)) return;
+    const Place place = in_bands(index, args.m / BLOCK, runs_across(args));
+    ahead.block = (place.down * runs_across(args) + place.right) * RUN + lane();
+    if (lane() < RUN && ahead.block < args.topology.blocks)
+      ahead.row = __ldg(args.topology.row_indices + ahead.block), ahead.column = __ldg(args.topology.column_indices + ahead.block);
+  }
+
+ public:
+  DEVICE explicit OutputBlockScheduler(const Arguments& args) : ahead{} { read_ahead(args); }
+
+  DEVICE Tile next(const Arguments& args) {
+    while (waiting == 0) {
+      if (index >= runs(args)) return {-1};
+      entry = ahead;
+      index += gridDim.x / CLUSTER;
+      read_ahead(args);
+      waiting = __ballot_sync(~0u, entry.row >= 0);  // spare blocks have the row -1
+    }
+    const int lead = __ffs(waiting) - 1, row = __shfl_sync(~0u, entry.row, lead);
+    const u32 in_row = __ballot_sync(~0u, entry.row == row);
+    waiting &= ~in_row;
+    // Where this CTA's blocks run out it multiplies the last one again, and does not store that.
+    const int first = lead + blockIdx.x % CLUSTER * HELD, end = lead + __popc(in_row);
+    const int column = __shfl_sync(~0u, entry.column, min(first, end - 1)) * BLOCK;
+    second_row = __shfl_sync(~0u, entry.column, min(first + 1, end - 1)) * BLOCK;
+    return {(args.k + STEP - 1) / STEP, uniform(entry.block) + first, row * BLOCK, BLOCK, column, (end - first) * BLOCK};
+  }
+
+  DEVICE SparseStep locate(const Tile& tile, int step, const Arguments&) const {
+    return {{tile.row, step * STEP, 0}, {tile.column, step * STEP, 0}, second_row};
+  }
+};
+
+// The tiles are block rows of the sparse operand (down) by spans of the dense one (across).
+class OperandBlockScheduler {
+  static constexpr bool OF_A = SCHEDULE == Schedule::DSD, TRANSPOSED = OF_A ? A_TRANSPOSED : B_TRANSPOSED;
+  static constexpr int DENSE_ROWS = OF_A ? TILE_N : TILE_M, BLOCK_STEPS = BLOCK / 64;
+  u32 index = blockIdx.x / CLUSTER;
+  Place ahead = {};
+  // Lanes 0 and 1 hold where the block row ahead begins and ends. Had all lanes the same two values, ptxas would
+  // move them to uniform registers at once, and so wait for the loads.
+  int bound = 0;
+  int block = 0, column = 0;  // this lane's entry, of the 32 that are being summed
+
+  DEVICE u32 down(const Arguments& args) const { return (OF_A ? args.m : args.n) / BLOCK; }
+  DEVICE u32 across(const Arguments& args) const { return ((OF_A ? args.n : args.m) - 1) / (DENSE_ROWS * CLUSTER) + 1; }
+
+  DEVICE void read_ahead(const Arguments& args) {
+    if (index >= down(args) * across(args)) return;
+    ahead = in_bands(index, down(args), across(args));
+    bound = __ldg(args.topology.offsets + ahead.down + lane() % 2);
+  }
+
+ public:
+  DEVICE explicit OperandBlockScheduler(const Arguments& args) { read_ahead(args); }
+
+  DEVICE Tile next(const Arguments& args) {
+    if (index >= down(args) * across(args)) return {-1};
+    const int sparse = ahead.down * BLOCK, dense = (ahead.right * CLUSTER + blockIdx.x % CLUSTER) * DENSE_ROWS;
+    const int row = OF_A ? sparse : dense, column = OF_A ? dense : sparse;
+    const int begin = __shfl_sync(~0u, bound, 0), end = __shfl_sync(~0u, bound, 1);
+    const Tile tile = {(end - begin) * BLOCK_STEPS, 0, row, args.m - row, column, args.n - column, begin};
+    index += gridDim.x / CLUSTER;
+    read_ahead(args);
+    return tile;
+  }
+
+  DEVICE SparseStep locate(const Tile& tile, int step, const Arguments& args) {
+    const int done = step / BLOCK_STEPS, within = step % BLOCK_STEPS * STEP;
+    if (step % (32 * BLOCK_STEPS) == 0) {
+      const int entry = tile.first + min(done + lane(), tile.steps / BLOCK_STEPS - 1);
+      column = __ldg(args.topology.column_indices + entry);
+      block = TRANSPOSED ? __ldg(args.topology.block_numbers + entry) : entry;
+    }
+    const Box sparse = {0, within, __shfl_sync(~0u, block, done % 32)};
+    const Box dense = {OF_A ? tile.column : tile.row, __shfl_sync(~0u, column, done % 32) * BLOCK + within, 0};
+    return {OF_A ? sparse : dense, OF_A ? dense : sparse};
+  }
+};
