@@ -1,4 +1,4 @@
-"""DeepGEMM. Its grouped products use the contiguous layout: each group's rows padded to a multiple of 128."""
+"""DeepGEMM: its dense product, and its grouped ones in the contiguous layout and, for decoding, the masked one."""
 
 import importlib.util
 from typing import Any
@@ -13,6 +13,13 @@ from gemmexp_kernels import Format, Quantized, backends
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.quantized import DTYPES, allocate
 from gemmexp_kernels.splits import row_ranges
+
+_SHORT_TILE = 64
+"""The rows of the shorter tile that only the masked layout can have."""
+_MOST_MEAN_ROWS = 4 * _SHORT_TILE
+"""Of a group. Beyond this a short tile saves too little padding to make up for its slower main loop."""
+_MOST_MASKED_ROWS = 1 << 16
+"""Of all groups, each of which gets room for the fullest."""
 
 
 class DeepGemm(PeerLayer, DensePeer):
@@ -58,14 +65,25 @@ class DeepGemm(PeerLayer, DensePeer):
         }
 
     def products(self, case: Case, device: torch.device) -> dict[str, Products]:
-        return {"contiguous": _Contiguous(case.splits, device)}
+        ways: dict[str, Products] = {"contiguous": _Contiguous(case.splits, device)}
+        decoding = case.variant in ("fwd", "layer_fwd") and case.m <= _MOST_MEAN_ROWS * case.groups
+        if decoding and case.groups * _capacity(case.splits) <= _MOST_MASKED_ROWS:
+            ways["masked"] = _Masked(case.splits, device)
+        return ways
 
 
 def _deep_gemm() -> Any:
     return importlib.import_module("deep_gemm")
 
 
+def _capacity(splits: tuple[int, ...]) -> int:
+    """The masked kernel stores whole tiles, so with less room a group would overwrite the next one's results."""
+    return max(splits) + -max(splits) % BLOCK
+
+
 class _Contiguous(Products):
+    """Each group's rows are padded to a multiple of 128."""
+
     def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
         super().__init__(splits, device)
         self.library = _deep_gemm()
@@ -125,3 +143,38 @@ class _Contiguous(Products):
 
     def unpack(self, product: torch.Tensor) -> torch.Tensor:
         return product if len(product) == sum(self.splits) else torch.cat([product[rows] for rows in self.real])
+
+
+class _Masked(Products):
+    """Operands are [groups, capacity, columns], and the kernel reads how many rows of each group are real."""
+
+    def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
+        super().__init__(splits, device)
+        self.library, self.capacity = _deep_gemm(), _capacity(splits)
+        self.counts = torch.tensor(splits, dtype=torch.int32, device=device)
+        self.real = [slice(g * self.capacity, g * self.capacity + rows) for g, rows in enumerate(splits)]
+        # This only chooses the tile. A larger number would choose that of the contiguous layout, which is tried anyway.
+        self.expected_m = min(-(-sum(splits) // len(splits)), _SHORT_TILE)
+
+    def stage_rows(self, columns: int, format: Format) -> Staged:
+        groups, capacity = len(self.splits), self.capacity
+        codes = torch.zeros(groups, capacity, columns, dtype=DTYPES[format.element], device=self.device)
+        scales = (
+            None if format.bits == 16 else torch.ones(groups, -(-columns // BLOCK), capacity, device=self.device).mT
+        )
+        whole = Quantized(codes, scales, format)
+        return Staged(whole, [whole[group][:rows] for group, rows in enumerate(self.splits)])
+
+    def gemm(self, x: Quantized, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
+        y = torch.empty(*x.shape[:2], w.shape[1], dtype=out_dtype, device=self.device)
+        if x.format.bits == 8:
+            # Of this function's names, the one that SGLang's build and DeepSeek's have in common.
+            product, a, b = self.library.fp8_m_grouped_gemm_nt_masked, (x.codes, x.scales), (w.codes, w.scales)
+            product(a, b, y, self.counts, self.expected_m, compiled_dims="nk")
+        else:
+            product = self.library.m_grouped_bf16_gemm_nt_masked
+            product(x.codes, w.codes, y, self.counts, self.expected_m, compiled_dims="nk")
+        return add_bias(y.flatten(0, 1), bias, self.real)
+
+    def unpack(self, product: torch.Tensor) -> torch.Tensor:
+        return torch.cat([product[rows] for rows in self.real])

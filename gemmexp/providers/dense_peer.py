@@ -34,11 +34,11 @@ class DensePeer(Provider, ABC):
 
     def gemm_matmul(self, case: Case, inputs: MatmulInputs) -> dict[str, Prepared]:
         products = self.dense_products(case, inputs.w, inputs.bias, inputs.out_dtype)
-        return {name: _matmul(product, inputs.x) for name, product in products.items()}
+        return {name: prepare_matmul(product, inputs.x) for name, product in products.items()}
 
     def gemm_layer(self, case: Case, inputs: LayerInputs) -> dict[str, Prepared]:
         products = self.dense_products(case, inputs.w, inputs.bias, inputs.x.dtype)
-        return {name: _layer(product, inputs.x, inputs.recipe) for name, product in products.items()}
+        return {name: prepare_layer(product, inputs.x, inputs.recipe) for name, product in products.items()}
 
 
 def activation_quantizer(recipe: Recipe, device: torch.device, backend: Any = "auto") -> Callable[[Any], Quantized]:
@@ -54,14 +54,14 @@ def copy_into(source: Quantized, to: Quantized) -> None:
             tensor.copy_(getattr(source, name))
 
 
-def _matmul(product: Product, x: Quantized) -> Prepared:
+def prepare_matmul(product: Product, x: Quantized) -> Prepared:
     room, m = product.room, x.shape[0]
     operand = x if room is None else room
     prepared = Prepared(lambda: product.multiply(operand), unpack=lambda y: y[:m], emulated=product.emulated)
     return prepared if room is None else replace(prepared, reload=lambda: copy_into(x, room[:m]))
 
 
-def _layer(product: Product, x: torch.Tensor, recipe: Recipe) -> Prepared:
+def prepare_layer(product: Product, x: torch.Tensor, recipe: Recipe) -> Prepared:
     room, quantizer = product.room, activation_quantizer(recipe, x.device)
     real = None if room is None else room[: len(x)]
 

@@ -1,14 +1,18 @@
-"""Humming's dense products on Hopper, given our codes and scales."""
+"""Humming's dense and grouped forward products on Hopper, given our codes and scales."""
 
 import importlib.util
 import json
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 
+from gemmexp.ops.grouped import FwdInputs, LayerFwdInputs
 from gemmexp.planning.case import Case
-from gemmexp.providers.dense_peer import DensePeer, Product
-from gemmexp_kernels import Format, Quantized, backends
+from gemmexp.providers.base import Prepared
+from gemmexp.providers.dense_peer import DensePeer, Product, prepare_layer, prepare_matmul
+from gemmexp_kernels import Format, Quantized, backends, quantize
 from gemmexp_kernels.formats import BLOCK
 
 _ELEMENTS = {"e4m3": "float8e4m3", "e5m2": "float8e5m2", "int8": "int8", "int4": "int4"}
@@ -42,37 +46,86 @@ class Humming(DensePeer):
             return "Humming keeps the whole FP8 sum in the tensor cores, so it needs recipe.fast_accumulation=true"
         if x.scheme == "block" and (case.n % BLOCK or case.k % BLOCK):
             return f"Humming loads only whole blocks of weights, so N and K must be multiples of {BLOCK}"
+        if case.variant == "layer_fwd" and case.microbatches:
+            return "Humming loads its weights once, for inference, so layer_fwd needs microbatches=null"
+        if case.variant == "layer_fwd" and x.scheme == "tensor":
+            return "the Humming adapter does not give each expert's activations a scale of their own"
         return "Humming needs N to be a multiple of 8, and K of 16" if case.n % 8 or case.k % 16 else None
 
     def dense_products(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
     ) -> dict[str, Product]:
-        format, m = case.recipe.x, case.m
-        layer = _load(format, w, bias, out_dtype)
-        by_row, shape = _options(layer, m, m_major=False), (1,) if format.scheme == "tensor" else (m, -1)
+        return _products(_load(case.recipe.x, w, bias, out_dtype), case, w, {}, {})
 
-        def multiply(x: Any) -> torch.Tensor:
-            return layer(x.codes, input_scale=x.scales.view(shape), **by_row)
+    def grouped_fwd(self, case: Case, inputs: FwdInputs) -> dict[str, Prepared]:
+        products = _grouped_products(case, inputs.w, inputs.bias, inputs.out_dtype)
+        return {name: prepare_matmul(product, inputs.x) for name, product in products.items()}
 
-        if format.scheme != "block":
-            return {"row_major": Product(multiply)}
+    def grouped_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> dict[str, Prepared]:
+        products = _grouped_products(case, quantize(inputs.w, inputs.recipe.w), inputs.bias, inputs.x.dtype)
+        return {name: _step(prepare_layer(product, inputs.x, inputs.recipe)) for name, product in products.items()}
 
+
+def _step(prepared: Prepared) -> Prepared:
+    return replace(prepared, call=lambda is_first: prepared.call())
+
+
+def _grouped_products(
+    case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
+) -> dict[str, Product]:
+    """Humming's masked form has the kernels of its contiguous one, which needs no padding, so it is not tried."""
+    layer = _load(case.recipe.x, w, bias, out_dtype)
+    contiguous, indexed = {"gemm_type": "grouped_contiguous"}, {"gemm_type": "indexed"}
+    offsets = torch.tensor([0, *accumulate(case.splits)], device=w.device)
+    ways = _products(layer, case, w, contiguous, {"expert_layout": offsets})
+    # The indexed form gathers rows that are in order already, and without TMA. It can win only by having another tile.
+    tile = _tuning(layer, case.m, indexed)["block_shape"]
+    if tile != _tuning(layer, case.m, contiguous)["block_shape"]:
+        ways["indexed"] = _products(layer, case, w, indexed, _indices(case.splits, tile[0], w.device))["row_major"]
+    return ways
+
+
+def _indices(splits: tuple[int, ...], tile_rows: int, device: torch.device) -> dict[str, torch.Tensor]:
+    """The rows of each tile, and its expert. A row past the last pads an expert's last tile."""
+    rows: list[int] = []
+    experts: list[int] = []
+    for expert, (count, end) in enumerate(zip(splits, accumulate(splits), strict=True)):
+        rows += [*range(end - count, end), *[sum(splits)] * (-count % tile_rows)]
+        experts += [expert] * -(-count // tile_rows)
+    indices = {"sorted_ids": rows, "expert_ids": experts, "num_tokens_padded": [len(rows)]}
+    return {name: torch.tensor(values, dtype=torch.int32, device=device) for name, values in indices.items()}
+
+
+def _products(
+    layer: Any, case: Case, w: Quantized, form: dict[str, str], routing: dict[str, torch.Tensor]
+) -> dict[str, Product]:
+    """One for each layout of the activations' scales."""
+    format, m = case.recipe.x, case.m
+    by_row = _options(layer, m, {"use_m_major_input_scale": False, **form}) | routing
+    shape = (1,) if format.scheme == "tensor" and not routing else (m, -1)
+
+    def multiply(x: Any) -> torch.Tensor:
+        return layer(x.codes, input_scale=x.scales.view(shape), **by_row)
+
+    if format.scheme != "block":
+        return {"row_major": Product(multiply)}
+
+    codes, rows = w.codes.new_zeros(m, case.k), torch.ones(m, case.k // BLOCK, device=w.device)
+    ways = {"row_major": Product(multiply, Quantized(codes, rows, format))}
+    if form.get("gemm_type") != "indexed":
         # Column-major scales are loaded by TMA. Only they are padded, not the codes.
-        codes = w.codes.new_zeros(m, case.k)
-        rows = torch.ones(m, case.k // BLOCK, device=w.device)
         columns = torch.ones(case.k // BLOCK, m + -m % 4, device=w.device)
-        by_column = _options(layer, m, m_major=True)
-        return {
-            "row_major": Product(multiply, Quantized(codes, rows, format)),
-            "m_major": Product(
-                lambda x: layer(x.codes, input_scale=columns, **by_column),
-                Quantized(codes.clone(), columns.T[:m], format),
-            ),
-        }
+        by_column = _options(layer, m, {"use_m_major_input_scale": True, **form}) | routing
+        ways["m_major"] = Product(
+            lambda x: layer(x.codes, input_scale=columns, **by_column), Quantized(codes.clone(), columns.T[:m], format)
+        )
+    return ways
 
 
 def _load(x: Format, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Any:
+    """w is one matrix, or one for each expert."""
     assert w.scales is not None
+    experts = w.shape[0] if w.codes.ndim == 3 else None
     words = w.codes.contiguous().view(torch.uint8) ^ _SIGN_BITS.get(w.format.element, 0)
     tensors = {"weight": words.view(torch.int32), "weight_scale": w.scales}
     weights: dict[str, Any] = {"dtype": _ELEMENTS[w.format.element]}
@@ -81,36 +134,47 @@ def _load(x: Format, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.d
         weights |= {"group_size": BLOCK, "group_size_n": BLOCK}
         activations["group_size"] = BLOCK
     elif x.scheme == "tensor":
-        weights["scale_type"], activations["quant_mode"] = "tensor", "static_tensor"
-        tensors["weight_scale"] = w.scales.view(1)
+        weights["scale_type"], tensors["weight_scale"] = "tensor", w.scales.reshape(-1)
+        # All experts would share a static scale, so theirs are passed for each row.
+        if experts is None:
+            activations["quant_mode"] = "static_tensor"
     elif out_dtype == torch.bfloat16:
         tensors["weight_scale"] = w.scales.to(out_dtype)
     else:
         # A row's scale has the output's type, and is applied after the sum is rounded to that type. In fp16 the sum
         # would overflow and the scale underflow, so the largest scale goes first, as a factor in fp32.
-        weights["scale_2_type"], largest = "tensor", w.scales.amax().view(1)
-        tensors |= {"weight_scale": (w.scales / largest).to(out_dtype), "weight_scale_2": largest}
+        weights["scale_2_type"], largest = "tensor", w.scales.amax(-2, keepdim=True)
+        tensors |= {"weight_scale": (w.scales / largest).to(out_dtype), "weight_scale_2": largest.view(-1)}
     if bias is not None:
         tensors["bias"] = bias.to(out_dtype)
-    layer = importlib.import_module("humming.layer").HummingLayer(
-        shape_n=w.shape[0],
-        shape_k=w.shape[1],
-        weight_config=weights,
-        input_config=activations,
-        pad_n_to_multiple=BLOCK,
-        pad_k_to_multiple=BLOCK,
-        has_bias=bias is not None,
-        torch_dtype=out_dtype,
-    )
+    # Otherwise its empty weights, a gigabyte for a layer of experts, are made on the host and copied.
+    with w.device:
+        layer = importlib.import_module("humming.layer").HummingLayer(
+            shape_n=w.shape[-2],
+            shape_k=w.shape[-1],
+            weight_config=weights,
+            input_config=activations,
+            pad_n_to_multiple=BLOCK,
+            pad_k_to_multiple=BLOCK,
+            num_experts=experts,
+            has_bias=bias is not None,
+            torch_dtype=out_dtype,
+        )
     layer.to(w.device)
     layer.load_from_tensors(tensors)
     layer.transform()
     return layer
 
 
-def _options(layer: Any, m: int, m_major: bool) -> dict[str, str]:
+def _options(layer: Any, m: int, compute: dict[str, Any]) -> dict[str, Any]:
     """Selects the kernel that Humming would for m rows. Left to itself, it first compiles those for every other m."""
-    compute = {"use_m_major_input_scale": m_major}
-    table = importlib.import_module("humming.tune").get_heuristics_config(layer.humming_config, **compute)
-    tuning = next(tuning for _, most_rows, tuning in table if m <= most_rows)
+    tuning = _tuning(layer, m, compute)
     return {"compute_config": json.dumps(compute), "tuning_config": json.dumps([[0, 1 << 30, tuning]])}
+
+
+def _tuning(layer: Any, m: int, compute: dict[str, Any]) -> dict[str, Any]:
+    heuristics = importlib.import_module("humming.tune").get_heuristics_config
+    if "gemm_type" in compute:
+        # The whole table for experts takes seconds to make.
+        return heuristics(layer.humming_config, shape_m=m, **compute)
+    return next(tuning for _, most_rows, tuning in heuristics(layer.humming_config, **compute) if m <= most_rows)

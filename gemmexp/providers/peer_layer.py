@@ -29,7 +29,7 @@ class Staged:
 
 
 class Products(ABC):
-    """One way to run the three products on groups of the given sizes."""
+    """One way to run the products on groups of the given sizes."""
 
     def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
         self.splits, self.device, self.ranges = splits, device, row_ranges(splits)
@@ -49,8 +49,9 @@ class Products(ABC):
     def gemm(self, x: Any, w: Any, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Any:
         """Anything that `unpack` turns into [m, n]."""
 
-    @abstractmethod
-    def wgrad(self, dy: Any, x: Any, grad: torch.Tensor, accumulate: bool) -> None: ...
+    def wgrad(self, dy: Any, x: Any, grad: torch.Tensor, accumulate: bool) -> None:
+        """A way that is offered only for the forward variants needs none."""
+        raise NotImplementedError
 
     def unpack(self, product: Any) -> torch.Tensor:
         return product
