@@ -1,0 +1,2 @@
+transformer_engine:
+  _target_: gemmexp.providers.transformer_engine.TransformerEngine
