@@ -1,0 +1,136 @@
+"""The adapters of the gemm op."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from gemmexp.ops.gemm import LayerInputs, MatmulInputs
+from gemmexp.providers.blackwell import native_product, why_not_native
+from gemmexp.providers.dense_peer import DensePeer
+from gemmexp_kernels import quantize
+from gemmexp_kernels.quantized import DTYPES
+from tests.providers import cases
+from tests.providers.cases import make_case
+from tests.providers.stand_ins.dense import NEW_SGLANG, OLD_SGLANG, w8a8_block_fp8_matmul_triton
+from tests.providers.stand_ins.operands import install_module
+
+
+class Blackwell(DensePeer):
+    def why_not(self, case):
+        return why_not_native(case)
+
+    def dense_products(self, case, w, bias, out_dtype):
+        return {"native": native_product(case, w, bias, out_dtype)}
+
+
+def provider(name):
+    return Blackwell() if name == "blackwell" else cases.provider(name)
+
+
+def check(peer, case, size=1.0):
+    """Every way of both variants gives the dequantized product. Returns the ways' names."""
+    assert peer.why_not(case) is None
+    generator, dtype, recipe = torch.Generator().manual_seed(0), DTYPES[case.out_dtype], case.recipe.formats
+
+    def draw(rows, columns):
+        """Of sizes that vary in both directions, so that a misplaced scale shows."""
+        sizes = (1 + torch.arange(rows)[:, None] % 131 / 40) * (1 + torch.arange(columns) / 100)
+        return (torch.randn(rows, columns, generator=generator) * sizes / 8).to(dtype)
+
+    x, bias = draw(case.m, case.k) * size, draw(1, case.n)[0] * 8 if case.bias else None
+    xq = quantize(x, recipe.x, backend="reference")
+    w = quantize(draw(case.n, case.k) / 8, recipe.w, backend="reference")
+    expected = xq.dequantize() @ w.dequantize().T + (0 if bias is None else bias)
+    ways = peer.gemm_matmul(case, MatmulInputs(xq, w, bias, dtype))
+    layers = peer.gemm_layer(replace(case, variant="layer"), LayerInputs(x, w, bias, recipe))
+    for way in (*ways.values(), *layers.values()):
+        if way.reload:
+            way.reload()
+        way.call()  # Delayed scaling takes its scale from the call before.
+        y = way.unpack(way.call())
+        assert (y.dtype, y.shape) == (dtype, expected.shape)
+        assert (y - expected).norm() < 5e-3 * expected.norm()
+    return list(ways)
+
+
+SUPPORTED = {
+    "humming": "fp8_block fp8_sub_channel fp8_rowwise fp8_tensor fp8_delayed fp8_tensor_e5m2 s8s4 s8s8",
+    "vllm": "fp8_block fp8_sub_channel fp8_rowwise fp8_tensor fp8_delayed s8s8",
+    "sgl_kernel": "fp8_block fp8_sub_channel fp8_rowwise s8s8",
+    "sglang_triton": "fp8_block fp8_sub_channel",
+    "torchao": "s8s4 s4s4",
+    "blackwell": "mxfp8 nvfp4",
+}
+
+
+@pytest.mark.parametrize(("name", "recipe"), [(n, r) for n, recipes in SUPPORTED.items() for r in recipes.split()])
+def test_product(name, recipe):
+    peer = provider(name)
+    check(peer, make_case(recipe, m=1))
+    check(peer, make_case(recipe, m=8, bias=True))
+    check(peer, make_case(recipe, m=133, bias=True, out_dtype="bf16" if "e5m2" in recipe else "fp16"))
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_other_recipes_are_refused(name):
+    peer, recipes = provider(name), "bf16 fp16 " + " ".join(SUPPORTED.values())
+    assert {each for each in recipes.split() if not peer.why_not(make_case(each))} == set(SUPPORTED[name].split())
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "n", "k"),
+    [
+        ("humming", "s8s4", 72, 48),
+        ("vllm", "fp8_block", 576, 256),
+        ("sgl_kernel", "s8s8", 72, 48),
+        ("sglang_triton", "fp8_block", 131, 200),
+        ("torchao", "s4s4", 72, 96),
+        ("blackwell", "mxfp8", 144, 160),
+        ("blackwell", "nvfp4", 144, 96),
+    ],
+)
+def test_ragged_shapes(name, recipe, n, k):
+    check(provider(name), make_case(recipe, n=n, k=k))
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "changes", "words"),
+    [
+        ("humming", "fp8_block", {"n": 576}, "multiples of 128"),
+        ("humming", "s8s4", {"k": 40}, "K of 16"),
+        ("humming", "s4s4", {}, "int4 activations"),
+        ("humming", "fp8_tensor_e5m2", {"out_dtype": "fp16"}, "bf16 only"),
+        ("humming", "fp8_rowwise", {"fast": False}, "fast_accumulation=true"),
+        ("vllm", "fp8_tensor", {"fast": False}, "fast_accumulation=true"),
+        ("vllm", "s8s8", {"n": 72}, "multiple of 16"),
+        ("vllm", "fp8_block", {"k": 192}, "K of 128"),
+        ("sgl_kernel", "fp8_rowwise", {"fast": False}, "fast_accumulation=true"),
+        ("sgl_kernel", "fp8_block", {"n": 576}, "multiple of 128"),
+        ("torchao", "s8s4", {"k": 48}, "K of 32"),
+        ("blackwell", "nvfp4", {"k": 48}, "K of 32"),
+    ],
+)
+def test_refusals(name, recipe, changes, words):
+    assert words in provider(name).why_not(make_case(recipe, **changes))
+
+
+def test_humming_tries_both_layouts_of_block_scales():
+    assert check(provider("humming"), make_case("fp8_block")) == ["row_major", "m_major"]
+
+
+def test_humming_does_not_overflow_fp16_before_it_scales():
+    check(provider("humming"), make_case("fp8_rowwise", out_dtype="fp16"), size=1000)
+
+
+def test_vllm_gets_unpadded_rows_only_if_it_takes_them(monkeypatch):
+    assert check(provider("vllm"), make_case("fp8_block")) == ["cutlass", "unpadded"]
+    monkeypatch.setattr(sys.modules["vllm"], "__version__", "0.9.2")
+    assert check(provider("vllm"), make_case("fp8_block")) == ["cutlass"]
+
+
+def test_sglang_is_found_in_its_old_place(monkeypatch):
+    monkeypatch.setitem(sys.modules, NEW_SGLANG, None)
+    install_module(monkeypatch, OLD_SGLANG, w8a8_block_fp8_matmul_triton=w8a8_block_fp8_matmul_triton)
+    assert check(provider("sglang_triton"), make_case("fp8_block")) == ["triton"]
