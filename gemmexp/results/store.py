@@ -16,7 +16,9 @@ from gemmexp.config.errors import InputError, choose
 from gemmexp.results.schema import SCHEMA, Row
 
 _ROWS_PER_GROUP = 4096
-_READERS = 4
+_READERS = min(4, os.cpu_count() or 1)
+_SMALL_FILE_BYTES = 256 << 10
+_SMALL_FILES_AT_ONCE = 32
 _COMPACT_TEXT = pa.dictionary(pa.int32(), pa.string())
 _ESSENTIAL = ("schema_version", "run_id", "case_id", "provider", "status")
 
@@ -59,18 +61,51 @@ def find(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.PathLike[s
 def load_compact(files: Sequence[Path], columns: Sequence[str]) -> pa.Table:
     """These columns in one chunk each, with text dictionary-encoded, which takes a tenth of the memory."""
     with ThreadPoolExecutor(_READERS) as pool:
-        tables = list(pool.map(lambda file: _read(file, columns, compact=True), files))
+        tables = list(pool.map(lambda batch: _read_compact(batch, columns), _batches(files)))
     return pa.concat_tables(tables).combine_chunks()
 
 
 def stream_samples(files: Sequence[Path]) -> Iterator[pa.Array]:
     """The column `samples_us`, a few thousand rows at a time. It can outweigh all the others together."""
-    pieces = _sample_pieces(files)
+    pieces = _joined(_sample_pieces(files))
     with ThreadPoolExecutor(1) as pool:  # The next piece is decoded while the caller works on this one.
         coming = pool.submit(next, pieces, None)
         while (piece := coming.result()) is not None:
             coming = pool.submit(next, pieces, None)
             yield piece
+
+
+def _batches(files: Sequence[Path]) -> Iterator[list[Path]]:
+    """In order: each large file by itself, and small ones together."""
+    for small, group in itertools.groupby(files, _is_small):
+        while batch := list(itertools.islice(group, _SMALL_FILES_AT_ONCE if small else 1)):
+            yield batch
+
+
+def _is_small(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size < _SMALL_FILE_BYTES
+    return False
+
+
+def _read_compact(batch: Sequence[Path], columns: Sequence[str]) -> pa.Table:
+    """A dictionary for each column of each small file would cost more than reading it."""
+    if len(batch) == 1:
+        return _read(batch[0], columns, compact=True)
+    table = pa.concat_tables([_read(file, columns) for file in batch]).combine_chunks()
+    encoded = [column.dictionary_encode() if column.type == pa.string() else column for column in table.columns]
+    return pa.table(encoded, names=table.column_names)
+
+
+def _joined(pieces: Iterable[pa.Array]) -> Iterator[pa.Array]:
+    held: list[pa.Array] = []
+    for piece in pieces:
+        held.append(piece)
+        if sum(map(len, held)) >= _ROWS_PER_GROUP:
+            yield held[0] if len(held) == 1 else pa.concat_arrays(held)
+            held = []
+    if held:
+        yield pa.concat_arrays(held)
 
 
 def _sample_pieces(files: Sequence[Path]) -> Iterator[pa.Array]:
@@ -117,10 +152,10 @@ def _read(path: Path, columns: Sequence[str] = tuple(SCHEMA.names), compact: boo
     with _opened(path) as (file, present):
         wanted = [name for name in columns if name in present]
         if compact:
-            with pq.ParquetFile(path, metadata=file.metadata, read_dictionary=wanted) as encoded:
+            with pq.ParquetFile(path, metadata=file.metadata, read_dictionary=wanted, pre_buffer=False) as encoded:
                 table = encoded.read(wanted, use_threads=False)
         else:
-            table = file.read(wanted)
+            table = file.read(wanted, use_threads=not _is_small(path))
     schema = _schema(tuple(columns), compact)
     if table.schema == schema:
         return table.replace_schema_metadata()
@@ -153,7 +188,9 @@ def _converted(column: pa.ChunkedArray, kind: pa.DataType, stored: pa.DataType) 
 def _opened(path: Path) -> Iterator[tuple[pq.ParquetFile, set[str]]]:
     """The file and the names of its columns."""
     try:
-        with pq.ParquetFile(path) as file:
+        # One read of a small file is cheaper than one for each column, above all on a network.
+        source = pa.BufferReader(path.read_bytes()) if _is_small(path) else path
+        with pq.ParquetFile(source, pre_buffer=False) as file:
             present = set(file.schema_arrow.names)
             if missing := [name for name in _ESSENTIAL if name not in present]:
                 raise InputError(f"{path} does not hold gemmexp results: it has no column {missing[0]!r}")

@@ -1,3 +1,5 @@
+import random
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -5,7 +7,7 @@ import pytest
 import gemmexp
 from gemmexp.config.errors import InputError
 from gemmexp.results.schema import SCHEMA
-from gemmexp.results.store import publish
+from gemmexp.results.store import find, load_compact, publish, stream_samples
 
 COLUMNS = """
 schema_version run_id sweep_id timestamp experiment command case_id op variant model layer layer_count tokens m n k
@@ -74,3 +76,12 @@ def test_a_failed_write_leaves_the_earlier_file(output):
         publish(rows(), output / "results/r1.parquet", output / "draft")
     assert _run_ids(output / "results/r1.parquet") == ["r1"]
     assert not (output / "draft").exists()
+
+
+def test_small_and_large_files_are_read_in_order_whatever_their_mix(tmp_path):
+    for number, rows in enumerate([1] * 40 + [5000, 2, 5000, 3, 3]):
+        made = ({"run_id": f"r{number}", "samples_us": [random.random() for _ in range(10)]} for _ in range(rows))
+        publish(made, tmp_path / f"r{number:02}.parquet", tmp_path / "draft")
+    files, whole = find([tmp_path], tmp_path), gemmexp.load(tmp_path)
+    assert load_compact(files, ["run_id", "reason"]).to_pylist() == whole.select(["run_id", "reason"]).to_pylist()
+    assert pa.chunked_array(stream_samples(files)) == whole["samples_us"]
