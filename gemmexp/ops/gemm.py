@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gemmexp.ops.workload import Decode, Result, Tensors, Workload, decoded_with, quantized, unquantized
+from gemmexp.ops.workload import Decode, Result, Tensors, Workload, quantized, with_margin
 from gemmexp.planning.case import Case
 from gemmexp_kernels import Quantized, Recipe
 from gemmexp_kernels.products.dispatch import LONGEST_INTEGER_SUM
@@ -66,10 +66,7 @@ class Matmul(Workload):
 
 class Layer(Matmul):
     def _activations(self, x: torch.Tensor, decode: Decode) -> torch.Tensor:
-        format, amax = self.formats.x, x.abs().amax().float()
-        if not (self.formats.margin and amax) or decode is unquantized:
-            return decode(x, format)
-        return decoded_with(x, format, torch.full_like(amax, format.largest / 2**self.formats.margin) / amax)
+        return with_margin(decode, self.formats.margin)(x, self.formats.x)
 
     def make_inputs(self, factor: float = 1.0) -> LayerInputs:
         x, w, bias = self._tensors()

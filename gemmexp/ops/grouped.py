@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from gemmexp.ops.gemm import why_not_summed
-from gemmexp.ops.workload import Decode, Result, Tensors, Workload, quantized
+from gemmexp.ops.workload import Decode, Result, Tensors, Workload, quantized, unquantized, with_margin
 from gemmexp.planning.case import Case
 from gemmexp_kernels import Format, Quantized, Recipe, quantize_dual, quantize_grouped
-from gemmexp_kernels.nn import can_train
 from gemmexp_kernels.quantized import DTYPES
+from gemmexp_kernels.quantizers.reference import hadamard
 from gemmexp_kernels.splits import row_ranges
 
 
@@ -66,17 +67,18 @@ class LayerStepInputs(LayerFwdInputs):
 
     dy: torch.Tensor
     grad_dtype: torch.dtype
+    seed: int | None = None
+    """For dy's stochastic rounding by `quantize_grouped`. A call that draws other bits declares `own_quantizer`."""
 
 
 class _Grouped(Workload):
     @classmethod
     def why_not(cls, case: Case) -> str | None:
-        formats = case.recipe.formats
-        if formats.x.scheme in ("tensor", "nvfp4"):
-            return "the grouped op has no scale for each expert's activations, which this recipe needs"
-        if case.variant not in ("fwd", "layer_fwd") and not can_train(formats):
-            return "the grouped op has gradients only in the 16-bit and block-scaled FP8 recipes"
-        return why_not_summed(case, case.k)
+        if case.variant in ("fwd", "layer_fwd"):
+            return why_not_summed(case, case.k)
+        if case.recipe.dy is None:
+            return "this recipe is for inference: it has no format for gradients"
+        return why_not_summed(case, case.k) or why_not_summed(case, case.n)
 
     @property
     def dy_format(self) -> Format:
@@ -98,6 +100,15 @@ class _Grouped(Workload):
     def grad_dtype(self) -> torch.dtype:
         return DTYPES[self.case.grad_dtype or "fp32"]
 
+    def dy_seed(self, group: int = 0) -> int | None:
+        return self.case.seed % 2**31 + group if self.formats.stochastic_rounding else None
+
+    def quantized_rows(
+        self, x: torch.Tensor, format: Format, seed: int | None = None, columnwise: bool = False
+    ) -> Quantized:
+        options: Any = {"columnwise": columnwise, "hadamard": self.formats.hadamard, "seed": seed}
+        return quantize_grouped(x, format, self.case.splits, **options, backend="reference")[columnwise]
+
     def _busy(self) -> list[tuple[int, slice]]:
         return [(group, rows) for group, rows in enumerate(row_ranges(self.case.splits)) if rows.stop > rows.start]
 
@@ -114,20 +125,29 @@ class _Grouped(Workload):
         dy, w = self.dy(), self.w()
         dx = torch.empty(self.case.m, self.case.k, device=self.device)
         for group, rows in self._busy():
-            torch.mm(decode(dy[rows], self.dy_format), decode(w[group].T, self.formats.w).T, out=dx[rows])
+            a = decode(dy[rows], self.dy_format, self.dy_seed(group))
+            torch.mm(a, decode(w[group].T, self.formats.w).T, out=dx[rows])
         return dx
 
     def exact_dw(self, decode: Decode) -> torch.Tensor:
         dy, x = self.dy(), self.x()
         dw = torch.zeros(self.case.groups, self.case.n, self.case.k, device=self.device)
         for group, rows in self._busy():
-            torch.mm(decode(dy[rows].T, self.dy_format), decode(x[rows].T, self.formats.x).T, out=dw[group])
+            seed = self.dy_seed(group)
+            a = decode(self._transposed(dy[rows], decode), self.dy_format, None if seed is None else ~seed)
+            torch.mm(a, decode(self._transposed(x[rows], decode), self.formats.x).T, out=dw[group])
         return dw
+
+    def _transposed(self, rows: torch.Tensor, decode: Decode) -> torch.Tensor:
+        if self.formats.x.scheme != "nvfp4" or decode is unquantized:
+            return rows.T
+        padded = F.pad(rows.T, (0, -len(rows) % 16))
+        return hadamard(padded) if self.formats.hadamard else padded
 
 
 class Fwd(_Grouped):
     def make_inputs(self, factor: float = 1.0) -> Any:
-        x, w = quantized(self.x() * factor, self.formats.x), quantized(self.w(), self.formats.w)
+        x, w = self.quantized_rows(self.x() * factor, self.formats.x), quantized(self.w(), self.formats.w)
         return FwdInputs(x, w, self.bias(), self.case.splits, self.out_dtype)
 
     def exact(self, decode: Decode) -> Tensors:
@@ -140,7 +160,8 @@ class Fwd(_Grouped):
 class Dgrad(_Grouped):
     def make_inputs(self, factor: float = 1.0) -> DgradInputs:
         _, w_t = quantize_dual(self.w(), self.formats.w, backend="reference")
-        return DgradInputs(quantized(self.dy() * factor, self.dy_format), w_t, self.case.splits, self.out_dtype)
+        dy = self.quantized_rows(self.dy() * factor, self.dy_format, self.dy_seed())
+        return DgradInputs(dy, w_t, self.case.splits, self.out_dtype)
 
     def exact(self, decode: Decode) -> Tensors:
         return {"dx": self.exact_dx(decode)}
@@ -153,9 +174,8 @@ class Wgrad(_Grouped):
     accumulators = ("grad",)
 
     def make_inputs(self, factor: float = 1.0) -> WgradInputs:
-        case, formats = self.case, self.formats
-        _, dy = quantize_grouped(self.dy() * factor, self.dy_format, case.splits, backend="reference")
-        _, x = quantize_grouped(self.x() * factor, formats.x, case.splits, backend="reference")
+        dy = self.quantized_rows(self.dy() * factor, self.dy_format, self.dy_seed(), columnwise=True)
+        x, case = self.quantized_rows(self.x() * factor, self.formats.x, columnwise=True), self.case
         grad = torch.zeros(case.groups, case.n, case.k, dtype=self.grad_dtype, device=self.device)
         return WgradInputs(dy, x, grad, case.splits)
 
@@ -182,8 +202,12 @@ class LayerFwd(Fwd):
         w = self.w().mul_(factor if self.case.microbatches else 1)
         return LayerFwdInputs(self.x().mul_(factor), w, self.bias(), self.case.splits, self.formats)
 
+    def exact(self, decode: Decode) -> Tensors:
+        return super().exact(with_margin(decode, self.formats.margin))
+
     def begin(self, call: Callable[..., Any]) -> None:
-        if not self.case.microbatches:
+        # A delayed scale fits the weights only once it has seen them.
+        for _ in range(bool(self.formats.amax_history) + (not self.case.microbatches)):
             call(True)
 
     def run(self, call: Callable[..., Any], steps: int) -> Any:
@@ -195,9 +219,10 @@ class LayerFwd(Fwd):
 class LayerStep(LayerFwd):
     def make_inputs(self, factor: float = 1.0) -> LayerStepInputs:
         forward = vars(super().make_inputs(factor))
-        return LayerStepInputs(**forward, dy=self.dy().mul_(factor), grad_dtype=self.grad_dtype)
+        return LayerStepInputs(**forward, dy=self.dy().mul_(factor), grad_dtype=self.grad_dtype, seed=self.dy_seed())
 
     def exact(self, decode: Decode) -> Tensors:
+        decode = with_margin(decode, self.formats.margin)
         results = {"y": self.exact_y(decode), "dx": self.exact_dx(decode), "dw": self.exact_dw(decode)}
         if self.case.bias:
             results["db"] = torch.stack([part.float().sum(0) for part in self.dy().split(self.case.splits)])

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -14,8 +14,12 @@ from gemmexp_kernels import Format, Quantized, quantize
 from gemmexp_kernels.quantized import DTYPES
 
 Tensors = Mapping[str, torch.Tensor]
-Decode = Callable[[torch.Tensor, Format], torch.Tensor]
-"""From a 16-bit matrix to the fp32 values that a product sees."""
+
+
+class Decode(Protocol):
+    """From a 16-bit matrix to the fp32 values that a product sees. A seed makes the rounding stochastic."""
+
+    def __call__(self, x: torch.Tensor, format: Format, seed: int | None = None) -> torch.Tensor: ...
 
 
 class Wrong(Exception):
@@ -83,8 +87,19 @@ class Workload(ABC):
         return call()
 
 
-def decoded(x: torch.Tensor, format: Format) -> torch.Tensor:
-    return quantized(x, format).dequantize()
+def decoded(x: torch.Tensor, format: Format, seed: int | None = None) -> torch.Tensor:
+    return quantized(x, format, seed).dequantize()
+
+
+def with_margin(decode: Decode, margin: int) -> Decode:
+    """As a delayed scale decodes, once it has seen the tensor."""
+
+    def delayed(x: torch.Tensor, format: Format, seed: int | None = None) -> torch.Tensor:
+        if not (amax := x.abs().amax().float()):
+            return decode(x, format)
+        return decoded_with(x, format, torch.full_like(amax, format.largest / 2**margin) / amax)
+
+    return delayed if margin and decode is not unquantized else decode
 
 
 def decoded_with(x: torch.Tensor, format: Format, multiplier: torch.Tensor) -> torch.Tensor:
@@ -93,10 +108,10 @@ def decoded_with(x: torch.Tensor, format: Format, multiplier: torch.Tensor) -> t
     return codes.float() * (torch.ones_like(multiplier) / multiplier)
 
 
-def unquantized(x: torch.Tensor, format: Format) -> torch.Tensor:
+def unquantized(x: torch.Tensor, format: Format, seed: int | None = None) -> torch.Tensor:
     return x.float()
 
 
-def quantized(x: torch.Tensor, format: Format) -> Quantized:
+def quantized(x: torch.Tensor, format: Format, seed: int | None = None) -> Quantized:
     """Operands come from the reference quantizer, so that a fault in a kernel cannot be in the reference too."""
-    return quantize(x, format, backend="reference")
+    return quantize(x, format, seed=seed, backend="reference")

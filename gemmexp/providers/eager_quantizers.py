@@ -36,7 +36,7 @@ class EagerQuantizers(Provider):
 
         def call() -> Quantized:
             cast = _cast(inputs.x, inputs.format, inputs.multiplier)
-            reference.update_ring(ring, inputs.multiplier, _amax(inputs.x), inputs.format)
+            reference.update_rings(ring, inputs.multiplier, _amax(inputs.x), inputs.format)
             return cast
 
         return self.wrap(call)

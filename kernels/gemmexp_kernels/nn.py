@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch.autograd.function import once_differentiable
@@ -15,13 +15,10 @@ from gemmexp_kernels.products import reference
 from gemmexp_kernels.products.grouped import grouped_gemm, grouped_wgrad
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe
 from gemmexp_kernels.quantizers.api import quantize, quantize_dual, quantize_grouped
+from gemmexp_kernels.quantizers.scaled import DelayedScaling
 from gemmexp_kernels.splits import Splits
 
 _BF16 = Recipe(Format("bf16"), Format("bf16"), Format("bf16"))
-
-
-def can_train(recipe: Recipe) -> bool:
-    return recipe.dy is not None and recipe.x.scheme in ("wide", "block")
 
 
 class GroupedLinear(torch.nn.Module):
@@ -29,6 +26,8 @@ class GroupedLinear(torch.nn.Module):
 
     With `fuse_wgrad_accumulation` the weight gradient is added into `weight.main_grad` (fp32 unless you set it
     yourself) by the product's own kernel, and `weight.grad` stays None.
+    A delayed recipe's state is in `scaling`, and in the `state_dict`. Stochastic rounding draws a seed from
+    PyTorch's generator for each backward pass, unless you set `seed`.
     """
 
     def __init__(
@@ -49,13 +48,17 @@ class GroupedLinear(torch.nn.Module):
             raise ValueError(f"sizes must be positive, not {groups} groups of {out_features} x {in_features}")
         if not isinstance(recipe, Recipe):
             raise TypeError(f"recipe must be a Recipe, not {describe(recipe)}")
-        if recipe.x.scheme in ("tensor", "nvfp4") or recipe.amax_history:
-            raise ValueError(f"GroupedLinear has no scale for each group's activations, which {recipe.x.name} needs")
         self.groups, self.in_features, self.out_features = groups, in_features, out_features
         self.recipe, self.fuse_wgrad_accumulation = recipe, fuse_wgrad_accumulation
         self.backend: Backend = backend
         self.weight = torch.nn.Parameter(torch.empty(groups, out_features, in_features, device=device, dtype=dtype))
         self.bias = torch.nn.Parameter(self.weight.new_empty(groups, out_features)) if bias else None
+        delayed = {"x": recipe.x, "w": recipe.w, "dy": recipe.dy} if recipe.amax_history else {}
+        options: Any = {"amax_history": recipe.amax_history, "margin": recipe.margin, "groups": groups}
+        self.scaling = torch.nn.ModuleDict(
+            {name: DelayedScaling(f, **options, backend=backend, device=device) for name, f in delayed.items() if f}
+        )
+        self.seed: int | None = None
         self._cached: tuple[Quantized, Quantized | None] | None = None
         self._restarts = False
         self.reset_parameters()
@@ -65,6 +68,8 @@ class GroupedLinear(torch.nn.Module):
         bound = self.in_features**-0.5
         for parameter in self.parameters():
             torch.nn.init.uniform_(parameter, -bound, bound)
+        for scaling in self.scaling.values():
+            cast(DelayedScaling, scaling).reset_parameters()
         self._cached = None
 
     def forward(self, x: torch.Tensor, m_splits: Splits, is_first_microbatch: bool | None = None) -> torch.Tensor:
@@ -81,7 +86,7 @@ class GroupedLinear(torch.nn.Module):
         if x.is_cuda and backends.choose(self.backend, x.device, self.recipe.x) != "reference":
             splits = split_rules.on_device(splits, x.device)
         training, kind = torch.is_grad_enabled(), x.device.type
-        if training and (x.requires_grad or self.weight.requires_grad) and not can_train(self.recipe):
+        if training and (x.requires_grad or self.weight.requires_grad) and self.recipe.dy is None:
             raise ValueError(f"this recipe ({self.recipe.x.name}) has no backward pass: use torch.no_grad()")
         step = _Step(
             self,
@@ -102,12 +107,24 @@ class GroupedLinear(torch.nn.Module):
         weights = self._cached if is_first is not None and not is_first else None
         if weights is None or (transposed and weights[1] is None):
             self._cached = None
-            if transposed:
-                weights = quantize_dual(self.weight, self.recipe.w, backend=self.backend)
+            if self.scaling:
+                made = self.scaling["w"](self.weight, transposed)
             else:
-                weights = quantize(self.weight, self.recipe.w, backend=self.backend), None
+                made = (quantize_dual if transposed else quantize)(self.weight, self.recipe.w, backend=self.backend)
+            weights = made if transposed else (made, None)
         self._cached = None if is_first is None else weights
         return weights
+
+    def _quantized_rows(self, name: str, x: torch.Tensor, splits: Splits, columnwise: bool) -> tuple[Quantized, Any]:
+        """The recipe's "x" or "dy"."""
+        if self.scaling:
+            made = self.scaling[name](x, columnwise, splits)
+            return made if columnwise else (made, None)
+        recipe, seed = self.recipe, None
+        if name == "dy" and recipe.stochastic_rounding:
+            seed = torch.randint(2**32, (), device=x.device) if self.seed is None else self.seed
+        options: Any = {"columnwise": columnwise, "hadamard": recipe.hadamard, "seed": seed, "backend": self.backend}
+        return quantize_grouped(x, getattr(recipe, name), splits, **options)
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
         self._cached = None
@@ -127,38 +144,37 @@ class _Step:
     out_dtype: torch.dtype
     wants_wgrad: bool
 
+    def product(self, rows: Quantized, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
+        fast, backend = self.layer.recipe.fast_accumulation, self.layer.backend
+        return grouped_gemm(
+            rows, w, self.splits, bias=bias, out_dtype=out_dtype, fast_accumulation=fast, backend=backend
+        )
+
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, step: _Step) -> Any:
-        recipe, backend = step.layer.recipe, step.layer.backend
         # 16-bit weights may be the parameter's own memory. Saving them lets autograd notice if it changes.
         aliased = step.w_t.codes if step.w_t is not None and step.w_t.scales is None else None
-        if step.wants_wgrad:
-            rowwise, columnwise = quantize_grouped(x, recipe.x, step.splits, backend=backend)
-            ctx.save_for_backward(columnwise.codes, columnwise.scales, aliased)
-        else:
-            rowwise = quantize(x, recipe.x, backend=backend)
-            ctx.save_for_backward(None, None, aliased)
+        rowwise, kept = step.layer._quantized_rows("x", x, step.splits, step.wants_wgrad)
+        ctx.save_for_backward(*((kept.codes, kept.scales, kept.tensor_scale) if kept else (None,) * 3), aliased)
         ctx.step, ctx.weight, ctx.x_dtype = step, weight, x.dtype
-        options: Any = {"out_dtype": step.out_dtype, "fast_accumulation": recipe.fast_accumulation, "backend": backend}
-        return grouped_gemm(rowwise, step.w, step.splits, bias=bias, **options)
+        return step.product(rowwise, step.w, bias, step.out_dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: torch.Tensor) -> Any:
         step: _Step = ctx.step
-        recipe, backend = step.layer.recipe, step.layer.backend
         # The gradient of a sum or a mean arrives as one expanded value.
         dy, dx, dw, db = dy.contiguous(), None, None, None
-        format, (x_codes, x_scales, _) = recipe.dy or recipe.x, ctx.saved_tensors
+        codes, scales, tensor_scale, _ = ctx.saved_tensors
+        if step.wants_wgrad or ctx.needs_input_grad[0]:
+            rowwise, columnwise = step.layer._quantized_rows("dy", dy, step.splits, step.wants_wgrad)
         if step.wants_wgrad:
-            rowwise, columnwise = quantize_grouped(dy, format, step.splits, backend=backend)
-            dw = _weight_gradient(step, ctx.weight, columnwise, Quantized(x_codes, x_scales, recipe.x))
-        elif step.w_t is not None:
-            rowwise = quantize(dy, format, backend=backend)
+            x = Quantized(codes, scales, step.layer.recipe.x, tensor_scale)
+            dw = _weight_gradient(step, ctx.weight, columnwise, x)
         if ctx.needs_input_grad[0] and step.w_t is not None:
-            dx = grouped_gemm(rowwise, step.w_t, step.splits, out_dtype=ctx.x_dtype, backend=backend)
+            dx = step.product(rowwise, step.w_t, None, ctx.x_dtype)
         if ctx.needs_input_grad[2]:
             db = _bias_gradient(step, dy)
         return dx, dw, db, None

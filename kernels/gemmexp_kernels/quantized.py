@@ -31,6 +31,8 @@ class Quantized:
     `codes` is [..., rows, columns]; 4-bit codes go two to a byte, the first in the low nibble.
     `scales` is [..., row blocks, column blocks] with any strides, or None for the 16-bit formats.
     `tensor_scale` is [...] in fp32, for NVFP4 only.
+    Where the rows come from several groups, what would be one scale for the tensor is repeated for each row:
+    `scales` is then [rows, 1], or `tensor_scale` [rows].
     """
 
     codes: torch.Tensor
@@ -45,8 +47,19 @@ class Quantized:
                 f"{format.element} codes must be matrices of {DTYPES[format.element]}, not {describe(codes)}"
             )
         *batch, rows, columns = self.shape
-        self._expect("scales", format.bits < 16, DTYPES[format.scale], [*batch, *format.scales_shape(rows, columns)])
-        self._expect("tensor_scale", format.element == "e2m1", torch.float32, batch)
+        scales, whole = [*batch, *format.scales_shape(rows, columns)], batch
+        if self._is_grouped:
+            scales, whole = ([rows, 1], whole) if format.block == "tensor" else (scales, [rows])
+        self._expect("scales", format.bits < 16, DTYPES[format.scale], scales)
+        self._expect("tensor_scale", format.element == "e2m1", torch.float32, whole)
+
+    @property
+    def _is_grouped(self) -> bool:
+        if self.codes.ndim != 2:
+            return False
+        if self.format.block == "tensor":
+            return self.scales is not None and self.scales.shape != (1, 1)
+        return self.tensor_scale is not None and self.tensor_scale.ndim == 1
 
     def _expect(self, name: str, needed: bool, dtype: torch.dtype, shape: list[int]) -> None:
         tensor, device = getattr(self, name), self.codes.device
@@ -74,6 +87,8 @@ class Quantized:
             tensor_scale = None if tensor_scale is None else tensor_scale[index]
         elif isinstance(block, tuple) and block[0] > 1:
             raise ValueError(f"rows that share their scales in blocks of {block} cannot be sliced")
+        elif self._is_grouped:
+            tensor_scale = None if tensor_scale is None else tensor_scale[index]
         elif block == "tensor":
             return Quantized(self.codes[index], scales, self.format)
         return Quantized(self.codes[index], None if scales is None else scales[index], self.format, tensor_scale)
@@ -90,7 +105,17 @@ class Quantized:
                 ..., :columns
             ]
         values.mul_(scales)
-        return values if self.tensor_scale is None else values.mul_(self.tensor_scale[..., None, None])
+        factors = None if self.tensor_scale is None else row_factors(self)
+        return values if factors is None else values.mul_(factors[..., None])
+
+
+def row_factors(operand: Quantized) -> torch.Tensor | None:
+    """[..., rows]: the part of each row's scale that holds along the whole row. None if the format has none."""
+    if (whole := operand.tensor_scale) is not None:
+        return (whole if whole.ndim == operand.codes.ndim - 1 else whole[..., None]).expand(operand.codes.shape[:-1])
+    if operand.scales is None or isinstance(operand.format.block, tuple):
+        return None
+    return operand.scales.select(-1, 0).expand(operand.codes.shape[:-1])
 
 
 def decode(codes: torch.Tensor, format: Format) -> torch.Tensor:
@@ -116,17 +141,18 @@ def batch_strides(matrices: torch.Tensor) -> tuple[int, ...]:
     return matrices.stride() if matrices.ndim == 3 else (0, *matrices.stride())
 
 
-def allocate(shape: tuple[int, ...], format: Format, device: torch.device) -> Quantized:
+def allocate(shape: tuple[int, ...], format: Format, device: torch.device, grouped: bool = False) -> Quantized:
     """Unfilled. Scales for every 128 of a row are column-major and 16-byte aligned, as GEMM kernels read them."""
     *batch, rows, columns = shape
     if reason := format.why_not(columns):
         raise ValueError(reason)
     (down, across), dtype = format.scales_shape(rows, columns), DTYPES[format.scale]
+    down, whole = (rows, [rows]) if grouped else (down, batch)
     if format.block == (1, BLOCK):
         strides = (across * (down + -down % 4), 1, down + -down % 4)[-len(shape) :]
         scales = torch.empty_strided((*batch, down, across), strides, dtype=dtype, device=device)
     else:
         scales = torch.empty((*batch, down, across), dtype=dtype, device=device)
     codes = torch.empty((*batch, rows, columns * format.bits // 8), dtype=DTYPES[format.element], device=device)
-    tensor_scale = torch.empty(batch, dtype=torch.float32, device=device) if format.scheme == "nvfp4" else None
+    tensor_scale = torch.empty(whole, dtype=torch.float32, device=device) if format.scheme == "nvfp4" else None
     return Quantized(codes, scales, format, tensor_scale)

@@ -54,6 +54,11 @@ def row_ranges(splits: Splits) -> list[slice]:
     return [slice(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
 
 
+def tiles_of(counts: torch.Tensor, tile: int) -> torch.Tensor:
+    """The tiles that each group needs."""
+    return -(-counts.clamp(0, 2**31 - tile) // tile)
+
+
 def most_tiles(rows: int, groups: int, tile: int) -> int:
     """The most tiles that `rows` can need when each group starts a new one."""
     return min(rows, (rows + (tile - 1) * groups) // tile)

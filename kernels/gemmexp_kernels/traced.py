@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmexp_kernels import splits as split_rules
-from gemmexp_kernels.formats import BLOCK, NAMED, Format
+from gemmexp_kernels.formats import NAMED, Format
 from gemmexp_kernels.quantized import Quantized, allocate
+from gemmexp_kernels.quantizers.columnwise import allocate_grouped
 from gemmexp_kernels.splits import Splits
 
 
@@ -114,26 +114,45 @@ def quantize(x: Tensor, format: Format, dual: bool, *rest: Any) -> Any:
 
 @torch.library.custom_op("gemmexp::quantize_grouped", mutates_args=())
 def _quantize_grouped(
-    x: Tensor, format: str, splits: Tensor | None, counts: list[int] | None, backend: str
+    x: Tensor,
+    format: str,
+    splits: Tensor | None,
+    counts: list[int] | None,
+    columnwise: bool,
+    hadamard: bool,
+    seed: Tensor | None,
+    backend: str,
 ) -> list[Tensor]:
-    return _flat(*_library().quantize_grouped(x, NAMED[format], counts if splits is None else splits, backend=backend))
+    options = {"columnwise": columnwise, "hadamard": hadamard, "seed": seed, "backend": backend}
+    results = _library().quantize_grouped(x, NAMED[format], counts if splits is None else splits, **options)
+    return _flat(*results[: 1 + columnwise])
 
 
 @_quantize_grouped.register_fake
-def _(x: Tensor, format: str, splits: Tensor | None, counts: list[int], backend: str) -> list[Tensor]:
-    blocks = split_rules.most_tiles(x.shape[0], len(counts) if splits is None else splits.shape[0], BLOCK)
-    return _flat(*(allocate(shape, NAMED[format], x.device) for shape in (x.shape, (blocks, x.shape[1], BLOCK))))
+def _(x: Tensor, format: str, splits: Tensor | None, counts: list[int], columnwise: bool, *rest: Any) -> list[Tensor]:
+    return _flat(*allocate_grouped(x, NAMED[format], len(counts) if splits is None else splits.shape[0], columnwise))
 
 
-def quantize_grouped(x: Tensor, format: Format, splits: Splits, backend: str) -> tuple[Quantized, Quantized]:
-    return _pair(_quantize_grouped(x, format.name, *_two_ways(splits), backend), format)
+def quantize_grouped(x: Tensor, format: Format, splits: Splits, columnwise: bool, *rest: Any) -> tuple[Quantized, Any]:
+    tensors = _quantize_grouped(x, format.name, *_two_ways(splits), columnwise, *rest)
+    return _pair(tensors, format) if columnwise else (_whole(tensors, format), None)
 
 
 @torch.library.custom_op("gemmexp::fill_scaled", mutates_args=("results", "state"))
-def _fill_scaled(x: Tensor, format: str, results: list[Tensor], state: list[Tensor], margin: int, backend: str) -> None:
+def _fill_scaled(
+    x: Tensor,
+    format: str,
+    results: list[Tensor],
+    splits: Tensor | None,
+    counts: list[int] | None,
+    state: list[Tensor],
+    margin: int,
+    backend: str,
+) -> None:
     operands = [_whole(results[i : i + 2], NAMED[format]) for i in range(0, len(results), 2)]
-    import_module("gemmexp_kernels.quantizers.scaled").fill(x, operands, state, margin, backend)
+    fill = import_module("gemmexp_kernels.quantizers.scaled").fill
+    fill(x, operands, counts if splits is None else splits, state, margin, backend)
 
 
-def fill_scaled(x: Tensor, results: list[Quantized], *rest: Any) -> None:
-    _fill_scaled(x, results[0].format.name, _flat(*results), *rest)
+def fill_scaled(x: Tensor, results: list[Quantized], splits: Splits | None, *rest: Any) -> None:
+    _fill_scaled(x, results[0].format.name, _flat(*results), *_two_ways(splits), *rest)

@@ -48,6 +48,9 @@ def interpreter():
         # The interpreter calls any other function once for each element.
         if self.combine_fn.fn.__name__ == "larger":
             return self.min_max(operands[0], val_reduce_op=np.max, idx_reduce_op=None)
+        if self.combine_fn.fn.__name__ == "_xor_combine":
+            flipped = np.bitwise_xor.reduce(operands[0].handle.data, self.axis, keepdims=self.keep_dims)
+            return self.to_tensor(flipped, operands[0].dtype)
         return apply_reduction(self, operands)
 
     apply_reduction = module.ReduceOps.apply_impl

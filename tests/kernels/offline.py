@@ -82,6 +82,10 @@ def launch_everything(arch):
         for dual in (False, True):
             library.quantize_scaled(x, NAMED["e4m3/tensor/fp32"], torch.ones(1), torch.ones(1), dual=dual, **in_triton)
             library.DelayedScaling(NAMED["e4m3/tensor/fp32"], **in_triton)(x, dual)
+            grouped = library.DelayedScaling(NAMED["e4m3/tensor/fp32"], groups=2, **in_triton)
+            grouped(x, dual, splits), grouped(w, dual)
+        for seed in (None, 1):
+            library.quantize_grouped(x, NAMED["e2m1/1x16/e4m3"], splits, hadamard=True, seed=seed, **in_triton)
     for x_name, w_name in names:
         x_q, (w_q, _) = (
             library.quantize(x, NAMED[x_name], **in_triton),
@@ -90,7 +94,7 @@ def launch_everything(arch):
         library.grouped_gemm(x_q, w_q, splits, bias=w[:, :, 0], **in_triton)
         if arch == 90:
             library.gemm(x_q[:8], w_q[0], **in_triton)
-        if x_q.format.scheme in ("wide", "block"):
+        if x_q.format.scheme != "integer":
             _, columnwise = library.quantize_grouped(x, x_q.format, splits, **in_triton)
             library.grouped_wgrad(columnwise, columnwise, splits, torch.zeros(2, 1024, 1024), **in_triton)
     column_sums.column_sums(x, splits)

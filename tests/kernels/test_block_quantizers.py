@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from gemmexp_kernels import Format, Quantized, quantize, quantize_dual, quantize_grouped, split_columnwise
+from gemmexp_kernels import Format, Quantized, quantize, quantize_dual, quantize_grouped
 
 ROWS, SQUARES = Format("e4m3", (1, 128)), Format("e4m3", (128, 128))
 FORMATS = [ROWS, SQUARES, Format("e5m2", (1, 128), "pow2"), Format("e4m3", (128, 128), "pow2")]
@@ -82,17 +82,6 @@ def test_nan_and_infinity_stay_in_their_blocks(target):
     assert torch.allclose(values[:, 1:], torch.ones_like(values[:, 1:]))
 
 
-@pytest.mark.parametrize("splits", [[300], [162, 0, 129, 1, 0], [0, 0, 128, 256], [3] * 40])
-def test_each_group_is_quantized_by_itself(target, assert_same, splits):
-    x = target.draw("x", sum(splits), 144)
-    rowwise, columnwise = quantize_grouped(x, ROWS, torch.tensor(splits, device=x.device), backend=target.backend)
-    assert_same(rowwise, by_reference(x, ROWS))
-    for part, rows in zip(split_columnwise(columnwise, splits), x.split(splits), strict=True):
-        assert_same(part, by_reference(rows.T, ROWS))
-    used = sum(-(-rows // 128) for rows in splits)
-    assert columnwise.codes[:used].float().count_nonzero() <= x.numel()
-
-
 def test_empty_matrix(target):
     q = quantize(torch.zeros(0, 256, device=target.device), ROWS, backend=target.backend)
     assert q.scales.shape == (0, 2) and q.dequantize().shape == (0, 256)
@@ -111,7 +100,6 @@ def test_empty_matrix(target):
         (lambda: quantize_grouped(torch.zeros(4, 4), ROWS, [2, 4]), "counts, not offsets"),
         (lambda: quantize_grouped(torch.zeros(4, 4), ROWS, [5, -1]), "negative"),
         (lambda: quantize_grouped(torch.zeros(4, 4), ROWS, [2.0, 2.0]), "whole numbers"),
-        (lambda: quantize_grouped(torch.zeros(4, 4), SQUARES, [4]), "grouped rows need"),
         (lambda: Quantized(torch.zeros(4, 4).to(torch.float8_e4m3fn), torch.ones(1, 1), ROWS), r"\[4, 1\]"),
     ],
 )

@@ -32,8 +32,8 @@ KINDS = {
 }
 CONFIGS = {name: candidates(kind) for name, kind in KINDS.items()} | {
     "wgrad": [
-        wgrad_config(format, format, out, out == torch.float32, tiling)
-        for format in (BF16, ROWS)
+        wgrad_config(format, format, out, out == torch.float32, tiling, factors)
+        for format, factors in ((BF16, False), (BF16, True), (ROWS, False), (TENSOR, True))
         for tiling in WGRAD_TILINGS[format.bits]
         for out in (torch.float32, torch.bfloat16)
     ]

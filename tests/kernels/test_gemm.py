@@ -121,13 +121,15 @@ def test_under_torch_compile(device, name):
         assert torch.equal(compiled(*arguments), layer(*arguments))
 
 
-def test_grouped_and_stateful_functions_under_torch_compile(device):
-    recipe = RECIPES["fp8_block"]
+@pytest.mark.parametrize("name", ["fp8_block", "nvfp4"])
+def test_grouped_and_stateful_functions_under_torch_compile(device, name):
+    recipe = RECIPES[name]
 
     def step(x, w, grad, splits, scaling):
         rowwise, columnwise = quantize_grouped(x, recipe.x, splits)
         grouped_wgrad(columnwise, columnwise, splits, grad)
-        return grouped_gemm(rowwise, quantize(w, recipe.w), splits), scaling(x).codes.float(), grad, scaling.multiplier
+        cast = scaling(x, splits=splits if scaling.groups else None).codes.float()
+        return grouped_gemm(rowwise, quantize(w, recipe.w), splits), cast, grad, scaling.multiplier
 
     compiled = torch.compile(step, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     x, w = torch.randn(40, 128, device=device), torch.randn(2, 32, 128, device=device)
@@ -138,7 +140,7 @@ def test_grouped_and_stateful_functions_under_torch_compile(device):
                 w,
                 torch.ones(2, 128, 128, device=device),
                 splits,
-                DelayedScaling(Format("e4m3", "tensor")).to(device),
+                DelayedScaling(Format("e4m3", "tensor"), groups=2 if name == "nvfp4" else None).to(device),
             )
             for run in (compiled, step)
         ]

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from gemmexp_kernels import (
     Format,
@@ -20,6 +21,10 @@ RECIPES = {
     "hybrid": Recipe(ROWS, SQUARES, Format("e5m2", (1, 128), "pow2")),
     "bf16": Recipe(*[Format("bf16")] * 3),
     "fp16": Recipe(*[Format("fp16")] * 3),
+    "tensor": Recipe(Format("e4m3", "tensor"), Format("e4m3", "tensor"), Format("e5m2", "tensor")),
+    "row": Recipe(*[Format("e4m3", "row")] * 3),
+    "mx": Recipe(*[Format("e4m3", (1, 32), "e8m0")] * 3),
+    "nvfp4": Recipe(*(Format("e2m1", (height, 16), "e4m3") for height in (1, 16, 1))),
 }
 
 
@@ -40,7 +45,7 @@ def product(x, w, splits):
 
 def weight_gradient(dy, x, recipe, splits):
     def decoded(rows, format):
-        return quantize(rows.T, format, backend="reference").dequantize().double()
+        return quantize(F.pad(rows.T, (0, len(rows) % 2)), format, backend="reference").dequantize().double()
 
     pairs = zip(dy.split(splits), x.split(splits), strict=True)
     return torch.stack([decoded(a, recipe.dy) @ decoded(b, recipe.x).T for a, b in pairs])
@@ -51,7 +56,8 @@ def weight_gradient(dy, x, recipe, splits):
 def test_forward_and_input_gradient(target, assert_near, name, seed):
     recipe, (splits, n, k) = RECIPES[name], odd_problem(target, seed + 4 * list(RECIPES).index(name))
     target.require(recipe.x)
-    x, dy = quantize(target.draw("x", sum(splits), k), recipe.x), quantize(target.draw("dy", sum(splits), n), recipe.dy)
+    x, _ = quantize_grouped(target.draw("x", sum(splits), k), recipe.x, splits, columnwise=False)
+    dy, _ = quantize_grouped(target.draw("dy", sum(splits), n), recipe.dy, splits, columnwise=False)
     w, w_t = quantize_dual(target.draw("w", len(splits), n, k) / 16, recipe.w)
     out_dtype = [torch.bfloat16, torch.bfloat16, torch.float16, torch.float32][seed]
     bias = target.draw("bias", len(splits), n, dtype=out_dtype) * 8 if seed else None
@@ -76,7 +82,7 @@ def test_weight_gradient(target, assert_near, name, seed):
     assert_near(grouped_wgrad(*operands, splits, out, backend=target.backend), 2 * exact)
 
 
-@pytest.mark.parametrize("name", ["fp8", "bf16"])
+@pytest.mark.parametrize("name", ["fp8", "bf16", "tensor", "nvfp4"])
 def test_empty_experts_gradients_are_untouched(target, assert_near, name):
     recipe, splits = RECIPES[name], [162, 0, 2577, 446, 0, 83]
     dy, x = target.draw("dy", sum(splits), 32), target.draw("x", sum(splits), 48)
@@ -86,7 +92,7 @@ def test_empty_experts_gradients_are_untouched(target, assert_near, name):
     assert out[[1, 4]].signbit().all()
 
 
-@pytest.mark.parametrize("name", ["fp8", "bf16"])
+@pytest.mark.parametrize("name", ["fp8", "bf16", "tensor", "mx"])
 def test_nan_stays_within_its_group(target, name):
     recipe, splits = RECIPES[name], [70, 3, 60]
     x = target.draw("x", 133, 128)
@@ -131,11 +137,12 @@ def test_no_rows_and_no_sum(target):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8", "tensor", "nvfp4"])
 @pytest.mark.parametrize("backend", ["auto", "triton"])
-def test_wrong_splits_on_the_device_stay_inside_the_tensors(assert_near, backend):
-    x, w = torch.randn(300, 256, device="cuda"), quantize(torch.randn(3, 128, 256, device="cuda"), SQUARES)
+def test_wrong_splits_on_the_device_stay_inside_the_tensors(assert_near, backend, name):
+    x, w = torch.randn(300, 256, device="cuda"), quantize(torch.randn(3, 128, 256, device="cuda"), RECIPES[name].w)
     splits = torch.tensor([-5, 200, 2**31 - 1], device="cuda")
-    rowwise, columnwise = quantize_grouped(x, ROWS, splits)
+    rowwise, columnwise = quantize_grouped(x, RECIPES[name].x, splits)
     assert_near(grouped_gemm(rowwise, w, splits, backend=backend), product(rowwise, w, [0, 200, 100]))
     guarded = torch.zeros(5, 256, 256, device="cuda")
     grouped_wgrad(columnwise, columnwise, splits, guarded[1:4], backend=backend)

@@ -1,10 +1,18 @@
+from dataclasses import replace
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from gemmexp_kernels import Format, GroupedLinear, Recipe, quantize
 
 ROWS = Format("e4m3", (1, 128))
 FP8, BF16 = Recipe(ROWS, Format("e4m3", (128, 128)), ROWS), Recipe(*[Format("bf16")] * 3)
+TENSOR, NIBBLES = Format("e4m3", "tensor"), Format("e2m1", (1, 16), "e4m3")
+DELAYED = Recipe(TENSOR, TENSOR, Format("e5m2", "tensor"), amax_history=4)
+NVFP4 = Recipe(NIBBLES, Format("e2m1", (16, 16), "e4m3"), NIBBLES)
+RECIPES = {"fp8": FP8, "bf16": BF16, "delayed": DELAYED, "mx": Recipe(*[Format("e4m3", (1, 32), "e8m0")] * 3)}
+RECIPES |= {"nvfp4": NVFP4}
 SPLITS, K, N = [130, 0, 27, 270], 144, 80
 
 
@@ -18,6 +26,7 @@ def make(target, recipe=FP8, **options):
 @torch.no_grad()
 def exact(layer, x, dy):
     def times(a, a_format, b, b_format):
+        a, b = (F.pad(t, (0, t.shape[1] % 2)) for t in (a, b))
         a, b = (quantize(t, f, backend="reference").dequantize() for t, f in ((a, a_format), (b, b_format)))
         return a @ b.T
 
@@ -30,14 +39,33 @@ def exact(layer, x, dy):
     )
 
 
-@pytest.mark.parametrize("recipe", [FP8, BF16], ids=["fp8", "bf16"])
-def test_output_and_all_gradients(target, assert_near, recipe):
-    layer, x, dy = make(target, recipe)
+@pytest.mark.parametrize("name", RECIPES)
+def test_output_and_all_gradients(target, assert_near, name):
+    layer, x, dy = make(target, RECIPES[name])
+    if name == "delayed":
+        torch.autograd.grad(layer(x, SPLITS), x, dy)
     y = layer(x, SPLITS)
     y.backward(dy)
     for actual, expected in zip((y, x.grad, layer.weight.grad, layer.bias.grad), exact(layer, x, dy), strict=True):
         assert actual.dtype == torch.bfloat16
         assert_near(actual, expected)
+
+
+def test_stochastic_gradients_differ_and_average_out(target):
+    layer, x, dy = make(target, replace(NVFP4, hadamard=True, stochastic_rounding=True))
+    x, dy, splits = x[:40].detach().requires_grad_(), dy[:40], [40, 0, 0, 0]
+    unrounded = dy.float() @ quantize(layer.weight[0].T, NVFP4.w).dequantize().T
+    draws = torch.stack([torch.autograd.grad(layer(x, splits), x, dy)[0].float() for _ in range(6)])
+    assert (draws.mean(0) - unrounded).norm() < 0.6 * (draws[0] - unrounded).norm()
+
+
+def test_delayed_scales_are_saved_and_loaded(target):
+    (layer, x, dy), (fresh, _, _) = make(target, DELAYED), make(target, DELAYED)
+    layer(x, SPLITS).backward(dy)
+    assert not torch.equal(fresh.eval()(x, SPLITS), layer.eval()(x, SPLITS))
+    fresh.load_state_dict(layer.state_dict())
+    assert torch.equal(fresh(x, SPLITS), layer(x, SPLITS))
+    assert fresh.scaling["dy"].position.tolist() == [1, 0, 1, 1]
 
 
 def test_fused_gradient_restarts_on_the_first_microbatch(target, assert_near):
@@ -86,8 +114,9 @@ def test_autocast_with_fp32_parameters(target, assert_near):
     assert_near(layer.weight.grad, exact(layer, x, dy)[2], 1e-3)
 
 
-def test_a_rank_with_no_tokens(target):
-    layer, x, _ = make(target)
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_rank_with_no_tokens(target, name):
+    layer, x, _ = make(target, RECIPES[name])
     layer(x[:0], [0] * 4).sum().backward()
     assert not layer.weight.grad.any() and not layer.bias.grad.any()
 
@@ -124,9 +153,10 @@ def test_wrong_width_names_the_right_one():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("on_device", [True, False])
-def test_a_step_in_a_cuda_graph_never_waits_and_follows_its_inputs(assert_near, on_device):
-    layer = GroupedLinear(4, K, N, recipe=FP8, fuse_wgrad_accumulation=True, device="cuda", dtype=torch.bfloat16)
+@pytest.mark.parametrize(("name", "on_device"), [("fp8", False), *((name, True) for name in RECIPES)])
+def test_a_step_in_a_cuda_graph_never_waits_and_follows_its_inputs(assert_near, name, on_device):
+    options = {"fuse_wgrad_accumulation": True, "device": "cuda", "dtype": torch.bfloat16}
+    layer = GroupedLinear(4, K, N, recipe=RECIPES[name], **options)
     x, dy = (torch.randn(sum(SPLITS), width, device="cuda").bfloat16() for width in (K, N))
     splits = torch.tensor(SPLITS[::-1], device="cuda") if on_device else SPLITS
 
@@ -142,6 +172,7 @@ def test_a_step_in_a_cuda_graph_never_waits_and_follows_its_inputs(assert_near, 
     x.neg_()
     if on_device:
         splits.copy_(torch.tensor(SPLITS))
-    graph.replay()
+    for _ in range(1 + RECIPES[name].amax_history):
+        graph.replay()
     for actual, expected in zip(results, exact(layer, x, dy), strict=True):
         assert_near(actual, expected)

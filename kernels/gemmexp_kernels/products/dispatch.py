@@ -11,12 +11,12 @@ from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.formats import Format, why_not_multiplied
 from gemmexp_kernels.products import hopper_fit, reference
-from gemmexp_kernels.products.options import Options
-from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe
+from gemmexp_kernels.products.options import Options, pair
+from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe, row_factors
 from gemmexp_kernels.splits import Splits
 
 LONGEST_INTEGER_SUM = 2**31 // 128**2 - 1
-_MODULES = {"hopper": "on_hopper", "triton": "portable", "reference": "reference"}
+_MODULES = {"hopper": "on_hopper", "triton": "portable"}
 
 
 def multiply(
@@ -45,7 +45,7 @@ def multiply(
     if backends.choose(backend, device, x.format) == "reference" or 0 in x_shape or 0 in w_shape:
         reference.gemm(x, w, splits, bias, out)
         return out
-    options = Options(bias, _factors(x, w), fast)
+    options = Options(bias, pair(row_factors(x), row_factors(w)), fast)
     with backends.on(device):
         if is_widened(x.format):
             from gemmexp_kernels.products.widen import widen
@@ -88,11 +88,3 @@ def _why_not(x: Format, w: Format, k: int, fast: bool, out_dtype: torch.dtype) -
     if x.scheme == "integer" and k > LONGEST_INTEGER_SUM:
         return f"a sum of {k} integer products could overflow 32 bits; the limit is {LONGEST_INTEGER_SUM}"
     return why_not_multiplied(x, w)
-
-
-def _factors(x: Quantized, w: Quantized) -> tuple[torch.Tensor, torch.Tensor] | None:
-    if x.tensor_scale is not None and w.tensor_scale is not None:
-        return x.tensor_scale.expand(x.shape[0]), w.tensor_scale[..., None].expand(w.shape[:-1])
-    if x.scales is None or w.scales is None or isinstance(x.format.block, tuple):
-        return None
-    return x.scales.select(-1, 0).expand(x.shape[0]), w.scales.select(-1, 0).expand(w.shape[:-1])

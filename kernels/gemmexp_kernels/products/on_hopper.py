@@ -14,7 +14,7 @@ from gemmexp_kernels.hopper.launch import ARGUMENTS, Kernel, Scales, card, load
 from gemmexp_kernels.hopper.tensor_maps import batched_map, window_map
 from gemmexp_kernels.hopper.tile_choice import Problem
 from gemmexp_kernels.products.hopper_fit import is_transposed
-from gemmexp_kernels.products.options import Options
+from gemmexp_kernels.products.options import Factors, Options
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized
 from gemmexp_kernels.splits import Splits
 
@@ -71,7 +71,7 @@ def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, ou
     tiling, x_scales = kernel.config.tiling, _by_row(x)
     a_box, b_box = tiling.tile_m // tiling.cluster_n, tiling.tile_n // tiling.cluster_m
     if factors:
-        scales = [Scales(f.data_ptr(), 0, f.stride(-1), f.stride(0) if f.ndim > 1 else 0) for f in factors]
+        scales = list(map(_whole_sum_scales, factors))
     elif x_scales is not None and w.scales is not None:
         *group, row, step = w.scales.stride()
         scales = [Scales(x_scales.data_ptr(), x_scales.stride(1)), Scales(w.scales.data_ptr(), step, row, *group)]
@@ -97,14 +97,20 @@ def _plan(kind: Kind, problem: Problem, device_index: int) -> tuple[Kernel, int]
     return load(config, device_index), split_rules.most_tiles(problem.m, problem.groups, down) * -(-problem.n // across)
 
 
-def wgrad_config(dy: Format, x: Format, out: torch.dtype, accumulate: bool, tiling: Tiling) -> KernelConfig:
-    config = KernelConfig(dy.element, x.element, FLOAT_NAMES[out], "sum", tiling, accumulate=accumulate)
+def wgrad_config(
+    dy: Format, x: Format, out: torch.dtype, accumulate: bool, tiling: Tiling, factors: bool = False
+) -> KernelConfig:
+    config = KernelConfig(
+        dy.element, x.element, FLOAT_NAMES[out], "sum", tiling, factors=factors, accumulate=accumulate
+    )
     if x.bits == 16:
         return replace(config, a_transposed=True, b_transposed=True)
-    return replace(config, a_scaling="row", b_scaling="row", promote=True)
+    return replace(config, promote=True) if factors else replace(config, a_scaling="row", b_scaling="row", promote=True)
 
 
-def wgrad(dy: Quantized, x: Quantized, splits: Splits, out: torch.Tensor, accumulate: bool) -> None:
+def wgrad(
+    dy: Quantized, x: Quantized, counts: torch.Tensor, factors: Factors, out: torch.Tensor, accumulate: bool
+) -> None:
     (groups, n, k), wide = out.shape, x.scales is None
     large, small = WGRAD_TILINGS[x.format.bits]
     tiling = large if groups * n * k >= card(x.device.index).sms * large.tile_m * large.tile_n else small
@@ -113,12 +119,17 @@ def wgrad(dy: Quantized, x: Quantized, splits: Splits, out: torch.Tensor, accumu
         window_map(x.codes, _TRANSPOSED_BOX) if wide else batched_map(x.codes, tiling.tile_n // tiling.cluster_m),
         batched_map(out, _OUT_BOX),
     )
-    counts, by_row = split_rules.on_device(splits, x.device), (_by_row(dy), _by_row(x))
-    a, b = (Scales() if scales is None else Scales(scales.data_ptr(), scales.stride(0)) for scales in by_row)
+    by_row = _by_row(dy), _by_row(x)
+    by_block = (Scales() if scales is None else Scales(scales.data_ptr(), scales.stride(0)) for scales in by_row)
+    a, b = map(_whole_sum_scales, factors) if factors else by_block
     arguments = ARGUMENTS.pack(counts.data_ptr(), 0, 0, *a, *b, n, k, x.shape[0] * (1 if wide else BLOCK), groups)
     tiles = -(-n // tiling.spans[0]) * -(-k // tiling.spans[1])
-    kernel = load(wgrad_config(dy.format, x.format, out.dtype, accumulate, tiling), x.device.index)
+    kernel = load(wgrad_config(dy.format, x.format, out.dtype, accumulate, tiling, factors is not None), x.device.index)
     kernel.launch(maps, arguments, groups * tiles)
+
+
+def _whole_sum_scales(factors: torch.Tensor) -> Scales:
+    return Scales(factors.data_ptr(), 0, factors.stride(-1), factors.stride(0) if factors.ndim > 1 else 0)
 
 
 def _by_row(operand: Quantized) -> torch.Tensor | None:

@@ -10,7 +10,7 @@ from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import capability
 from gemmexp_kernels.formats import BLOCK, FP8, Format
 from gemmexp_kernels.locate import find_group, find_tile, slots
-from gemmexp_kernels.products.options import Options
+from gemmexp_kernels.products.options import Factors, Options
 from gemmexp_kernels.quantized import Quantized
 from gemmexp_kernels.splits import Splits
 
@@ -129,6 +129,7 @@ def gemmexp_grouped_wgrad(
     dy_scales_strides: tl.tuple,
     x_scales_strides: tl.tuple,
     out_strides: tl.tuple,
+    IN_BLOCKS: tl.constexpr,  # otherwise any scales are one for each group and row
     ACCUMULATE: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -147,7 +148,7 @@ def gemmexp_grouped_wgrad(
     dy += row[:, None] * dy_strides[1]
     x += column[None, :] * x_strides[1]
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
-    if dy_scales is None:
+    if x.dtype.element_ty.primitive_bitwidth == 16:
         for step in range(tl.cdiv(size, STEP)):
             at, real = first.to(tl.int64) + step * STEP + along, step * STEP + along < size
             a = tl.load(dy + at[None, :] * dy_strides[0], real_row[:, None] & real[None, :], other=0.0)
@@ -159,10 +160,17 @@ def gemmexp_grouped_wgrad(
             block = first_block.to(tl.int64) + step
             a = tl.load(dy + block * dy_strides[0] + along[None, :] * dy_strides[2], real_row[:, None], other=0.0)
             b = tl.load(x + block * x_strides[0] + along[:, None] * x_strides[2], real_column[None, :], other=0.0)
-            a_scale = tl.load(dy_scales + block * dy_scales_strides[0] + row * dy_scales_strides[1], real_row)
-            b_scale = tl.load(x_scales + block * x_scales_strides[0] + column * x_scales_strides[1], real_column)
-            total += tl.dot(a, b) * b_scale[None, :] * a_scale[:, None]
-    out += group.to(tl.int64) * out_strides[0] + row[:, None] * out_strides[1] + column[None, :] * out_strides[2]
+            if IN_BLOCKS:
+                a_scale = tl.load(dy_scales + block * dy_scales_strides[0] + row * dy_scales_strides[1], real_row)
+                b_scale = tl.load(x_scales + block * x_scales_strides[0] + column * x_scales_strides[1], real_column)
+                total += tl.dot(a, b) * b_scale[None, :] * a_scale[:, None]
+            else:
+                total = tl.dot(a, b, total, max_num_imprecise_acc=STEP)
+    group = group.to(tl.int64)
+    if dy_scales is not None and not IN_BLOCKS:
+        total *= tl.load(dy_scales + group * dy_scales_strides[0] + row * dy_scales_strides[1], real_row)[:, None]
+        total *= tl.load(x_scales + group * x_scales_strides[0] + column * x_scales_strides[1], real_column)[None, :]
+    out += group * out_strides[0] + row[:, None] * out_strides[1] + column[None, :] * out_strides[2]
     inside = real_row[:, None] & real_column[None, :]
     if ACCUMULATE:
         total += tl.load(out, inside).to(tl.float32)
@@ -188,14 +196,17 @@ def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, ou
     )
 
 
-def wgrad(dy: Quantized, x: Quantized, splits: Splits, out: torch.Tensor, accumulate: bool) -> None:
+def wgrad(
+    dy: Quantized, x: Quantized, counts: torch.Tensor, factors: Factors, out: torch.Tensor, accumulate: bool
+) -> None:
     (groups, n, k), tiling = out.shape, tiling_for(x.format, x.device)
     m = x.shape[0] * (1 if x.scales is None else BLOCK)
-    tensors = (dy.codes, x.codes, dy.scales, x.scales, out)
+    tensors = (dy.codes, x.codes, *(factors or (dy.scales, x.scales)), out)
     gemmexp_grouped_wgrad[(groups * triton.cdiv(n, tiling.tile_m) * triton.cdiv(k, tiling.tile_n),)](
         *tensors,
-        *(split_rules.on_device(splits, x.device), groups, m, n, k),
+        *(counts, groups, m, n, k),
         *(None if tensor is None else tensor.stride() for tensor in tensors),
+        IN_BLOCKS=x.format.scheme == "block",
         ACCUMULATE=accumulate,
         **_options(tiling, groups),
     )

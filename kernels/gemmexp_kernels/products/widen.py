@@ -6,12 +6,13 @@ import triton.language as tl
 
 from gemmexp_kernels.formats import Format
 from gemmexp_kernels.quantized import DTYPES, Quantized, batch_strides
+from gemmexp_kernels.quantizers.arithmetic import span
 
 _BF16, _INT8 = Format("bf16"), Format("int8", "row")
-_TILE_ROWS, _TILE_COLUMNS = 16, 256
+_TILE, _TRANSPOSING_TILE = (16, 256), (64, 128)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def gemmexp_widen(
     codes: tl.tensor,
     scales: tl.tensor,
@@ -20,15 +21,16 @@ def gemmexp_widen(
     columns: tl.tensor,
     codes_strides: tl.tuple,
     scales_strides: tl.tuple,
+    out_strides: tl.tuple,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
     PER_BYTE: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1
-    tiles_across, batch = tl.cdiv(columns, TILE_COLUMNS), tl.program_id(1).to(tl.int64)
-    row = ((tl.program_id(0) // tiles_across).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
-    across = (tl.program_id(0) % tiles_across).to(tl.int64)
+    tiles_down, tiles_across = tl.cdiv(rows, TILE_ROWS), tl.cdiv(columns, TILE_COLUMNS)
+    down, across = tl.program_id(0) // tiles_across, (tl.program_id(0) % tiles_across).to(tl.int64)
+    batch, row = (down // tiles_down).to(tl.int64), span(down % tiles_down, TILE_ROWS)[:, None]
     byte = (across * (TILE_COLUMNS // PER_BYTE) + tl.arange(0, TILE_COLUMNS // PER_BYTE))[None, :]
     codes += batch * codes_strides[0] + row * codes_strides[1] + byte * codes_strides[2]
     values = tl.load(codes, (row < rows) & (byte < columns // PER_BYTE))
@@ -50,20 +52,32 @@ def gemmexp_widen(
         blocks = values.to(tl.float32).reshape(TILE_ROWS, TILE_COLUMNS // WIDTH, WIDTH) * scale[:, :, None]
         values = blocks.reshape(TILE_ROWS, TILE_COLUMNS).to(tl.bfloat16)
     column = (across * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
-    tl.store(out + (batch * rows + row) * columns + column, values, (row < rows) & (column < columns))
+    out += batch * out_strides[0] + row * out_strides[1] + column * out_strides[2]
+    tl.store(out, values, (row < rows) & (column < columns))
 
 
 def widen(narrow: Quantized) -> Quantized:
     """Leaves out NVFP4's `tensor_scale`."""
-    (rows, columns), integer = narrow.shape[-2:], narrow.format.scheme == "integer"
-    format, scales = (_INT8, None) if integer else (_BF16, narrow.scales)
+    format, scales = (_INT8, narrow.scales) if narrow.format.scheme == "integer" else (_BF16, None)
     out = torch.empty(narrow.shape, dtype=DTYPES[format.element], device=narrow.device)
-    grid = (triton.cdiv(rows, _TILE_ROWS) * triton.cdiv(columns, _TILE_COLUMNS), len(out) if out.ndim == 3 else 1)
-    gemmexp_widen[grid](
-        *(narrow.codes, scales, out, rows, columns, batch_strides(narrow.codes)),
-        None if scales is None else batch_strides(scales),
+    _launch(narrow, out, _TILE)
+    return Quantized(out, scales, format)
+
+
+def widen_columnwise(narrow: Quantized) -> Quantized:
+    """The 16-bit columnwise copy of the same rows, with each group still padded to whole blocks."""
+    blocks, columns, rows = narrow.shape
+    out = torch.empty(blocks, rows, columns, dtype=torch.bfloat16, device=narrow.device)
+    _launch(narrow, out.mT, _TRANSPOSING_TILE)
+    return Quantized(out.flatten(0, 1), None, _BF16)
+
+
+def _launch(narrow: Quantized, out: torch.Tensor, tile: tuple[int, int]) -> None:
+    (rows, columns), integer = narrow.shape[-2:], narrow.format.scheme == "integer"
+    scales, matrices = None if integer else narrow.scales, len(out) if out.ndim == 3 else 1
+    gemmexp_widen[(matrices * triton.cdiv(rows, tile[0]) * triton.cdiv(columns, tile[1]),)](
+        *(narrow.codes, scales, out, rows, columns),
+        *(None if each is None else batch_strides(each) for each in (narrow.codes, scales, out)),
         *((1, 1) if integer else narrow.format.block_shape(rows, columns)),
-        _TILE_ROWS,
-        _TILE_COLUMNS,
+        *tile,
     )
-    return Quantized(out, narrow.scales if integer else None, format)

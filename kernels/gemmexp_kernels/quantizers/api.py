@@ -9,8 +9,10 @@ import torch
 from gemmexp_kernels import backends, traced
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
-from gemmexp_kernels.formats import BLOCK, Format
+from gemmexp_kernels.formats import Format
 from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES, Quantized, allocate, describe
+from gemmexp_kernels.quantizers.columnwise import allocate_grouped
+from gemmexp_kernels.quantizers.reference import Rounding
 from gemmexp_kernels.splits import Splits
 
 Seed = int | torch.Tensor | None
@@ -61,24 +63,47 @@ def quantize_dual(
 
 
 def quantize_grouped(
-    x: torch.Tensor, format: Format, splits: Splits, *, backend: Backend = "auto"
-) -> tuple[Quantized, Quantized]:
-    """x [rows, columns] for `grouped_gemm`, and its columnwise copy for `grouped_wgrad`, from one read."""
-    x = checked(x, format, (2,))
-    if format.bits == 16:
-        rowwise = quantize(x, format)
-        return rowwise, rowwise
-    if format.block != (1, BLOCK):
-        raise ValueError(f"grouped rows need a 16-bit type or blocks of (1, {BLOCK}), not {format.block!r}")
+    x: torch.Tensor,
+    format: Format,
+    splits: Splits,
+    *,
+    columnwise: bool = True,
+    hadamard: bool = False,
+    seed: Seed = None,
+    backend: Backend = "auto",
+) -> tuple[Quantized, Any]:
+    """x [rows, columns] for `grouped_gemm`, and its columnwise copy for `grouped_wgrad` (None if not `columnwise`).
+
+    Each group's rows are quantized by themselves, as `quantize_dual` would with `seed` plus the group's number.
+    """
+    x, seed = checked(x, format, (2,)), _checked_options(x, format, hadamard, seed)
+    if isinstance(format.block, tuple) and format.block[0] > 1:
+        raise ValueError(f"grouped rows cannot share their scales in blocks of {format.block}")
+    if columnwise and format.scheme == "integer":
+        raise ValueError("integer formats are for inference, so they have no columnwise copy")
+    if format.bits == 16 or not (columnwise or format.scheme in ("tensor", "nvfp4")):
+        rowwise = quantize(x, format, backend=backend)
+        return rowwise, rowwise if columnwise else None
     if torch.compiler.is_compiling():
-        return traced.quantize_grouped(x, format, splits, backend)
+        return traced.quantize_grouped(x, format, splits, columnwise, hadamard, seed, backend)
     splits = split_rules.checked(splits, None, len(x))
-    blocks = split_rules.most_tiles(len(x), len(splits), BLOCK)
-    rowwise, columnwise = allocate(x.shape, format, x.device), allocate((blocks, x.shape[1], BLOCK), format, x.device)
+    results = allocate_grouped(x, format, len(splits), columnwise)
+    quantize_grouped_into(x, splits, results, Rounding(hadamard, seed), backend)
+    return results[0], results[1] if columnwise else None
+
+
+def quantize_grouped_into(
+    x: torch.Tensor, splits: Splits, results: list[Quantized], rounding: Rounding, backend: Backend
+) -> None:
+    """Fills what `allocate_grouped` returned."""
     if x.numel():
+        in_triton = backends.choose_memory_bound(backend, x.device, results[0].format) == "triton"
+        fill = import_module(f"gemmexp_kernels.quantizers.{'groups' if in_triton else 'reference'}").fill_grouped
         with backends.on(x.device):
-            implementation(backend, x.device, format).fill_grouped(x, splits, rowwise, columnwise)
-    return rowwise, columnwise
+            fill(x, splits, results[0], results[1] if len(results) > 1 else None, rounding)
+    else:
+        for result in results:
+            quantize_into(x, result, None)
 
 
 def quantize_into(

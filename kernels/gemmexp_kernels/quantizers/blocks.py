@@ -4,12 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.locate import find_tile, slots
 from gemmexp_kernels.quantized import Quantized, batch_strides
 from gemmexp_kernels.quantizers.arithmetic import larger, multiplier_for
-from gemmexp_kernels.splits import Splits
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -88,11 +86,11 @@ def fill(x: torch.Tensor, rowwise: Quantized | None, transposed: Quantized | Non
     _launch(x, None, -(-x.shape[-2] // BLOCK), rowwise, transposed, strides_t)
 
 
-def fill_grouped(x: torch.Tensor, splits: Splits, rowwise: Quantized | None, columnwise: Quantized) -> None:
+def fill_grouped(x: torch.Tensor, splits: torch.Tensor, rowwise: Quantized, columnwise: Quantized) -> None:
     """Like `fill`, but each group's transpose goes into its own blocks of `columnwise`."""
     assert columnwise.scales is not None
     strides_t = (0, *columnwise.codes.stride()[:2]), (0, *columnwise.scales.stride()[:2])
-    _launch(x, split_rules.on_device(splits, x.device), columnwise.shape[0], rowwise, columnwise, strides_t)
+    _launch(x, splits, columnwise.shape[0], rowwise, columnwise, strides_t)
 
 
 def _launch(

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemmexp_kernels.formats import Format
+from gemmexp_kernels.formats import BLOCK, Format
 from gemmexp_kernels.quantized import DTYPES, Quantized
 from gemmexp_kernels.splits import Splits, row_ranges
 
@@ -29,6 +29,17 @@ class Ring(NamedTuple):
     margin: int
 
 
+class Rounding(NamedTuple):
+    """How grouped rows are rounded, beyond what their format says."""
+
+    hadamard: bool = False
+    seed: Tensor | None = None
+    """Group g takes seed + g."""
+    multiplier: Tensor | None = None
+    amax: Tensor | None = None
+    """For FP8 with a given scale: each group's multiplier, and an amax for it to raise."""
+
+
 def fill(x: Tensor, rowwise: Quantized | None, transposed: Quantized | None, seed: Tensor | None = None) -> None:
     """Quantizes x [..., rows, columns] into `rowwise`, and its transpose into `transposed`."""
     for source, to in ((x, rowwise), (x.mT, transposed)):
@@ -39,37 +50,55 @@ def fill(x: Tensor, rowwise: Quantized | None, transposed: Quantized | None, see
                 _store(quantize(matrix, to.format, _random(seed, i * len(matrix), matrix)), to[i])
 
 
-def fill_grouped(x: Tensor, splits: Splits, rowwise: Quantized | None, columnwise: Quantized) -> None:
-    """Like `fill`, but each group's transpose goes into its own blocks of `columnwise`."""
-    fill(x, rowwise, None)
-    width, first = columnwise.shape[-1], 0
-    for rows in row_ranges(splits):
-        padded = F.pad(x[rows], (0, 0, 0, -len(x[rows]) % width))
-        blocks = padded.reshape(-1, width, x.shape[1]).mT
-        _store(quantize(blocks, columnwise.format), columnwise[first : first + len(blocks)])
-        first += len(blocks)
+def fill_grouped(
+    x: Tensor, splits: Splits, rowwise: Quantized, columnwise: Quantized | None, rounding: Rounding
+) -> None:
+    """Quantizes each group's rows by themselves, and their transpose into the group's own blocks of `columnwise`."""
+    format, first = rowwise.format, 0
+
+    def rounded(matrix: Tensor, group: int, seed: Tensor | None) -> Quantized:
+        if rounding.multiplier is None or rounding.amax is None:
+            return quantize(matrix, format, _random(seed, 0, matrix))
+        return _cast(matrix, format, rounding.multiplier[group], rounding.amax[group])
+
+    for group, rows in enumerate(row_ranges(splits)):
+        part, seed = x[rows], None if rounding.seed is None else rounding.seed + group
+        if not len(part):
+            continue
+        _store(rounded(part, group, seed), rowwise[rows])
+        if columnwise is not None:
+            padded, count = F.pad(part, (0, 0, 0, -len(part) % BLOCK)).T, -(-len(part) // BLOCK)
+            whole = rounded(hadamard(padded) if rounding.hadamard else padded, group, None if seed is None else ~seed)
+            _store_in_blocks(whole, columnwise[first : first + count])
+            first += count
 
 
 def fill_scaled(
     x: Tensor, rowwise: Quantized, transposed: Quantized | None, multiplier: Tensor, to: Tensor | Ring
 ) -> None:
-    """Casts with `multiplier`. The largest magnitude raises `to`, or enters the ring and renews the multiplier."""
-    format, amax = rowwise.format, x.abs().amax().float()
-    codes, scale = _fp8(x.float() * multiplier.view(()), format), _divide(1.0, multiplier).view(1, 1)
-    _store(Quantized(codes, scale, format), rowwise)
+    """Casts each matrix with its `multiplier`. Its amax raises `to`, or enters the ring and renews the multiplier."""
+    amax = torch.zeros_like(multiplier) if isinstance(to, Ring) else to
+    cast = _cast(x, rowwise.format, multiplier, amax)
+    _store(cast, rowwise)
     if transposed is not None:
-        _store(Quantized(codes.T, scale, format), transposed)
+        _store(Quantized(cast.codes.mT, cast.scales, cast.format), transposed)
     if isinstance(to, Ring):
-        update_ring(to, multiplier, amax, format)
-    else:
-        to.copy_(torch.maximum(to, amax))
+        update_rings(to, multiplier, amax, cast.format)
 
 
-def update_ring(to: Ring, multiplier: Tensor, amax: Tensor, format: Format) -> None:
-    counts, slots = amax != 0, torch.arange(len(to.history), device=amax.device)
-    to.history.copy_(torch.where(counts & (slots == to.position), amax, to.history))
-    to.position.copy_((to.position + counts) % len(to.history))
-    peak = to.history.amax()
+def _cast(x: Tensor, format: Format, multiplier: Tensor, amax: Tensor) -> Quantized:
+    multiplier = multiplier.reshape(*x.shape[:-2], 1, 1)
+    amax.copy_(torch.maximum(amax, x.abs().amax((-2, -1)).float()))
+    return Quantized(_fp8(x.float() * multiplier, format), _divide(1.0, multiplier), format)
+
+
+def update_rings(to: Ring, multiplier: Tensor, amax: Tensor, format: Format) -> None:
+    """One ring for each multiplier."""
+    history = to.history.view(len(multiplier), -1)
+    counts, slots = amax != 0, torch.arange(history.shape[1], device=amax.device)
+    history.copy_(torch.where(counts.view(-1, 1) & (slots == to.position[:, None]), amax.view(-1, 1), history))
+    to.position.copy_((to.position + counts) % history.shape[1])
+    peak = history.amax(1)
     renewed = _divide(format.largest * 2.0**-to.margin, peak).clamp(max=FP32_MAX)
     multiplier.copy_(torch.where(counts & peak.isfinite(), renewed, multiplier))
 
@@ -169,7 +198,7 @@ def _random(seed: Tensor | None, first_row: int, like: Tensor) -> Tensor | None:
         return None
     rows, columns = (torch.arange(size, device=like.device) for size in like.shape)
     by_row = _mix(_mix(seed.view(()) & 0xFFFFFFFF) + first_row + rows & 0xFFFFFFFF)
-    return (_mix(by_row[:, None] + columns & 0xFFFFFFFF) & 255) * (1 / 256)
+    return (_mix(by_row[:, None] + columns // 4 & 0xFFFFFFFF) >> columns % 4 * 8 & 255) * (1 / 256)
 
 
 def _mix(bits: Tensor) -> Tensor:
@@ -182,3 +211,11 @@ def _store(source: Quantized, to: Quantized) -> None:
     for name in ("codes", "scales", "tensor_scale"):
         if (tensor := getattr(to, name)) is not None:
             tensor.copy_(getattr(source, name))
+
+
+def _store_in_blocks(source: Quantized, to: Quantized) -> None:
+    """Cuts a matrix into a batch of runs of its columns. A scale that spans the runs is repeated for each."""
+    for name in ("codes", "scales", "tensor_scale"):
+        if (tensor := getattr(to, name)) is not None:
+            whole = getattr(source, name)
+            tensor.copy_(whole.unflatten(1, (-1, tensor.shape[2])).transpose(0, 1) if whole.ndim else whole)

@@ -6,11 +6,14 @@ from typing import Any, Self
 import torch
 
 from gemmexp_kernels import backends, traced
+from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.formats import Format
 from gemmexp_kernels.quantized import Quantized, allocate, describe
-from gemmexp_kernels.quantizers.api import checked, implementation, quantize_into
-from gemmexp_kernels.quantizers.reference import Ring
+from gemmexp_kernels.quantizers.api import checked, implementation, quantize_grouped_into, quantize_into
+from gemmexp_kernels.quantizers.columnwise import allocate_grouped
+from gemmexp_kernels.quantizers.reference import Ring, Rounding
+from gemmexp_kernels.splits import Splits
 
 _MAILBOXES = 1024
 
@@ -31,7 +34,7 @@ def quantize_scaled(
     for name, tensor in (("multiplier", multiplier), ("amax", amax)):
         if not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.float32 or tensor.numel() != 1:
             raise ValueError(f"{name} must be a tensor of one fp32, not {describe(tensor)}")
-    return _cast(x, format, dual, [multiplier, amax], 0, backend)
+    return _cast(checked(x, format, (2,)), format, dual, [multiplier, amax], 0, None, backend)
 
 
 class DelayedScaling(torch.nn.Module):
@@ -39,7 +42,8 @@ class DelayedScaling(torch.nn.Module):
 
     A call casts with `multiplier`, which starts at 1. In the same launch, x's largest magnitude replaces the oldest
     in `history`, and the multiplier becomes the format's largest code over 2^margin times the history's largest.
-    A tensor of zeros changes nothing. One instance serves one stream at a time.
+    A tensor of zeros changes nothing, nor does a call after `eval()`. One instance serves one stream at a time.
+    With `groups`, each group has a multiplier and a history of its own, which a second launch renews.
     """
 
     multiplier: torch.Tensor
@@ -53,23 +57,39 @@ class DelayedScaling(torch.nn.Module):
         *,
         amax_history: int = 1024,
         margin: int = 0,
+        groups: int | None = None,
         backend: Backend = "auto",
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
         if amax_history < 1 or not 0 <= margin < 64:
             raise ValueError(f"amax_history must be positive and margin from 0 to 63, not {amax_history} and {margin}")
-        self.format, self.margin = format, margin
+        if groups is not None and groups < 1:
+            raise ValueError(f"groups must be positive, not {groups}")
+        self.format, self.margin, self.groups = format, margin, groups
+        history = (amax_history,) if groups is None else (groups, amax_history)
         self.backend: Backend = backend
-        self.register_buffer("multiplier", torch.ones(1, dtype=torch.float32, device=device))
-        self.register_buffer("history", torch.zeros(amax_history, dtype=torch.float32, device=device))
-        self.register_buffer("position", torch.zeros(1, dtype=torch.int32, device=device))
+        self.register_buffer("multiplier", torch.ones(groups or 1, dtype=torch.float32, device=device))
+        self.register_buffer("history", torch.zeros(history, dtype=torch.float32, device=device))
+        self.register_buffer("position", torch.zeros(groups or 1, dtype=torch.int32, device=device))
         self.register_buffer("_mailboxes", torch.zeros(_MAILBOXES, dtype=torch.int32, device=device), persistent=False)
 
-    def forward(self, x: torch.Tensor, dual: bool = False) -> Any:
-        """A Quantized or, if `dual`, that and its transpose."""
-        state = [self.multiplier, self.history, self.position, self._mailboxes]
-        return _cast(x, self.format, dual, state, self.margin, self.backend)
+    def reset_parameters(self) -> None:
+        """Forgets all that it has seen."""
+        self.multiplier.fill_(1)
+        for zeros in (self.history, self.position, self._mailboxes):
+            zeros.zero_()
+
+    def forward(self, x: torch.Tensor, dual: bool = False, splits: Splits | None = None) -> Any:
+        """A Quantized or, if `dual`, that and its transpose.
+
+        With `groups`, x is a batch of one matrix for each, or rows divided by `splits` as in `quantize_grouped`.
+        """
+        x = checked(x, self.format, (3,) if self.groups and splits is None else (2,))
+        if (count := len(splits) if splits is not None else len(x) if x.ndim == 3 else None) != self.groups:
+            raise ValueError(f"this DelayedScaling was made with groups={self.groups}, but was given {count}")
+        ring = [self.history, self.position, self._mailboxes] if self.training else [torch.zeros_like(self.multiplier)]
+        return _cast(x, self.format, dual, [self.multiplier, *ring], self.margin, splits, self.backend)
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
         """The state follows a model to another device, but not to another type."""
@@ -80,23 +100,51 @@ class DelayedScaling(torch.nn.Module):
         return self
 
 
-def _cast(x: torch.Tensor, format: Format, dual: bool, state: list[torch.Tensor], margin: int, backend: Backend) -> Any:
+def _cast(
+    x: torch.Tensor,
+    format: Format,
+    dual: bool,
+    state: list[torch.Tensor],
+    margin: int,
+    splits: Splits | None,
+    backend: Backend,
+) -> Any:
     """`state` is the multiplier and then the amax, or the ring's tensors."""
-    x = checked(x, format, (2,))
     if format.scheme != "tensor":
         raise ValueError(f'a given scale needs FP8 with block="tensor", not {format.name}')
     if any(tensor.device != x.device for tensor in state):
         raise ValueError(f"x is on {x.device}, so its multiplier and amax must be too")
-    results = [allocate(each.shape, format, x.device) for each in ((x, x.T) if dual else (x,))]
-    (traced.fill_scaled if torch.compiler.is_compiling() else fill)(x, results, state, margin, backend)
+    if splits is None:
+        results = [allocate(each.shape, format, x.device) for each in ((x, x.mT) if dual else (x,))]
+    else:
+        results = allocate_grouped(x, format, len(splits), dual)
+    (traced.fill_scaled if torch.compiler.is_compiling() else fill)(x, results, splits, state, margin, backend)
     return tuple(results) if dual else results[0]
 
 
-def fill(x: torch.Tensor, results: list[Quantized], state: list[torch.Tensor], margin: int, backend: Backend) -> None:
+def fill(
+    x: torch.Tensor,
+    results: list[Quantized],
+    splits: Splits | None,
+    state: list[torch.Tensor],
+    margin: int,
+    backend: Backend,
+) -> None:
     rowwise, transposed = results[0], results[1] if len(results) > 1 else None
+    splits = None if splits is None else split_rules.checked(splits, None, len(x))
     if not x.numel():
         quantize_into(x, rowwise, transposed)
         return
+    multiplier, kernels = state[0], implementation(backend, x.device, rowwise.format)
     to = state[1] if len(state) == 2 else Ring(state[1], state[2], state[3], margin)
     with backends.on(x.device):
-        implementation(backend, x.device, rowwise.format).fill_scaled(x, rowwise, transposed, state[0], to)
+        if x.ndim == 2 and splits is None:
+            kernels.fill_scaled(x, rowwise, transposed, multiplier, to)
+            return
+        amax = torch.zeros_like(multiplier) if isinstance(to, Ring) else to
+        if splits is None:
+            kernels.fill_scaled(x, rowwise, transposed, multiplier, amax)
+        else:
+            quantize_grouped_into(x, splits, results, Rounding(multiplier=multiplier, amax=amax), backend)
+        if isinstance(to, Ring):
+            kernels.update_rings(to, multiplier, amax, rowwise.format)

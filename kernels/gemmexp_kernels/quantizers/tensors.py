@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from gemmexp_kernels.formats import Format
 from gemmexp_kernels.quantized import Quantized, batch_strides
 from gemmexp_kernels.quantizers.arithmetic import larger, load_tile, multiplier_for, span, store_tile
 from gemmexp_kernels.quantizers.reference import FP32_MAX, Ring
@@ -88,7 +89,7 @@ def gemmexp_quantize_tensor(
     CASTS: tl.constexpr = codes is not None or codes_t is not None
     matrix, tiles_across = tl.program_id(1), tl.cdiv(columns, TILE_COLUMNS)
     if multiplier is not None:
-        factor = tl.load(multiplier)
+        factor = tl.load(multiplier + matrix)
     elif CASTS:
         factor = multiplier_for(tl.load(amax + matrix), TARGET, CEILING, False)
     first, stride, tiles = tl.program_id(0), tl.num_programs(0), tl.cdiv(rows, TILE_ROWS) * tiles_across
@@ -119,6 +120,35 @@ def gemmexp_quantize_tensor(
         _update_ring(peak, older, index, multiplier, history, position, mailboxes, length, TARGET, CEILING, MAILBOXES)
     elif multiplier is not None or not CASTS:
         tl.atomic_max(amax.to(tl.pointer_type(tl.int32), bitcast=True) + matrix, peak, sem="relaxed")
+
+
+@triton.jit
+def gemmexp_update_rings(
+    amax: tl.tensor,
+    multiplier: tl.tensor,
+    history: tl.tensor,
+    position: tl.tensor,
+    length: tl.tensor,
+    TARGET: tl.constexpr,
+    CEILING: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    ring = tl.program_id(0).to(tl.int64)
+    history += ring * length
+    older, index = _read_ring(history, position + ring, length, RUN)
+    # Every thread must have read the position before one of them advances it.
+    tl.debug_barrier()
+    newest = tl.load(amax + ring)
+    counts, peak = newest != 0, larger(newest, older)
+    tl.store(history + index, newest, counts)
+    tl.store(position + ring, (index + 1) % length, counts)
+    tl.store(multiplier + ring, tl.minimum(tl.div_rn(TARGET, peak), CEILING), counts & (peak < float("inf")))
+
+
+def update_rings(to: Ring, multiplier: torch.Tensor, amax: torch.Tensor, format: Format) -> None:
+    """One ring for each multiplier."""
+    target, length = format.largest * 2.0**-to.margin, to.history.shape[-1]
+    gemmexp_update_rings[(len(multiplier),)](amax, multiplier, to.history, to.position, length, target, FP32_MAX, 1024)
 
 
 def largest_magnitudes(x: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,57 @@
+"""A small mixture of experts learns as well in each recipe as it does in bf16."""
+
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import yaml
+
+from gemmexp.config.recipe import RecipeConfig
+from gemmexp_kernels import GroupedLinear
+
+EXPERTS, TOP_K, WIDTH, HIDDEN, CLASSES, TOKENS, STEPS = 4, 2, 64, 128, 16, 256, 80
+# How far a recipe's loss may be from bf16's, as a share of it. Four bits cost more.
+LIMITS = dict.fromkeys(["fp8_block", "fp8_sub_channel", "fp8_delayed", "fp8_tensor", "fp8_rowwise", "mxfp8"], 0.02)
+LIMITS["nvfp4"] = 0.1
+
+
+class Moe(torch.nn.Module):
+    """Only the experts learn, and all that reaches the output goes through them."""
+
+    def __init__(self, recipe):
+        super().__init__()
+        self.up = GroupedLinear(EXPERTS, WIDTH, HIDDEN, recipe=recipe, bias=False)
+        self.down = GroupedLinear(EXPERTS, HIDDEN, CLASSES, recipe=recipe, bias=False)
+        self.register_buffer("router", torch.randn(WIDTH, EXPERTS) / WIDTH**0.5)
+
+    def forward(self, x):
+        weights, chosen = (x @ self.router).softmax(1).topk(TOP_K)
+        order, splits = chosen.flatten().argsort(stable=True), F.one_hot(chosen.flatten(), EXPERTS).sum(0)
+        y = self.down(F.gelu(self.up(x.bfloat16()[order // TOP_K], splits)), splits)
+        return (y[order.argsort()].view(len(x), TOP_K, -1) * weights[..., None]).sum(1)
+
+
+@functools.cache
+def loss_curve(name, device):
+    """The mean loss of every 10 steps."""
+    fields = yaml.safe_load((Path(__file__).parents[2] / "conf" / "recipe" / f"{name}.yaml").read_text())
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model, teacher = Moe(RecipeConfig(**fields).formats).to(device), torch.randn(WIDTH, CLASSES).to(device)
+        optimizer, losses = torch.optim.Adam(model.parameters(), 5e-3), []
+        for x in torch.randn(STEPS, TOKENS, WIDTH).to(device):
+            loss = F.cross_entropy(model(x), (x @ teacher).argmax(1))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+    return torch.stack(losses).view(-1, 10).mean(1).cpu()
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_the_loss_follows_bf16(device, name):
+    wide, narrow = loss_curve("bf16", device), loss_curve(name, device)
+    assert wide[-1] < wide[0] / 3
+    assert 0 < (narrow / wide - 1).abs().max() < LIMITS[name], (narrow, wide)
