@@ -32,6 +32,7 @@ from gemmexp.runner.interrupts import raise_on_sigterm
 from gemmexp.runner.journal import Journal
 from gemmexp.runner.resume import resumed_runs
 from gemmexp.runner.runs import JOURNAL, Run, check_output, new_runs, record_runs
+from gemmexp.runner.slurm_queue import watching_the_queue
 from gemmexp.runner.supervisor import Summary
 
 _STOP_WAIT_S = 30
@@ -57,7 +58,7 @@ def submit(jobs: Sequence[Job], sweep: bool, launcher: Launcher, task: Task, say
     size = launcher.batch_size or len(runs)
     say(f"Submitting {name} with {launcher.kind}; the jobs' logs are in {folder}")
     try:
-        with raise_on_sigterm():
+        with raise_on_sigterm(), watching_the_queue():
             for first in range(0, len(runs), size):
                 batch = [[f"+arguments={_arguments(run, launcher)}"] for run in runs[first : first + size]]
                 summary.problems += queue.launch(plugin, batch, first)
@@ -150,6 +151,8 @@ class _Queue:
             yield from job.result().return_value
         except Exception as error:  # noqa: BLE001 (whatever the job raised; it must not end the other jobs)
             cause = str(error).strip().partition("\n")[0]
+            if not job.paths.result_pickle.exists():
+                cause = "it was killed or cancelled"
             yield f"job {job.job_id} did not finish: {cause} (see {job.paths.folder})"
 
 

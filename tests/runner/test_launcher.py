@@ -85,6 +85,32 @@ def test_a_bad_launcher_setting_names_its_cause(overrides, message):
         split_launcher(overrides.split(), Library())
 
 
+def test_a_job_that_ends_without_a_result_is_noticed_with_no_accounting(tmp_path, monkeypatch):
+    from gemmexp.runner.slurm_queue import QueueWatcher
+
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\nexec cat {tmp_path}/queue\n")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    watcher, jobs = QueueWatcher(), ["7_0", "7_1", "7_2", "8_0"]
+    for job in jobs:
+        watcher.register_job(job)
+
+    def ended():
+        watcher.update()
+        return [job for job in jobs if watcher.is_done(job, mode="cache")]
+
+    for queue, expected in [
+        ("", []),
+        ("7_0|RUNNING\n7_1|SUSPENDED\n7_2|PENDING\n", []),
+        ("7_0|FAILED\n7_1|REQUEUE_HOLD\n7_2|RUNNING\n", ["7_0"]),
+        ("7_2|RUNNING\n8|CANCELLED\n", ["7_0", "7_1", "8_0"]),
+    ]:
+        (tmp_path / "queue").write_text(queue)
+        assert ended() == expected
+    (tmp_path / "queue").unlink()  # squeue fails, as when the controller is down
+    assert ended() == ["7_0", "7_1", "8_0"]
+
+
 def test_slurm_without_sbatch_is_bad_input(lab, monkeypatch):
     monkeypatch.setenv("PATH", str(lab.folder))
     assert lab.main("hydra/launcher=slurm") == 2
