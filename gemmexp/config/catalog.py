@@ -21,7 +21,8 @@ class Layer(_Entry):
 
     A `count` of None marks a mere shape, which is part of no sum.
     That axis may consist of `heads`, which are never cut, and then also of a key and a value for each of `kv_heads`.
-    A `routed` layer has one such weight for each of the model's experts. `m` replaces the job's, unless that is typed.
+    A `routed` layer has one such weight for each of the model's experts, or of its own `experts`.
+    `m` replaces the job's, unless that is typed.
     """
 
     n: Size
@@ -32,6 +33,7 @@ class Layer(_Entry):
     heads: Size | None = None
     kv_heads: Size | None = None
     routed: bool = False
+    experts: Size | None = None
     keeps_16_bits: bool = False
 
     @model_validator(mode="after")
@@ -70,8 +72,13 @@ class Catalog(_Entry):
     def _experts_are_counted(self) -> Self:
         if self.experts is None and (self.routed or self.top_k):
             raise ValueError("a model with top_k or a routed layer needs experts, the number of routed experts")
-        if self.experts and self.top_k and self.top_k > self.experts:
-            raise ValueError(f"top_k={self.top_k} is more than the {self.experts} experts")
+        own = {name: layer.experts for name, layer in self.layers.items() if layer.experts}
+        if unrouted := sorted(own.keys() - self.routed):
+            raise ValueError(
+                f"layer {unrouted[0]!r} has experts, so it must be routed, and the model needs experts too"
+            )
+        if self.experts and self.top_k and self.top_k > (fewest := min([self.experts, *own.values()])):
+            raise ValueError(f"top_k={self.top_k} is more than the {fewest} experts")
         return self
 
 

@@ -3,12 +3,18 @@
 from dataclasses import replace
 
 from gemmexp.config.recipe import RecipeConfig
-from gemmexp.ops import gemm, grouped, quantize
+from gemmexp.ops import block_sparse, gemm, grouped, quantize
 from gemmexp.ops.workload import Workload
 from gemmexp.planning.case import Case
 from gemmexp_kernels import Format
 
-_WORKLOADS = {"gemm": gemm.WORKLOADS, "grouped": grouped.WORKLOADS, "quantize": quantize.WORKLOADS}
+_WORKLOADS = {
+    "gemm": gemm.WORKLOADS,
+    "grouped": grouped.WORKLOADS,
+    "block_sparse": block_sparse.WORKLOADS,
+    "bmm": block_sparse.WORKLOADS,
+    "quantize": quantize.WORKLOADS,
+}
 
 
 def workload_for(case: Case) -> type[Workload]:
@@ -18,5 +24,8 @@ def workload_for(case: Case) -> type[Workload]:
 def baseline_of(case: Case) -> Case:
     if case.op == "quantize":
         return replace(case, variant="cast")
+    if case.op == "block_sparse" and case.variant != "route":
+        # The usual yardstick for these products is `torch.bmm`, even where PyTorch has a faster way.
+        case = replace(case, op="bmm")
     wide = Format(case.out_dtype)
     return replace(case, recipe=RecipeConfig(name=case.out_dtype, x=wide, w=wide, dy=wide))

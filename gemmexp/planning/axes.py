@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gemmexp.config.errors import InputError, fold
 from gemmexp.config.job import Job
 from gemmexp.config.values import LARGEST_SIZE, MOST_CASES
-from gemmexp.planning.ops import OPS
+from gemmexp.planning.ops import OPS, WITH_EXPERTS
 from gemmexp.planning.routing import ROUTINGS
 from gemmexp.planning.sharding import Shard, count_shards, shards
 
@@ -33,7 +33,7 @@ class Axes:
         return shard.m if shard.m and self.own_m else self.m
 
     def routings_of(self, shard: Shard) -> tuple[str | None, ...]:
-        return self.routings if self.op == "grouped" or self.routes(shard) else (None,)
+        return self.routings if self.op in WITH_EXPERTS or self.routes(shard) else (None,)
 
     def rows(self, shard: Shard, m: int) -> int:
         """The rows multiplied. Ranks that share their tokens (tp) and hold different experts (ep) split the rows."""
@@ -92,7 +92,7 @@ def _op_with(variant: str) -> str | None:
 
 def _m_and_routings(job: Job, op: str) -> tuple[tuple[int, ...], tuple[str | None, ...]]:
     settings, splits = job.settings, job.settings.splits
-    if splits is None or op != "grouped":
+    if splits is None or op not in WITH_EXPERTS:
         routings = tuple(job.choose("routing", "routing", name, ROUTINGS) for name in settings.routing)
         return (0,) if op == "quantize" else settings.m, routings
     if "m" in job.typed and settings.m != (sum(splits),):

@@ -10,6 +10,7 @@ from gemmexp.config.recipe import RecipeConfig
 class Case:
     """y[m, n] = x[m, k] w[n, k]^T, or one of its gradients. Expert g has its own w and `splits[g]` rows of x.
 
+    In the block-sparse op, k is the hidden size and n an expert's width, in both of the layers.
     An optional field that does not apply to the variant is None.
     """
 
@@ -20,7 +21,7 @@ class Case:
     n: int
     k: int
     splits: tuple[int, ...] = ()
-    """Empty unless the op is grouped."""
+    """Empty unless the op has experts."""
     recipe: RecipeConfig
     microbatches: int | None = None
     bias: bool = False

@@ -3,7 +3,11 @@
 from gemmexp.planning.case import Case
 from gemmexp.planning.ops import nbytes
 
-_RESULTS = {"dgrad": "dx", "wgrad": "dw", "layer_step": "y dx dw", "plain": "q", "ring": "q", "dual": "q q"}
+_RESULTS = {
+    **{"dgrad": "dx", "wgrad": "dw", "layer_step": "y dx dw", "plain": "q", "ring": "q", "dual": "q q"},
+    **{"up_dgrad": "dx", "down_fwd": "dx", "up_wgrad": "dw", "down_wgrad": "dw", "route": "dx dx"},
+}
+"""The shapes of a variant's results, where they are not y's."""
 
 
 def least_memory(case: Case) -> int:

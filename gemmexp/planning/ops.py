@@ -57,6 +57,20 @@ def _layer_step(case: Case, formats: Recipe) -> int:
     return _layer_fwd(case, formats) + _WIDE.nbytes(case.m, case.n + case.k) + _weight_gradients(case)
 
 
+def _sparse_wgrad(case: Case, formats: Recipe) -> int:
+    # The gradient is stored, not added to, so an expert with no rows has its zeros written.
+    return _WIDE.nbytes(case.m, case.k + case.n) + case.groups * _WIDE.nbytes(case.n, case.k)
+
+
+def _sparse_product(case: Case, formats: Recipe) -> int:
+    return _layer_fwd(case, _BASELINE_FORMATS)
+
+
+def _route(case: Case, formats: Recipe) -> int:
+    # The gather and the scatter each read and write every token, which also has an id and a weight.
+    return 4 * _WIDE.nbytes(case.m, case.k) + 8 * case.m
+
+
 def _quantize(case: Case, formats: Recipe) -> int:
     # The baseline is a bare cast: a byte for each code, and no scales.
     written = case.n * case.k if formats is _BASELINE_FORMATS else formats.x.nbytes(case.n, case.k)
@@ -76,9 +90,21 @@ OPS: Mapping[str, Mapping[str, Variant]] = {
         "layer_fwd": Variant(1, _layer_fwd, ("bias", "microbatches")),
         "layer_step": Variant(3, _layer_step, ("bias", "grad_dtype", "microbatches")),
     },
+    "block_sparse": {
+        "up_fwd": Variant(1, _sparse_product),
+        "up_dgrad": Variant(1, _sparse_product),
+        "up_wgrad": Variant(1, _sparse_wgrad),
+        "down_fwd": Variant(1, _sparse_product),
+        "down_dgrad": Variant(1, _sparse_product),
+        "down_wgrad": Variant(1, _sparse_wgrad),
+        "route": Variant(0, _route),
+    },
     "quantize": {"plain": Variant(0, _quantize), "ring": Variant(0, _quantize), "dual": Variant(0, _quantize_dual)},
 }
 """An op's first variant is its default."""
+
+WITH_EXPERTS = ("grouped", "block_sparse")
+"""The ops whose m rows are shared out among experts."""
 
 
 def flops(case: Case) -> int:

@@ -13,7 +13,7 @@ from gemmexp.config.yaml_file import read_yaml
 from gemmexp.planning.axes import Axes, axes_of
 from gemmexp.planning.case import Case
 from gemmexp.planning.identity import canonical_json, case_id, recipe_options
-from gemmexp.planning.ops import OPS
+from gemmexp.planning.ops import OPS, WITH_EXPERTS
 from gemmexp.planning.routing import route
 from gemmexp.planning.sharding import Shard
 from gemmexp.planning.sizes import Sizes, shrink, shrink_m, shrink_warning, typed_sizes
@@ -89,7 +89,7 @@ def plan(job: Job, shrunk: bool = False) -> list[PlannedCase]:
     labels: dict[Case, dict[object, Label]] = {}
     for shard in axes.shards:
         for m, routing, variant in itertools.product(axes.m_of(shard), axes.routings_of(shard), axes.variants):
-            groups = shard.groups if axes.op == "grouped" or axes.routes(shard) else 0
+            groups = shard.groups if axes.op in WITH_EXPERTS or axes.routes(shard) else 0
             asked = Sizes(m, shard.n, shard.k, groups, _microbatches(settings, axes.op, variant))
             sizes = shrink(replace(asked, m=smaller_m.get(m, m)), keep) if shrunk else asked
             warnings = [shrink_warning(asked, sizes)] if sizes != asked else []

@@ -9,6 +9,7 @@ from gemmexp.config.catalog import DerivedLayer, Layer
 from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
 from gemmexp.config.values import MOST_GROUPS
+from gemmexp.planning.ops import WITH_EXPERTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,13 +34,15 @@ class Shard:
 
 
 def count_shards(job: Job, op: str) -> int:
-    return len(_layers(job)) * len(job.settings.tp) * len(_local_experts(job, op))
+    return sum(len(_local_experts(job, op, layer)) for layer in _layers(job).values()) * len(job.settings.tp)
 
 
 def shards(job: Job, op: str) -> Iterator[Shard]:
     settings, layers = job.settings, _layers(job)
     routed = _routed(job, op, layers)
-    for (name, layer), tp, (ep, groups) in itertools.product(layers.items(), settings.tp, _local_experts(job, op)):
+    places = (itertools.product([name], settings.tp, _local_experts(job, op, layers[name])) for name in layers)
+    for name, tp, (ep, groups) in itertools.chain.from_iterable(places):
+        layer = layers[name]
         sizes = {"n": layer.n, "k": layer.k}
         # Expert parallelism shares out whole experts, as serving engines do.
         axis = layer.split if tp > 1 and (name not in routed or ep in (None, 1)) else None
@@ -94,30 +97,31 @@ def _routed(job: Job, op: str, layers: Mapping[str, Layer]) -> frozenset[str]:
     """The layers that have a weight for each local expert."""
     settings = job.settings
     known = frozenset() if settings.shapes else settings.model.routed
-    if op == "grouped" and (settings.splits or not known & layers.keys()):
+    if op in WITH_EXPERTS and (settings.splits or not known & layers.keys()):
         return frozenset(layers if settings.splits or settings.groups or not known else ())
     return known
 
 
-def _local_experts(job: Job, op: str) -> list[tuple[int | None, int]]:
+def _local_experts(job: Job, op: str, layer: Layer) -> list[tuple[int | None, int]]:
     """Pairs of ep and the experts on the fullest rank."""
-    settings, experts = job.settings, job.settings.model.experts
+    settings, experts = job.settings, layer.experts or job.settings.model.experts
     if settings.splits or settings.groups:
         key = "splits" if settings.splits else "groups"
-        if op == "grouped":
+        if op in WITH_EXPERTS:
             if "ep" in job.typed and settings.ep != (1,):
                 raise InputError(f"ep and {key} both set the number of local experts; give one of them")
             counts = (len(settings.splits),) if settings.splits else settings.groups or ()
             return [(None, groups) for groups in counts]
         # An op typed on the command line displaces the experts that an experiment has for its own op.
         if (key in job.typed or "op" not in job.typed) and (settings.splits or settings.groups != (1,)):
-            raise job.refusal(key, f"{key} is for op=grouped, and the op is {op}; set op=grouped")
+            raise job.refusal(key, f"{key} is for op=grouped, and the op is {op}; set op=grouped or op=block_sparse")
     for ep in settings.ep:
         if experts is None and ep > 1:
-            cure = "set groups= to the local experts" if op == "grouped" else "leave ep out"
+            cure = "set groups= to the local experts" if op in WITH_EXPERTS else "leave ep out"
             raise InputError(f"ep={ep}, but model {settings.model.name} has no experts; {cure}")
         if experts and ep > experts:
-            raise InputError(f"ep={ep} is more than the {experts} experts of {settings.model.name}")
+            owner = f"a layer of {settings.model.name}" if layer.experts else settings.model.name
+            raise InputError(f"ep={ep} is more than the {experts} experts of {owner}")
         if experts and (local := math.ceil(experts / ep)) > MOST_GROUPS:
             raise InputError(f"ep={ep} leaves {local} local experts, more than the limit of {MOST_GROUPS}")
     return [(ep, math.ceil((experts or 1) / ep)) for ep in settings.ep]

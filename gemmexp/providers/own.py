@@ -11,6 +11,7 @@ from gemmexp.ops.grouped import DgradInputs, FwdInputs, LayerFwdInputs, LayerSte
 from gemmexp.ops.quantize import QuantizeInputs, RingInputs
 from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
+from gemmexp.providers.block_sparse import OwnBlockSparse
 from gemmexp.providers.dense_peer import activation_quantizer
 from gemmexp_kernels import (
     DelayedScaling,
@@ -26,7 +27,7 @@ from gemmexp_kernels import (
 from gemmexp_kernels.backends import Backend
 
 
-class Gemmexp(Provider):
+class Gemmexp(OwnBlockSparse, Provider):
     """The fastest of our kernels for the case."""
 
     backend: ClassVar[Backend] = "auto"

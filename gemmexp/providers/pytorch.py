@@ -14,6 +14,7 @@ from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.eager_quantizers import EagerQuantizers
 from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
 from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_weights, column_scaled_zeros
+from gemmexp.providers.pytorch_experts import TorchBlockSparse, has_grouped_kernel
 from gemmexp_kernels import Format, Quantized, backends
 
 _ANY = (99, 0)
@@ -27,7 +28,7 @@ _CAPABILITIES = {
 }
 
 
-class Torch(PeerLayer, DensePeer, EagerQuantizers):
+class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
     def version(self) -> str:
         return torch.__version__
 
@@ -70,8 +71,7 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers):
         if case.recipe.x.bits == 8:
             return {"scaled_mm": _BlockScaled(case.splits, device)}
         ways: dict[str, Products] = {"mm": _EachGroup(case.splits, device)}
-        has_kernel = (backends.capability(device) or (0, 0))[0] in (9, 10) and case.recipe.x.element == "bf16"
-        if has_kernel and 1 < case.groups < 1024 and case.n % 8 == case.k % 8 == 0:
+        if has_grouped_kernel(case, device):
             ways["grouped_mm"] = _Grouped(case.splits, device)
         return ways
 

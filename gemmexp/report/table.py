@@ -24,7 +24,7 @@ from gemmexp.results.columns import among, extra_is, group_ids, rows_of
 from gemmexp.results.ranking import LABELS, Standings
 from gemmexp.results.schema import FAILURES, Row
 
-_SECTION = ("device", "timing", "timing_options", "quantizes")
+_SECTION = ("device", "timing", "timing_options", "quantizes", "routes")
 _SHAPE = ("op", "variant", "layer", "m", "n", "k", "splits", "tp", "ep")
 _REMARKS_WIDTH = 12
 
@@ -41,11 +41,13 @@ class _Figure:
 
 
 _TIME, _SPEEDUP = _Figure("time (us)", 11, "median_us", amount), _Figure("speedup", 7, "speedup", ratio)
+_BANDWIDTH, _KERNEL_ERROR = _Figure("GB/s", 8, "gb_per_s", amount), _Figure("kernel err", 10, "kernel_rel_l2", error)
 _PRODUCT = (
     *(_TIME, _Figure("TFLOP/s", 8, "tflops", amount), _SPEEDUP),
-    *(_Figure("kernel err", 10, "kernel_rel_l2", error), _Figure("format err", 10, "format_rel_l2", error)),
+    *(_KERNEL_ERROR, _Figure("format err", 10, "format_rel_l2", error)),
 )
-_QUANTIZER = (_TIME, _Figure("GB/s", 8, "gb_per_s", amount), _SPEEDUP, _Figure("max error", 9, "format_max_abs", error))
+_QUANTIZER = (_TIME, _BANDWIDTH, _SPEEDUP, _Figure("max error", 9, "format_max_abs", error))
+_ROUTING = (_TIME, _BANDWIDTH, _SPEEDUP, _KERNEL_ERROR)
 _ORIENTATIONS = _Figure("orientations", 12, "orientations", lambda text: text or "")
 _PRODUCT_LEGEND = (
     "Times are medians, and speedup is over the baseline, PyTorch's 16-bit call. Errors are relative L2: the kernel's "
@@ -70,6 +72,7 @@ def print_standings(standings: Standings, console: Console) -> None:
     quantizes = among(table, "op", "quantize")
     for name, column in {
         "quantizes": quantizes,
+        "routes": among(table, "variant", "route"),
         "orientations": pa.array(np.where(agree, "agree", "differ"), mask=~(agree | differ)),
         "verdict": standings.row_verdicts(),
         "paired": standings.paired[standings.contest],
@@ -96,7 +99,8 @@ class _Section:
         self._details = {name: pc.unique(table[name]).drop_null().to_pylist() for name in (*DETAILS, "model")}
         self._varying = [name for name, values in self._details.items() if len(values) > 1]
         self._name, self._recipe = OptionNames(table, "provider"), OptionNames(table, "recipe")
-        self._figures: Sequence[_Figure] = _QUANTIZER if table["quantizes"][0].as_py() else _PRODUCT
+        quantizes, routes = (table[name][0].as_py() for name in ("quantizes", "routes"))
+        self._figures: Sequence[_Figure] = _QUANTIZER if quantizes else _ROUTING if routes else _PRODUCT
         if table["orientations"].null_count < len(table):
             self._figures = (*self._figures, _ORIENTATIONS)
         others = sum(figure.width + 1 for figure in self._figures) + _REMARKS_WIDTH + 3

@@ -3,9 +3,10 @@ import shlex
 import pytest
 
 from gemmexp.config.compose import Composer
+from gemmexp.config.errors import InputError
 from gemmexp.planning.command import rerun_command
 from gemmexp.planning.memory import least_memory
-from gemmexp.planning.ops import flops
+from gemmexp.planning.ops import flops, nbytes
 from gemmexp.planning.plan import plan
 from gemmexp.planning.sizes import shrink_m
 
@@ -87,6 +88,7 @@ def test_typed_sizes_are_not_shrunk():
         ["model=mixtral_8x7b", "layers=[o,router,experts_down]", "variant=layer", "tp=8", "ep=4", "recipe.name=r"],
         ["model=mixtral_8x7b", "layers=[o,router,experts_down]", "op=grouped", "groups=3"],
         ["+experiment=fp8_quantize", "variant=dual"],
+        ["+experiment=block_sparse_moe", "variant=route", "routing=zipf"],
         ["shapes=[café (1):128:256]", "recipe.x.element=e5m2"],
     ],
 )
@@ -115,6 +117,7 @@ def _rows(*overrides, shrunk=False):
         ("llama_fp8", 12, 12),
         ("fp8_quantize", 12, 12),
         ("deepseek_moe_decode", 16, 16),
+        ("block_sparse_moe", 28, 28),
     ],
 )
 def test_an_experiment_keeps_every_row_when_it_is_shrunk(experiment, cases, rows):
@@ -165,3 +168,39 @@ def test_the_router_and_lm_head_stay_in_16_bits(out_dtype, recipe):
         "router": recipe,
         "lm_head": recipe,
     }
+
+
+@pytest.mark.parametrize(
+    ("overrides", "sizes"),
+    [
+        ([], [(65536, 64), (32768, 64), (8192, 64), (8192, 4)]),
+        (["m=512", "ep=2"], [(512, 32), (512, 32), (512, 32), (512, 2)]),
+        (["groups=8"], [(65536, 8), (32768, 8), (8192, 8), (8192, 8)]),
+        (["splits=[5,0,2]"], [(7, 3)] * 4),
+    ],
+)
+def test_each_block_sparse_shape_has_its_own_tokens_and_experts_unless_they_are_typed(overrides, sizes):
+    cases = _cases("+experiment=block_sparse_moe", "variant=down_fwd", *overrides)
+    assert [(case.m, case.groups) for case in cases] == sizes
+    assert [(case.k, case.n) for case in cases] == [(512, 2048), (768, 3072), (1024, 4096), (4096, 16384)]
+
+
+def test_block_sparse_work_counts_no_padding():
+    fwd, wgrad, route = _cases(
+        "op=block_sparse", "variant=[up_fwd,up_wgrad,route]", "splits=[5,0,2]", "shapes=a:256:64"
+    )
+    assert [flops(case) for case in (fwd, wgrad, route)] == [2 * 7 * 256 * 64] * 2 + [0]
+    assert [nbytes(case) for case in (fwd, wgrad)] == [2 * (7 * (256 + 64) + experts * 256 * 64) for experts in (2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("ep=8", "more than the 4 experts of a layer"),
+        ("model.top_k=8", "more than the 4 experts"),
+        ("+model.layers.hidden_512.routed=true", "'hidden_4096' has experts, so it must be routed"),
+    ],
+)
+def test_a_layers_own_experts_are_checked(override, words):
+    with pytest.raises(InputError, match=words):
+        _cases("+experiment=block_sparse_moe", override)

@@ -1,0 +1,2 @@
+stk:
+  _target_: gemmexp.providers.stk.Stk
