@@ -1,5 +1,8 @@
 """Routing, against lists that plain Python makes."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -78,6 +81,15 @@ def test_gather_and_scatter(target, top_k, dtype, weighted):
             scattered[choice // top_k] += (y[row].float() * weight).to(dtype)
     assert torch.equal(sparse.padded_gather(x, routes, weights, **options), gathered)
     assert torch.equal(sparse.padded_scatter(y, routes, weights, **options), scattered.to(dtype))
+
+
+def test_the_manuals_example_is_a_mixture_of_experts():
+    page, names = (Path(__file__).parents[2] / "docs/block_sparse.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    x, up, down, weights, ids = (names[name] for name in ("x", "up", "down", "weights", "ids"))
+    by_expert = (x.float() @ up.float().view(4, 256, 64).mT).relu() @ down.float().view(4, 256, 64)
+    exact = (by_expert[ids, torch.arange(300, device=x.device)[:, None]] * weights[..., None]).sum(1)
+    assert (names["y"] - exact).norm() < 2e-3 * exact.norm()
 
 
 def test_no_tokens(target):
