@@ -24,6 +24,13 @@ from gemmexp_kernels.disk_cache import cache_dir
 
 _PLANTED, _TORCH = "gemmexp.measure.planted.Planted", "gemmexp.providers.pytorch.Torch"
 _ROUNDS = 100
+_QUESTIONS: tuple[dict[str, Any], ...] = (
+    {},
+    {"op": "grouped", "variant": "layer_fwd", "splits": (128, 128), "microbatches": 1},
+    {"op": "block_sparse", "variant": "up_fwd", "splits": (128, 128)},
+    {"op": "quantize", "variant": "plain", "m": 0},
+)
+"""Changes to a dense product, for providers that have none."""
 
 
 def doctor(device: str) -> int:
@@ -61,14 +68,14 @@ def _case(recipe: str, m: int, n: int, k: int) -> Case:
 
 
 def _standing(bench: Bench, name: str) -> str:
-    """Asks the provider about one dense product, or one quantizer, in each recipe."""
+    """Asks the provider about the first kind of work that it has a method for, in each recipe."""
     options = dict(_shipped("provider")[name][name])
-    spec, outcomes = ProviderSpec(name, options.pop("_target_"), options), {}
-    for recipe in _shipped("recipe"):
-        case = _case(recipe, 256, 1024, 1024)
-        outcomes[recipe] = _screen(bench, spec, case)
-        if outcomes[recipe].reason == "it has no gemm_matmul":
-            outcomes[recipe] = _screen(bench, spec, replace(case, op="quantize", variant="plain", m=0))
+    spec = ProviderSpec(name, options.pop("_target_"), options)
+    cases = {recipe: _case(recipe, 256, 1024, 1024) for recipe in _shipped("recipe")}
+    for changes in _QUESTIONS:
+        outcomes = {recipe: _screen(bench, spec, replace(case, **changes)) for recipe, case in cases.items()}
+        if not any(str(outcome.reason).startswith("it has no ") for outcome in outcomes.values()):
+            break
     if taken := [recipe for recipe, outcome in outcomes.items() if outcome.status == "ok"]:
         version = outcomes[taken[0]].provider_version or "installed"
         return f"{version}; takes {'every recipe' if len(taken) == len(outcomes) else ', '.join(taken)}"
