@@ -35,39 +35,59 @@ class Kernel:
     """One configuration of the main loop, loaded on one device."""
 
     def __init__(self, config: KernelConfig, device_index: int) -> None:
-        self.config, self._device_index, tiling = config, device_index, config.tiling
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
-        self._shape = (1, 1, tiling.threads, 1, 1, config.shared["shared_bytes"])
+        self.config, self.device_index, tiling = config, device_index, config.tiling
+        self.context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
+        self.shape = (1, 1, tiling.threads, 1, 1, config.shared["shared_bytes"])
         cubin, shape = cached_cubin(config), driver.CUlaunchConfig()
         shape.gridDimX = tiling.cluster
-        shape.gridDimY, shape.gridDimZ, shape.blockDimX, shape.blockDimY, shape.blockDimZ = self._shape[:5]
-        shape.sharedMemBytes = self._shape[5]
-        checked(driver.cuCtxPushCurrent(self._context))
+        shape.gridDimY, shape.gridDimZ, shape.blockDimX, shape.blockDimY, shape.blockDimZ = self.shape[:5]
+        shape.sharedMemBytes = self.shape[5]
+        checked(driver.cuCtxPushCurrent(self.context))
         try:
             module = checked(driver.cuModuleLoadData(cubin))
-            self._function = checked(driver.cuModuleGetFunction(module, config.name.encode()))
+            self.function = checked(driver.cuModuleGetFunction(module, config.name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(driver.cuFuncSetAttribute(self._function, limit, shape.sharedMemBytes))
+            checked(driver.cuFuncSetAttribute(self.function, limit, shape.sharedMemBytes))
             # A cluster must fit within one GPC, so not every card can fill all its SMs with them.
-            self.resident_clusters: int = checked(driver.cuOccupancyMaxActiveClusters(self._function, shape))
+            self.resident_clusters: int = checked(driver.cuOccupancyMaxActiveClusters(self.function, shape))
         finally:
             driver.cuCtxPopCurrent()
 
     def launch(self, maps: tuple[TensorMap, TensorMap, TensorMap], arguments: bytes, most_tiles: int) -> None:
+        Launch(self, maps, arguments, most_tiles)()
+
+
+class Launch:
+    """A kernel with all its arguments. Each call launches it."""
+
+    def __init__(
+        self, kernel: Kernel, maps: tuple[TensorMap, TensorMap, TensorMap], arguments: bytes, most_tiles: int
+    ) -> None:
         """`maps` are those of a, b and out. `most_tiles` bounds the number of tiles that clusters take."""
-        tiling = self.config.tiling
-        clusters = most_tiles if tiling.split > 1 else min(self.resident_clusters, most_tiles)
+        tiling, self._context, self._device_index = kernel.config.tiling, kernel.context, kernel.device_index
+        clusters = most_tiles if tiling.split > 1 else min(kernel.resident_clusters, most_tiles)
+        driver.cuCtxPushCurrent(self._context)
+        try:
+            a, b, out = map(encode, maps)
+        finally:
+            driver.cuCtxPopCurrent()
+        packed = ctypes.create_string_buffer(arguments, ARGUMENTS.size + TOPOLOGY.size)
+        pointers = _Pointers(a.getPtr(), b.getPtr(), out.getPtr(), ctypes.addressof(packed))
+        self._pointed_at, self._pointers = (a, b, out, packed, pointers), ctypes.addressof(pointers)
+        self._launch = functools.partial(
+            driver.cuLaunchKernel, kernel.function, clusters * tiling.cluster, *kernel.shape
+        )
+
+    def __call__(self) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)
         # The thread may be on another device, or, like autograd's, have no context yet.
         driver.cuCtxPushCurrent(self._context)
         try:
-            a, b, out = map(encode, maps)
-            packed = ctypes.create_string_buffer(arguments, ARGUMENTS.size + TOPOLOGY.size)
-            pointers = _Pointers(a.getPtr(), b.getPtr(), out.getPtr(), ctypes.addressof(packed))
-            grid = clusters * tiling.cluster
-            checked(driver.cuLaunchKernel(self._function, grid, *self._shape, stream, ctypes.addressof(pointers), 0))
+            returned = self._launch(stream, self._pointers, 0)
         finally:
             driver.cuCtxPopCurrent()
+        if returned[0]:
+            checked(returned)
 
 
 @functools.cache

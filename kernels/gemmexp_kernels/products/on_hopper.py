@@ -1,7 +1,7 @@
 """The products on the Hopper main loop: which kernel, its tensor maps, and its arguments."""
 
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -10,11 +10,12 @@ from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.formats import BLOCK, FP8, Format
 from gemmexp_kernels.hopper import tile_choice
 from gemmexp_kernels.hopper.config import KernelConfig, Tiling
-from gemmexp_kernels.hopper.launch import ARGUMENTS, Kernel, Scales, card, load
-from gemmexp_kernels.hopper.tensor_maps import batched_map, window_map
+from gemmexp_kernels.hopper.launch import ARGUMENTS, Kernel, Launch, Scales, card, load
+from gemmexp_kernels.hopper.tensor_maps import TensorMap, batched_map, window_map
 from gemmexp_kernels.hopper.tile_choice import Problem
 from gemmexp_kernels.products.hopper_fit import is_transposed
 from gemmexp_kernels.products.options import Factors, Options
+from gemmexp_kernels.products.repeats import Addresses, Launched
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized
 from gemmexp_kernels.splits import Splits
 
@@ -62,31 +63,50 @@ def candidates(kind: Kind) -> list[KernelConfig]:
     return list(filter(tile_choice.is_possible, map(kind.config, tile_choice.tilings(kind.w.element == "int4"))))
 
 
-def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, out: torch.Tensor) -> None:
+@dataclass(frozen=True, eq=False)
+class Gemm:
+    """A launch with all but its addresses. The maps and the scales are x's, w's and then out's."""
+
+    kernel: Kernel
+    most_tiles: int
+    problem: Problem
+    maps: tuple[TensorMap, TensorMap, TensorMap]
+    scales: tuple[Scales, Scales]
+
+    def at(self, addresses: Addresses, out: int) -> Launch:
+        x, x_scales, w, w_scales, counts, bias = addresses
+        a, b, to = (each._replace(address=at) for each, at in zip(self.maps, (x, w, out), strict=True))
+        a_scales, b_scales = (x_scales, *self.scales[0][1:]), (w_scales, *self.scales[1][1:])
+        if self.kernel.config.tiling.swapped:
+            # A swapped kernel stores without TMA, so any map will do for its output.
+            a, b, to, a_scales, b_scales = b, a, a, b_scales, a_scales
+        arguments = ARGUMENTS.pack(counts, bias, out, *a_scales, *b_scales, *self.problem)
+        return Launch(self.kernel, (a, b, to), arguments, self.most_tiles)
+
+
+def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, out: torch.Tensor) -> Launched:
     (m, k), n, groups = x.shape, w.shape[-2], 1 if splits is None else len(splits)
-    bias, transposed, factors = options.bias, is_transposed(w), options.factors
+    bias, transposed, factors, problem = options.bias, is_transposed(w), options.factors, Problem(m, n, k, groups)
     bias_type = None if bias is None else bias.dtype
     kind = Kind(x.format, w.format, out.dtype, bias_type, transposed, options.fast, factors is not None)
-    kernel, tiles = _plan(kind, Problem(m, n, k, groups), x.device.index)
+    kernel, tiles = _plan(kind, problem, x.device.index)
     tiling, x_scales = kernel.config.tiling, _by_row(x)
-    a_box, b_box = tiling.tile_m // tiling.cluster_n, tiling.tile_n // tiling.cluster_m
+    boxes = tiling.tile_m // tiling.cluster_n, tiling.tile_n // tiling.cluster_m
+    x_box, w_box = boxes[::-1] if tiling.swapped else boxes
     if factors:
-        scales = list(map(_whole_sum_scales, factors))
+        scales = _whole_sum_scales(factors[0]), _whole_sum_scales(factors[1])
     elif x_scales is not None and w.scales is not None:
         *group, row, step = w.scales.stride()
-        scales = [Scales(x_scales.data_ptr(), x_scales.stride(1)), Scales(w.scales.data_ptr(), step, row, *group)]
+        scales = Scales(x_scales.data_ptr(), x_scales.stride(1)), Scales(w.scales.data_ptr(), step, row, *group)
     else:
-        scales = [Scales(), Scales()]
-    if tiling.swapped:
-        # A swapped kernel stores without TMA, so any map will do for its output.
-        a, b = batched_map(w.codes, a_box), batched_map(x.codes, b_box)
-        maps, scales = (a, b, b), scales[::-1]
-    else:
-        b = batched_map(w.codes.mT, _TRANSPOSED_BOX) if transposed else batched_map(w.codes, b_box)
-        maps = (batched_map(x.codes, a_box), b, batched_map(out, _OUT_BOX))
+        scales = Scales(), Scales()
+    w_map = batched_map(w.codes.mT, _TRANSPOSED_BOX) if transposed else batched_map(w.codes, w_box)
+    maps = batched_map(x.codes, x_box), w_map, batched_map(out, _OUT_BOX)
     counts = None if splits is None else split_rules.on_device(splits, x.device)
-    pointers = (_address(counts), _address(bias), out.data_ptr())
-    kernel.launch(maps, ARGUMENTS.pack(*pointers, *scales[0], *scales[1], m, n, k, groups), tiles)
+    addresses = maps[0].address, scales[0].first, w_map.address, scales[1].first, _address(counts), _address(bias)
+    product = Gemm(kernel, tiles, problem, maps, scales)
+    product.at(addresses, out.data_ptr())()
+    return Launched(product.at, addresses)
 
 
 @functools.lru_cache(maxsize=4096)
