@@ -81,6 +81,7 @@ class Gemmexp(OwnBlockSparse, Provider):
     def grouped_layer_step(self, case: Case, inputs: LayerStepInputs) -> Prepared:
         layer, splits = self._layer(case, inputs), self._splits(case, inputs.x.device)
         weight: Any = layer.weight
+        layer.seed = inputs.seed
         layer.fuse_wgrad_accumulation = inputs.grad_dtype != weight.dtype
         if layer.fuse_wgrad_accumulation:
             weight.main_grad = torch.empty_like(weight, dtype=inputs.grad_dtype)

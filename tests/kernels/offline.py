@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import gemmexp_kernels as library
-from gemmexp_kernels import backends
+from gemmexp_kernels import backends, sparse
 from gemmexp_kernels.formats import NAMED
 from gemmexp_kernels.products import column_sums, portable
 
@@ -100,10 +100,24 @@ def launch_everything(arch):
     column_sums.column_sums(x, splits)
 
 
+def launch_sparse(arch):
+    """To be called where Triton only compiles, so no result is used as an index on the host."""
+    in_triton, x = {"backend": "triton"}, torch.zeros(256, 256, dtype=torch.float16)
+    s = sparse.sdd(x, x.T, sparse.Topology.from_mask(torch.eye(2, dtype=torch.bool)), **in_triton)
+    sparse.dsd(s, x, **in_triton)
+    sparse.dsd(s.T, x, **in_triton)
+    if arch == 90:
+        sparse.dds(x, s, **in_triton)
+        routes, weights = sparse.route(torch.zeros(256, 2, dtype=torch.int64), 64, **in_triton), torch.ones(256, 2)
+        sparse.topology(routes, 256, **in_triton)
+        sparse.padded_scatter(sparse.padded_gather(x, routes, **in_triton), routes, weights, **in_triton)
+
+
 if __name__ == "__main__":
     arch = int(sys.argv[1])
     backends.why_not = lambda *_: None
     portable.capability = lambda _: divmod(arch, 10)
     with compiling_triton(arch) as built:
         launch_everything(arch)
+        launch_sparse(arch)
     print(json.dumps([asdict(each) for each in built]))

@@ -1,5 +1,6 @@
 """Every GPU kernel compiles with no GPU, without spills and within the shared memory of its card."""
 
+import itertools
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from gemmexp_kernels.hopper.config import SHARED_LIMIT_BYTES
 pytest.importorskip("cuda.bindings.nvrtc")
 from gemmexp_kernels.hopper import compiler
 from gemmexp_kernels.products.on_hopper import WGRAD_TILINGS, Kind, candidates, wgrad_config
+from gemmexp_kernels.sparse import on_hopper as sparse
 
 KERNELS = Path(__file__).parents[2] / "kernels"
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
@@ -31,12 +33,18 @@ KINDS = {
     "bf16_transposed": Kind(BF16, BF16, torch.float32, w_transposed=True),
 }
 CONFIGS = {name: candidates(kind) for name, kind in KINDS.items()} | {
+    # The two types differ in one word of two instructions.
+    "sparse": [
+        sparse.config(schedule, torch.bfloat16 if a_t and not b_t else torch.float16, strip, a_t, b_t)
+        for schedule, strip in itertools.product(("sdd", "dsd", "dds"), sparse.STRIPS)
+        for a_t, b_t in itertools.product((False, True), repeat=2)
+    ],
     "wgrad": [
         wgrad_config(format, format, out, out == torch.float32, tiling, factors)
         for format, factors in ((BF16, False), (BF16, True), (ROWS, False), (TENSOR, True))
         for tiling in WGRAD_TILINGS[format.bits]
         for out in (torch.float32, torch.bfloat16)
-    ]
+    ],
 }
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 RECIPES = sorted(file.stem for file in (Path(__file__).parents[2] / "conf" / "recipe").glob("*.yaml"))
+INTEGERS = ("s8s8", "s8s4", "s4s4")
 FORMAT_ERRORS = {
     "bf16": 0,
     "fp16": 0,
@@ -34,10 +35,9 @@ def test_gemm(measure, device, recipe, variant):
 
 
 @pytest.mark.parametrize("variant", ["fwd", "dgrad", "wgrad", "layer_fwd", "layer_step"])
-@pytest.mark.parametrize(
-    ("recipe", "grad_dtype"), [("bf16", "fp32"), ("fp8_block", "fp32"), ("fp8_sub_channel", "bf16")]
-)
-def test_grouped(measure, recipe, grad_dtype, variant):
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name not in (*INTEGERS, "fp16", "fp8_tensor_e5m2")])
+def test_grouped(measure, recipe, variant):
+    grad_dtype = "bf16" if recipe in ("fp8_sub_channel", "fp8_tensor") else "fp32"
     fields = {"splits": (162, 0, 77, 1), "bias": variant not in ("dgrad", "wgrad"), "grad_dtype": grad_dtype}
     microbatches = 5 if variant.startswith("layer") else None
     outcomes = measure(
@@ -53,12 +53,20 @@ def test_grouped(measure, recipe, grad_dtype, variant):
     assert_sound(outcomes)
 
 
-@pytest.mark.parametrize("recipe", ["fp8_rowwise", "mxfp8", "s8s4"])
-def test_grouped_inference(measure, recipe):
-    assert_sound(measure("gemmexp", op="grouped", variant="layer_fwd", recipe=recipe, splits=(3, 0, 9)))
-    assert (
-        measure("gemmexp", op="grouped", variant="wgrad", recipe=recipe, splits=(3,))["gemmexp"].status == "unsupported"
-    )
+@pytest.mark.parametrize("variant", ["fwd", "layer_fwd"])
+@pytest.mark.parametrize("recipe", [*INTEGERS, "fp8_delayed", "fp8_tensor_e5m2", "nvfp4"])
+def test_grouped_inference(measure, recipe, variant):
+    assert_sound(measure("gemmexp", op="grouped", variant=variant, recipe=recipe, splits=(3, 0, 9)))
+
+
+def test_integer_recipes_have_no_gradients(measure):
+    outcome = measure("gemmexp", op="grouped", variant="wgrad", recipe="s8s4", splits=(3,))["gemmexp"]
+    assert outcome.status == "unsupported" and "inference" in outcome.reason
+
+
+def test_a_delayed_layer_keeps_its_margin(measure):
+    fields = {"op": "grouped", "variant": "layer_step", "splits": (20, 9), "microbatches": 3, "grad_dtype": "fp32"}
+    assert_sound(measure("gemmexp", recipe="fp8_delayed", edits={"margin": 12}, **fields))
 
 
 @pytest.mark.parametrize(
