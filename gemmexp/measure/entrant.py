@@ -90,7 +90,7 @@ class Entrant:
         if reason := provider.why_not(self.case):
             raise _Declined("unsupported", str(reason))
         self._method = getattr(provider, name)
-        self.tunes_by_timing = bool(getattr(provider, "tunes_by_timing", False))
+        self.tunes_by_timing = provider.tunes_by_timing
 
     def prepare(self, inputs: Any) -> Mapping[str, Prepared]:
         returned = self._method(self.case, inputs)

@@ -33,6 +33,9 @@ class Provider:
     several by name; all are checked, and the fastest is kept. docs/providers.md lists each variant's inputs.
     """
 
+    tunes_by_timing: bool = False
+    """It picks kernels by timing them and stores its choice, so it must not be compiled ahead on a shared GPU."""
+
     def version(self) -> str | None:
         return None
 

@@ -12,6 +12,8 @@ from gemmexp_kernels import backends
 
 
 class Inductor(EagerQuantizers):
+    tunes_by_timing = True
+
     def version(self) -> str:
         return torch.__version__
 

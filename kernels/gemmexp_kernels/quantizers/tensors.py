@@ -10,7 +10,7 @@ from gemmexp_kernels.quantizers.arithmetic import larger, load_tile, multiplier_
 from gemmexp_kernels.quantizers.reference import FP32_MAX, Ring
 
 _FLAT_TILE, _SQUARE_TILE = (1, 2048), (64, 128)
-_MOST_PROGRAMS = 1024
+_FLAT_WARPS, _MOST_PROGRAMS = 4, 1024
 
 
 @triton.jit
@@ -200,5 +200,5 @@ def _launch(
         *(rows, columns, batch_strides(x)),
         *(batch_strides(to.codes) if to else None for to in (rowwise, transposed)),
         *(target, ceiling, mailboxes, *tile),
-        num_warps=4 if tile == _FLAT_TILE else 8,
+        num_warps=_FLAT_WARPS if tile == _FLAT_TILE else 8,
     )
