@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import asdict, dataclass
 from unittest import mock
 
@@ -27,6 +28,7 @@ class Built:
     spilled_bytes: int
     shared_bytes: int
     approximates: bool
+    shares_codes: bool
 
 
 class _Driver:
@@ -44,6 +46,13 @@ class _Driver:
         return 0
 
 
+def _shares_codes(ptx):
+    """Whether FP8 pairs are both packed into a word and used otherwise, which ptxas 12.8 compiles wrongly."""
+    pairs, uses = set(re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\.\w+\s+(%\w+)", ptx)), Counter(re.findall(r"%\w+", ptx))
+    words = re.findall(r"mov\.b32\s+%\w+, \{(%\w+), (%\w+)\}", ptx)
+    return any(set(word) <= pairs and max(uses[pair] for pair in word) > 2 for word in words)
+
+
 def _resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -52,7 +61,7 @@ def _resources(kernel):
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
     approximates = bool(re.search(r"\.ftz|div\.(full|approx)", kernel.asm["ptx"]))
-    return Built(kernel.name, registers, stack, kernel.metadata.shared, approximates)
+    return Built(kernel.name, registers, stack, kernel.metadata.shared, approximates, _shares_codes(kernel.asm["ptx"]))
 
 
 @contextlib.contextmanager
@@ -84,6 +93,9 @@ def launch_everything(arch):
             library.DelayedScaling(NAMED["e4m3/tensor/fp32"], **in_triton)(x, dual)
             grouped = library.DelayedScaling(NAMED["e4m3/tensor/fp32"], groups=2, **in_triton)
             grouped(x, dual, splits), grouped(w, dual)
+        library.quantize_grouped(x.float(), NAMED["e4m3/tensor/fp32"], splits, **in_triton)
+        for name in ("e4m3/tensor/fp32", "e4m3/128x128/fp32"):
+            library.quantize_dual(w.float(), NAMED[name], **in_triton)
         for seed in (None, 1):
             library.quantize_grouped(x, NAMED["e2m1/1x16/e4m3"], splits, hadamard=True, seed=seed, **in_triton)
     for x_name, w_name in names:

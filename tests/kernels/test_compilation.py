@@ -67,6 +67,7 @@ def test_triton(arch):
     assert done.returncode == 0, done.stderr
     built = json.loads(done.stdout)
     assert [each for each in built if each["shared_bytes"] > SHARED_KIB[arch] * 1024 or each["approximates"]] == []
+    assert [each for each in built if each["shares_codes"]] == []
     if arch == 90:
         source = "".join(file.read_text() for file in KERNELS.rglob("*.py"))
         assert {each["name"] for each in built} == set(re.findall(r"^def (gemmexp_\w+)", source, re.MULTILINE))

@@ -61,6 +61,16 @@ def test_strided_rows(target, way):
         assert torch.equal(actual.dequantize()[:2].cpu(), expected.dequantize()[:2])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["e4m3/tensor/fp32", "e4m3/128x128/fp32"])
+def test_orientations_that_share_a_scale_have_the_same_codes(target, assert_same, name, dtype):
+    x, format = target.draw("x", 144, 256, dtype=dtype), NAMED[name]
+    expected = quantize(x.cpu().T, format)
+    assert_same(quantize_dual(x, format, backend=target.backend)[1], expected)
+    if format == TENSOR:
+        assert_same(split_columnwise(quantize_grouped(x, format, [144], backend=target.backend)[1], [144])[0], expected)
+
+
 @pytest.mark.parametrize("batched", [False, True])
 def test_each_group_has_its_own_delayed_scale(target, assert_same, batched):
     options = {"amax_history": 2, "margin": 1}

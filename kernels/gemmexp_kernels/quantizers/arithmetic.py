@@ -19,6 +19,18 @@ def multiplier_for(amax: tl.tensor, LARGEST: tl.constexpr, CEILING: tl.constexpr
 
 
 @triton.jit
+def unshared(multiplier: tl.tensor, source: tl.tensor) -> tl.tensor:
+    """The same multiplier for a second orientation, in a form that keeps the two from sharing their FP8 codes.
+
+    From an fp32 `source`, Triton would convert once, and both pack the codes into words and take them apart into bytes.
+    ptxas 12.8 then reads every fourth byte before it has written it. It cannot know that the grid's depth is 1.
+    """
+    if source.dtype.element_ty == tl.float32:
+        multiplier *= tl.num_programs(2).to(tl.float32)
+    return multiplier
+
+
+@triton.jit
 def pack_nibbles(nibbles: tl.tensor) -> tl.tensor:
     first, second = tl.split(nibbles.reshape(nibbles.shape[0], nibbles.shape[1] // 2, 2))
     return (first | second << 4).to(tl.uint8)

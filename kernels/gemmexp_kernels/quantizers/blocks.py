@@ -7,7 +7,7 @@ import triton.language as tl
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.locate import find_tile, slots
 from gemmexp_kernels.quantized import Quantized, batch_strides
-from gemmexp_kernels.quantizers.arithmetic import larger, multiplier_for
+from gemmexp_kernels.quantizers.arithmetic import larger, multiplier_for, unshared
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -49,7 +49,7 @@ def gemmexp_quantize_blocks(
     values = tl.load(x, mask=inside, other=0.0).to(tl.float32)
     if SQUARE:
         by_row = multiplier_for(tl.reduce(tl.reduce(tl.abs(values), 1, larger), 0, larger), LARGEST, CEILING, POW2)
-        by_column = by_row
+        by_column = unshared(by_row, x)
     if codes is not None:
         scales += batch * scales_strides[0] + across * scales_strides[2]
         if SQUARE:

@@ -12,7 +12,7 @@ from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.locate import find_group, find_tile, slots
 from gemmexp_kernels.quantized import Quantized
 from gemmexp_kernels.quantizers import blocks, rows
-from gemmexp_kernels.quantizers.arithmetic import multiplier_for, span
+from gemmexp_kernels.quantizers.arithmetic import multiplier_for, span, unshared
 from gemmexp_kernels.quantizers.micro import mx_codes, nvfp4_codes, random_fractions, rotated
 from gemmexp_kernels.quantizers.reference import HADAMARD_SIGNS, Rounding
 from gemmexp_kernels.splits import Splits
@@ -173,7 +173,7 @@ def gemmexp_quantize_groups(
         else:
             outer = tl.load(multiplier + group)
             _raise(amax + group, tl.max(_magnitudes(values)), None)
-        outer_t, scale, scale_t = outer, tl.div_rn(1.0, outer), tl.div_rn(1.0, outer)
+        outer_t, scale, scale_t = unshared(outer, x), tl.div_rn(1.0, outer), tl.div_rn(1.0, outer)
     if seed is not None:
         start, _, _ = find_group(group, splits, groups, rows, 128, SLOTS)
         own, skipped_rows = tl.load(seed) + group, first - start

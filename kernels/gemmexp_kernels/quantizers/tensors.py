@@ -6,11 +6,11 @@ import triton.language as tl
 
 from gemmexp_kernels.formats import Format
 from gemmexp_kernels.quantized import Quantized, batch_strides
-from gemmexp_kernels.quantizers.arithmetic import larger, load_tile, multiplier_for, span, store_tile
+from gemmexp_kernels.quantizers.arithmetic import larger, load_tile, multiplier_for, span, store_tile, unshared
 from gemmexp_kernels.quantizers.reference import FP32_MAX, Ring
 
-_FLAT_TILE, _SQUARE_TILE = (1, 2048), (64, 128)
-_FLAT_WARPS, _MOST_PROGRAMS = 4, 1024
+_FLAT_TILE, _SQUARE_TILE = (1, 4096), (64, 128)
+_MOST_PROGRAMS = 1024
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def gemmexp_quantize_tensor(
         if codes is not None:
             store_tile(codes, codes_strides, down, across, rows, columns, values * factor)
         if codes_t is not None:
-            store_tile(codes_t, codes_t_strides, across, down, columns, rows, (values * factor).T)
+            store_tile(codes_t, codes_t_strides, across, down, columns, rows, (values * unshared(factor, x)).T)
         peaks = larger(peaks, tl.reduce(tl.abs(values).reshape(TILE_ROWS, TILE_COLUMNS // 16, 16), 2, larger))
     if tl.program_id(0) == 0:
         if codes is not None:
@@ -200,5 +200,5 @@ def _launch(
         *(rows, columns, batch_strides(x)),
         *(batch_strides(to.codes) if to else None for to in (rowwise, transposed)),
         *(target, ceiling, mailboxes, *tile),
-        num_warps=_FLAT_WARPS if tile == _FLAT_TILE else 8,
+        num_warps=4 if tile == _FLAT_TILE else 8,
     )

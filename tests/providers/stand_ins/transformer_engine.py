@@ -149,7 +149,8 @@ class GroupedLinear(torch.nn.Module):
             return codes.to(DTYPES[format.element]).float() / multiplier
         if isinstance(recipe, NVFP4BlockScaling):
             x = hadamard(x) if along_rows and not recipe.disable_rht else x
-            seed = group if role == "bwd_grad" and not recipe.disable_stochastic_rounding else None
+            if role == "bwd_grad" and not recipe.disable_stochastic_rounding:
+                seed = ~group if along_rows else group
         return gemmexp_kernels.quantize(x, format, seed=seed, backend="reference").dequantize()
 
 
