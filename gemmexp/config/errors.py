@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import reprlib
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -62,6 +63,10 @@ def explain(error: "ValidationError", model: "type[BaseModel]") -> tuple[str, st
         problem = str(first["ctx"]["error"])
     elif first["type"] in ("model_type", "dataclass_type", "dict_type"):
         problem = f"should be a mapping of keys to values, not {reprlib.repr(first['input'])}"
+    elif first["type"] == "int_parsing" and re.search(r"\d", str(first["input"])):
+        several = re.search(r"\d[:, ]+\d", str(first["input"]))
+        cure = "one whole number or, if the key takes several, [16, 32]" if several else "a whole number in decimal"
+        problem = f"write {cure}, not {reprlib.repr(first['input'])}"
     else:
         problem = f"{first['msg'].removeprefix('Input ')}, not {reprlib.repr(first['input'])}"
     return key, f"{key}: {problem}" if key else problem

@@ -36,8 +36,8 @@ def test_an_experiment_means_what_it_says(compose, content):
     [
         ("microbatch: 2", "unknown key 'microbatch'; did you mean 'microbatches'?"),
         ("m: 010", "010 is ambiguous"),
-        ("m: 0x128", "not '0x128'"),
-        ("m: 16:32", "not '16:32'"),
+        ("m: 0x128", "in decimal, not '0x128'"),
+        ("m: 16:32", "[16, 32], not '16:32'"),
         ("layers: no", "booleans unless quoted"),
         ("variant: [matmul, bwd]", "unknown gemm variant 'bwd'"),
         ("m: 1\nm: 2", "line 2: 'm' is given twice"),
