@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+_TRANSPOSES_16_BIT_SOURCES = tl.constexpr(triton.__version__.startswith("3.6."))
+"""Before converting them, so that each orientation has its own conversion anyway."""
+
 
 @triton.jit
 def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
@@ -22,10 +25,10 @@ def multiplier_for(amax: tl.tensor, LARGEST: tl.constexpr, CEILING: tl.constexpr
 def unshared(multiplier: tl.tensor, source: tl.tensor) -> tl.tensor:
     """The same multiplier for a second orientation, in a form that keeps the two from sharing their FP8 codes.
 
-    From an fp32 `source`, Triton would convert once, and both pack the codes into words and take them apart into bytes.
-    ptxas 12.8 then reads every fourth byte before it has written it. It cannot know that the grid's depth is 1.
+    Triton would convert once, and both pack the codes into words and take them apart into bytes. ptxas 12.8 then reads
+    every fourth byte before it has written it. Neither can know that the grid's depth is 1.
     """
-    if source.dtype.element_ty == tl.float32:
+    if source.dtype.element_ty == tl.float32 or not _TRANSPOSES_16_BIT_SOURCES:
         multiplier *= tl.num_programs(2).to(tl.float32)
     return multiplier
 
