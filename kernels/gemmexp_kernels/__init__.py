@@ -43,6 +43,8 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "sparse":
+        return import_module(f"{__name__}.sparse")
     for module, names in _EXPORTS.items():
         if name in names:
             return globals().setdefault(name, getattr(import_module(f"{__name__}.{module}"), name))

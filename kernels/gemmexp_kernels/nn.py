@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 import torch
 from torch.autograd.function import once_differentiable
 
-from gemmexp_kernels import backends
+from gemmexp_kernels import backends, checkpointing
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.formats import Format, Recipe
@@ -48,6 +48,9 @@ class GroupedLinear(torch.nn.Module):
             raise ValueError(f"sizes must be positive, not {groups} groups of {out_features} x {in_features}")
         if not isinstance(recipe, Recipe):
             raise TypeError(f"recipe must be a Recipe, not {describe(recipe)}")
+        for name, size in {"in_features": in_features, "out_features": out_features if recipe.dy else 0}.items():
+            if reason := recipe.w.why_not(size):
+                raise ValueError(f"{name} must be even: {reason}")
         self.groups, self.in_features, self.out_features = groups, in_features, out_features
         self.recipe, self.fuse_wgrad_accumulation = recipe, fuse_wgrad_accumulation
         self.backend: Backend = backend
@@ -81,21 +84,25 @@ class GroupedLinear(torch.nn.Module):
         if x.dtype not in FLOAT_NAMES or x.shape[-1:] != (self.in_features,) or x.device != self.weight.device:
             wanted = f"bf16, fp16 or fp32 [..., {self.in_features}] on {self.weight.device}"
             raise ValueError(f"x must be {wanted}, not {describe(x)}")
+        if self.weight.dtype not in FLOAT_NAMES:
+            raise ValueError(f"the weights must be bf16, fp16 or fp32, not {self.weight.dtype}")
         rows = x.reshape(-1, self.in_features)
         splits = split_rules.checked(m_splits, self.groups, len(rows))
         if x.is_cuda and backends.choose(self.backend, x.device, self.recipe.x) != "reference":
             splits = split_rules.on_device(splits, x.device)
-        training, kind = torch.is_grad_enabled(), x.device.type
+        training, kind, again = torch.is_grad_enabled(), x.device.type, checkpointing.is_recomputation()
         if training and (x.requires_grad or self.weight.requires_grad) and self.recipe.dy is None:
             raise ValueError(f"this recipe ({self.recipe.x.name}) has no backward pass: use torch.no_grad()")
         step = _Step(
             self,
             splits,
-            *self._quantized_weights(is_first_microbatch, transposed=training and x.requires_grad),
+            *self._quantized_weights(is_first_microbatch, training and x.requires_grad, again),
             out_dtype=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype,
             wants_wgrad=training and self.weight.requires_grad,
+            is_recomputation=again,
         )
-        self._restarts |= bool(is_first_microbatch) and step.wants_wgrad
+        if is_first_microbatch and not again and self.weight.requires_grad and checkpointing.may_get_gradients():
+            self._restarts = True
         y = _GroupedLinear.apply(rows, self.weight, self.bias, step)
         return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
 
@@ -103,22 +110,30 @@ class GroupedLinear(torch.nn.Module):
         sizes = f"groups={self.groups}, in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, recipe={self.recipe}"
 
-    def _quantized_weights(self, is_first: bool | None, transposed: bool) -> tuple[Quantized, Quantized | None]:
-        weights = self._cached if is_first is not None and not is_first else None
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_cached": None}
+
+    def _quantized_weights(
+        self, is_first: bool | None, transposed: bool, again: bool
+    ) -> tuple[Quantized, Quantized | None]:
+        kept = is_first is not None and (again or not is_first)
+        weights = self._cached if kept else None
         if weights is None or (transposed and weights[1] is None):
-            self._cached = None
+            had_other, self._cached = weights is not None, None
             if self.scaling:
-                made = self.scaling["w"](self.weight, transposed)
+                made = self.scaling["w"](self.weight, transposed, again=again or had_other)
             else:
                 made = (quantize_dual if transposed else quantize)(self.weight, self.recipe.w, backend=self.backend)
             weights = made if transposed else (made, None)
         self._cached = None if is_first is None else weights
         return weights
 
-    def _quantized_rows(self, name: str, x: torch.Tensor, splits: Splits, columnwise: bool) -> tuple[Quantized, Any]:
+    def _quantized_rows(
+        self, name: str, x: torch.Tensor, splits: Splits, columnwise: bool, again: bool = False
+    ) -> tuple[Quantized, Any]:
         """The recipe's "x" or "dy"."""
         if self.scaling:
-            made = self.scaling[name](x, columnwise, splits)
+            made = self.scaling[name](x, columnwise, splits, again)
             return made if columnwise else (made, None)
         recipe, seed = self.recipe, None
         if name == "dy" and recipe.stochastic_rounding:
@@ -143,6 +158,7 @@ class _Step:
     w_t: Quantized | None
     out_dtype: torch.dtype
     wants_wgrad: bool
+    is_recomputation: bool
 
     def product(self, rows: Quantized, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
         fast, backend = self.layer.recipe.fast_accumulation, self.layer.backend
@@ -156,7 +172,7 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, step: _Step) -> Any:
         # 16-bit weights may be the parameter's own memory. Saving them lets autograd notice if it changes.
         aliased = step.w_t.codes if step.w_t is not None and step.w_t.scales is None else None
-        rowwise, kept = step.layer._quantized_rows("x", x, step.splits, step.wants_wgrad)
+        rowwise, kept = step.layer._quantized_rows("x", x, step.splits, step.wants_wgrad, step.is_recomputation)
         ctx.save_for_backward(*((kept.codes, kept.scales, kept.tensor_scale) if kept else (None,) * 3), aliased)
         ctx.step, ctx.weight, ctx.x_dtype = step, weight, x.dtype
         return step.product(rowwise, step.w, bias, step.out_dtype)

@@ -1,8 +1,12 @@
+import copy
+import functools
+import pickle
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from gemmexp_kernels import Format, GroupedLinear, Recipe, quantize
 
@@ -138,6 +142,41 @@ def test_one_backward_through_two_microbatches(target, assert_near):
     assert_near(layer.weight.main_grad, 2 * exact(layer, x, dy)[2], 1e-3)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_loses_no_microbatch(reentrant):
+    layer, x = GroupedLinear(1, 16, 16, fuse_wgrad_accumulation=True), torch.ones(4, 16, requires_grad=True)
+    layer.weight.main_grad = torch.full_like(layer.weight, torch.nan)
+    sum(checkpoint(layer, x, [4], is_first, use_reentrant=reentrant).sum() for is_first in (True, False)).backward()
+    assert (layer.weight.main_grad == 8).all()
+    with torch.no_grad():
+        layer(x, [4], True)
+    layer(x, [4], False).sum().backward()
+    assert (layer.weight.main_grad == 12).all()
+
+
+@pytest.mark.parametrize("is_first", [None, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_changes_nothing_in_a_delayed_recipe(device, reentrant, is_first):
+    plain, results = GroupedLinear(2, 16, 16, recipe=DELAYED, device=device), []
+    for layer, wrap in ((plain, False), (copy.deepcopy(plain), True)):
+        call = functools.partial(checkpoint, layer, use_reentrant=reentrant) if wrap else layer
+        for size in (1.0, 4.0):
+            x = torch.full((4, 16), size, device=device, requires_grad=True)
+            call(x, [1, 3], is_first).sum().backward()
+        results.append([x.grad, layer.weight.grad, *layer.state_dict().values()])
+    assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
+
+
+def test_a_layer_can_be_pickled_or_assigned_its_state():
+    layer, x = GroupedLinear(1, 16, 16, recipe=DELAYED), torch.ones(4, 16)
+    layer(x, [4], True)
+    empty = GroupedLinear(1, 16, 16, recipe=DELAYED, device="meta")
+    empty.load_state_dict(copy.deepcopy(layer.state_dict()), assign=True)
+    unpickled = pickle.loads(pickle.dumps(layer))
+    expected = layer(x, [4])
+    assert torch.equal(unpickled(x, [4]), expected) and torch.equal(empty(x, [4]), expected)
+
+
 def test_weights_changed_before_backward_are_an_error():
     layer = GroupedLinear(1, 16, 16, dtype=torch.bfloat16)
     y = layer(torch.ones(4, 16, dtype=torch.bfloat16, requires_grad=True), [4])
@@ -147,9 +186,14 @@ def test_weights_changed_before_backward_are_an_error():
         y.sum().backward()
 
 
-def test_wrong_width_names_the_right_one():
-    with pytest.raises(ValueError, match=r"\[\.\.\., 32\]"):
-        GroupedLinear(2, 32, 16)(torch.ones(4, 16), [2, 2])
+def test_bad_input_names_its_cause():
+    for call, message in [
+        (lambda: GroupedLinear(2, 32, 16)(torch.ones(4, 16), [2, 2]), r"\[\.\.\., 32\]"),
+        (lambda: GroupedLinear(1, 16, 7, recipe=NVFP4), "out_features must be even"),
+        (lambda: GroupedLinear(1, 16, 16, dtype=torch.float64)(torch.ones(4, 16), [4]), "the weights must be"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
 
 
 @pytest.mark.gpu

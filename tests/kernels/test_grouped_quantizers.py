@@ -106,6 +106,8 @@ def test_bad_input_names_its_cause():
         (lambda: quantize_grouped(x, TENSOR, [4], seed=1), "for NVFP4"),
         (lambda: scaling(x, splits=[4]), "groups=2, but was given 1"),
         (lambda: scaling(x, splits=[2, 4]), "counts, not offsets"),
+        (lambda: quantize_grouped(x, NAMED["bf16"], [1, 2]), "must sum to the 4 rows"),
+        (lambda: quantize_grouped(x, WAYS["mx"][0], [-1, 5], columnwise=False), "negative"),
         (lambda: scaling(x), "3 dimensions"),
         (lambda: DelayedScaling(TENSOR)(x, splits=[4]), "groups=None"),
     ]:

@@ -81,12 +81,13 @@ def quantize_grouped(
         raise ValueError(f"grouped rows cannot share their scales in blocks of {format.block}")
     if columnwise and format.scheme == "integer":
         raise ValueError("integer formats are for inference, so they have no columnwise copy")
+    if not torch.compiler.is_compiling():
+        splits = split_rules.checked(splits, None, len(x))
     if format.bits == 16 or not (columnwise or format.scheme in ("tensor", "nvfp4")):
         rowwise = quantize(x, format, backend=backend)
         return rowwise, rowwise if columnwise else None
     if torch.compiler.is_compiling():
         return traced.quantize_grouped(x, format, splits, columnwise, hadamard, seed, backend)
-    splits = split_rules.checked(splits, None, len(x))
     results = allocate_grouped(x, format, len(splits), columnwise)
     quantize_grouped_into(x, splits, results, Rounding(hadamard, seed), backend)
     return results[0], results[1] if columnwise else None

@@ -49,6 +49,7 @@ class DelayedScaling(torch.nn.Module):
     multiplier: torch.Tensor
     history: torch.Tensor
     position: torch.Tensor
+    _previous: torch.Tensor
     _mailboxes: torch.Tensor
 
     def __init__(
@@ -72,24 +73,41 @@ class DelayedScaling(torch.nn.Module):
         self.register_buffer("multiplier", torch.ones(groups or 1, dtype=torch.float32, device=device))
         self.register_buffer("history", torch.zeros(history, dtype=torch.float32, device=device))
         self.register_buffer("position", torch.zeros(groups or 1, dtype=torch.int32, device=device))
+        self.register_buffer("_previous", self.multiplier.clone(), persistent=False)
         self.register_buffer("_mailboxes", torch.zeros(_MAILBOXES, dtype=torch.int32, device=device), persistent=False)
 
     def reset_parameters(self) -> None:
         """Forgets all that it has seen."""
         self.multiplier.fill_(1)
+        self._previous.fill_(1)
         for zeros in (self.history, self.position, self._mailboxes):
             zeros.zero_()
 
-    def forward(self, x: torch.Tensor, dual: bool = False, splits: Splits | None = None) -> Any:
+    def forward(self, x: torch.Tensor, dual: bool = False, splits: Splits | None = None, again: bool = False) -> Any:
         """A Quantized or, if `dual`, that and its transpose.
 
         With `groups`, x is a batch of one matrix for each, or rows divided by `splits` as in `quantize_grouped`.
+        There `again` casts with the previous call's multiplier and changes nothing, as a recomputed pass should.
         """
         x = checked(x, self.format, (3,) if self.groups and splits is None else (2,))
         if (count := len(splits) if splits is not None else len(x) if x.ndim == 3 else None) != self.groups:
             raise ValueError(f"this DelayedScaling was made with groups={self.groups}, but was given {count}")
-        ring = [self.history, self.position, self._mailboxes] if self.training else [torch.zeros_like(self.multiplier)]
-        return _cast(x, self.format, dual, [self.multiplier, *ring], self.margin, splits, self.backend)
+        if again and not self.groups:
+            raise ValueError("only a DelayedScaling with groups keeps its previous multiplier, which `again` needs")
+        if self.groups and not again:
+            self._previous.copy_(self.multiplier)
+        if self.training and not again:
+            state = [self.multiplier, self.history, self.position, self._mailboxes]
+        else:
+            state = [self._previous if again else self.multiplier, torch.zeros_like(self.multiplier)]
+        return _cast(x, self.format, dual, state, self.margin, splits, self.backend)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """With `assign=True` the state may arrive on another device."""
+        super()._load_from_state_dict(*args, **kwargs)
+        if self._mailboxes.device != self.multiplier.device:
+            self._mailboxes = torch.zeros_like(self._mailboxes, device=self.multiplier.device)
+            self._previous = self.multiplier.clone()
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
         """The state follows a model to another device, but not to another type."""
