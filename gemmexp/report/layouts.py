@@ -56,7 +56,8 @@ def _faster_at(row: Row) -> str:
 
 
 def _worst_case(row: Row) -> str:
-    sizes = " ".join(f"{size}={row[f'worst_{size}']}" for size in "mnk" if row[f"worst_{size}"] is not None)
+    worst = {size: row[f"worst_{size}"] for size in ("m", "n", "k", "groups")}
+    sizes = " ".join(f"{size}={value}" for size, value in worst.items() if value is not None)
     return "" if row["worst_ratio"] is None else f"{row['worst_layer']} {sizes}, against {row['worst_rival']}"
 
 
@@ -108,7 +109,7 @@ LAYOUTS: Mapping[str, Layout] = {
         "Providers",
         "Geometric means over the cases that each provider measured: its speedup over the baseline, and its speed as "
         "a share of the fastest provider's. Means over different cases are not comparable.",
-        ("experiment", "recipe"),
+        ("experiment", "recipe", "routing"),
         (
             *(_text("variant"), _text("provider"), _share("measured"), _number("wins"), _number("ties"), _SPEEDUP),
             *(_number("of_best", "of best", lambda share: f"{share:.0%}"), _REMARKS),
@@ -119,7 +120,7 @@ LAYOUTS: Mapping[str, Layout] = {
         "The ratio is the rival's time over its own, so above 1 it is faster. The mean is geometric.",
         (),
         (
-            *(_text("experiment"), _text("recipe"), _text("variant"), _share("compared")),
+            *(_text("experiment"), _text("recipe"), _text("variant"), _text("routing"), _share("compared")),
             *(_number("ratio", "mean", ratio), _number("worst_ratio", "worst", ratio)),
             *(Column("worst case", _worst_case), _REMARKS),
         ),

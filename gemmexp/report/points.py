@@ -13,7 +13,7 @@ from gemmexp.results.models import by_tokens
 from gemmexp.results.ranking import SETTING, Standings, ages, usable_times
 from gemmexp.results.schema import Row
 
-MOST_SETS = 6
+MOST_SETS = 8
 MOST_SHAPES = 24
 MOST_POINTS = 6000
 """Of all sets together."""

@@ -20,7 +20,7 @@ from gemmexp.results.columns import (
 )
 from gemmexp.results.ranking import CASE, SETTING, Standings
 
-SCOPE = (*SETTING, "experiment", "op", "variant", "recipe", "recipe_options")
+SCOPE = (*SETTING, "experiment", "op", "variant", "routing", "recipe", "recipe_options")
 """A mean is taken over the cases that agree in these columns."""
 
 
@@ -80,7 +80,7 @@ def versus_cases(standings: Standings, provider: str) -> pa.Table:
 def versus_summary(cases: pa.Table) -> pa.Table:
     """From `versus_cases`: the geometric mean of the ratios, and the case with the lowest."""
     ids, ratios = group_ids(cases, SCOPE), numbers(cases, "ratio")
-    worst = pick(cases, ("ratio", "layer", "m", "n", "k", "rival", "case_id"), least(ids, ratios))
+    worst = pick(cases, ("ratio", "layer", "m", "n", "k", "groups", "rival", "case_id"), least(ids, ratios))
     return tabulate(
         pick(cases, (*SCOPE, "provider"), firsts(ids))
         | {"cases": np.bincount(ids), "compared": count(ids, ratios > 0), "ratio": geometric_mean(ids, ratios)}

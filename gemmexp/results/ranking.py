@@ -3,6 +3,7 @@
 Baselines and profiled or failed rows never compete, and nothing is ranked across devices, timing policies or data.
 """
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from gemmexp.results.columns import (
     flags,
     group_ids,
     least,
+    mapped,
     numbers,
 )
 from gemmexp.results.schema import FAILURES
@@ -41,6 +43,7 @@ FIGURES = (
     *("median_us", "p20_us", "p80_us", "tflops", "gb_per_s", "speedup", "speedup_low", "speedup_high"),
     *("kernel_rel_l2", "format_rel_l2", "format_max_abs"),
 )
+_LONGEST_SPLITS = 24
 _READ = (
     *(*SETTING, *CASE, *FIGURES, "run_id", "timestamp", "experiment", "splits", "roofline_fraction"),
     *("provider", "provider_options", "is_baseline", "emulated", "status", "reason", "warnings", "extra"),
@@ -78,6 +81,22 @@ def ages(table: pa.Table) -> Floats:
     return -table["timestamp"].cast(pa.int64()).fill_null(0).to_numpy().astype(np.float64)
 
 
+def _with_given_splits_named(table: pa.Table) -> pa.Table:
+    """Recorded splits have no `routing`, which is what tells one spread of the rows from another in a summary."""
+
+    def name(splits: str | None) -> str | None:
+        if splits is None or len(splits) <= _LONGEST_SPLITS:
+            return splits
+        return f"{splits[: _LONGEST_SPLITS - 10].rpartition(',')[0]},... #{zlib.crc32(splits.encode()) >> 8:06x}"
+
+    given = table["routing"].is_null().to_numpy() & table["splits"].is_valid().to_numpy()
+    if not given.any():
+        return table
+    names = mapped(table["splits"], name).cast(pa.string())
+    routing = pc.coalesce(table["routing"].cast(pa.string()), names).combine_chunks().dictionary_encode()
+    return table.set_column(table.column_names.index("routing"), "routing", routing)
+
+
 class Standings:
     """A contest is a case in one setting, whatever its labels and runs. An entrant is a provider with its options.
 
@@ -87,7 +106,7 @@ class Standings:
 
     def __init__(self, table: pa.Table, samples_us: Iterable[pa.Array]) -> None:
         """`samples_us` is that column in pieces, which `table` then need not have."""
-        self.table = table
+        self.table = table = _with_given_splits_named(table)
         self.contest = group_ids(table, ("case_id", *SETTING))
         self.run = group_ids(table, ["run_id"])
         entries = group_ids(table, ("provider", "provider_options", "is_baseline"), self.contest)

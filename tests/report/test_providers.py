@@ -1,5 +1,6 @@
 """The dispatch table and the providers' means."""
 
+import pytest
 from pytest import approx
 
 
@@ -73,3 +74,22 @@ def test_notes_that_differ_in_their_numbers_are_counted_together(results):
         ("a", "warning", 2, "noisy: 3%"),
         ("b", "oom", 2, "b is oom"),
     ]
+
+
+def test_each_routing_and_each_recorded_split_has_its_own_line(results):
+    long = [str([*range(20), last]).replace(" ", "") for last in (1, 2)]
+    spreads = [
+        ("uniform", "[8,8]", 10.0),
+        ("zipf", "[11,5]", 30.0),
+        (None, "[16,0]", 40.0),
+        *((None, s, 50.0) for s in long),
+    ]
+    grouped = {"op": "grouped", "variant": "layer_fwd", "groups": 2}
+    cases = [results.case({"gemmexp": 10.0, "baseline": us}, **grouped, routing=r, splits=s) for r, s, us in spreads]
+    results.run("r1", *cases)
+    lines = results.section("providers", "routing speedup")
+    assert [speedup for _, speedup in lines] == pytest.approx([1, 3, 4, 5, 5])
+    assert [routing for routing, _ in lines[:3]] == ["uniform", "zipf", "[16,0]"]
+    assert lines[3][0].startswith("[0,1,2,3,4,5,... #")
+    for section in ("best", "crossovers"):
+        assert len(set(results.section(section, "routing"))) >= 5
