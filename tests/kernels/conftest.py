@@ -30,7 +30,7 @@ def _convert_float(values, source, destination, rounding=None):
 
 @pytest.fixture(scope="session")
 def interpreter():
-    """Corrects the interpreter's narrow casts and bf16 products, which are silently wrong, and its `range`."""
+    """Corrects the interpreter's narrow casts and bf16 products, which are silently wrong, its masks and `range`."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("with a GPU, the kernels run there")
     module, tl = pytest.importorskip("triton.runtime.interpreter"), pytest.importorskip("triton.language")
@@ -53,9 +53,16 @@ def interpreter():
             return self.to_tensor(flipped, operands[0].dtype)
         return apply_reduction(self, operands)
 
+    def binary_op(builder, *arguments):
+        # A comparison keeps its operands' type, so a scalar one would be broadcast to a mask of integers.
+        result = apply_binary(builder, *arguments)
+        return module.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    apply_binary = module.InterpreterBuilder.binary_op
     apply_reduction = module.ReduceOps.apply_impl
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(module, "_convert_float", _convert_float)
+        patch.setattr(module.InterpreterBuilder, "binary_op", binary_op)
         patch.setattr(module.ReduceOps, "apply_impl", reduce)
         patch.setattr(module, "_patch_lang_tensor", patch_with_index)
         patch.setattr(
