@@ -44,7 +44,8 @@ def job_rows(job: int, rows: int, rounds: int, settings: dict[str, str]) -> pa.T
     times |= {name: random.uniform(0.001, 0.04, rows) for name in ("kernel_rel_l2", "format_rel_l2", "format_max_abs")}
     columns = settings | {name: pa.array(values, mask=~ok) for name, values in times.items()}
     columns |= {"schema_version": 1, "run_id": f"r{job:05}", "timestamp": job * rows + index, "device": "NVIDIA H100"}
-    columns |= {"data": "normal", "seed": 0, "tp": 1, "ep": 1, "bias": False, "out_dtype": "bf16", "extra": "{}"}
+    columns |= {"data": "normal", "seed": 0, "tp": 1, "ep": 1, "bias": False, "out_dtype": "bf16"}
+    columns |= {"extra": canonical_json({"model_layers": {"count": len(LAYERS), "names": LAYERS.tolist()}})}
     columns |= {"model": f"model{job // len(RECIPES)}", "layer": LAYERS[layer], "layer_count": 32, "flops": flops}
     columns |= {"tokens": tokens, "m": tokens, "n": n, "k": k, "provider_options": "{}", "emulated": False}
     columns |= {"provider": PROVIDERS[provider], "is_baseline": provider == 3}

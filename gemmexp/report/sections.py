@@ -30,7 +30,7 @@ class Report:
 
     @cached_property
     def models(self) -> pa.Table:
-        return model_totals(self.best)
+        return model_totals(self.best, self.standings.table)
 
     @cached_property
     def kept_16_bit(self) -> pa.Table:

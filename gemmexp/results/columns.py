@@ -99,6 +99,11 @@ def among(table: pa.Table, name: str, *wanted: str) -> Mask:
     return pc.is_in(values, pa.array(wanted, pa.string())).to_numpy(zero_copy_only=False)[codes]
 
 
+def mentions(table: pa.Table, name: str, text: str) -> Mask:
+    values, codes = distinct(table[name])
+    return pc.match_substring(values, text).fill_null(False).to_numpy(zero_copy_only=False)[codes]
+
+
 def mapped(column: pa.ChunkedArray, function: Callable[[Any], str | None]) -> pa.Array:
     """Calls `function` once for each distinct value, None included."""
     values, codes = distinct(column)

@@ -151,6 +151,35 @@ def test_a_shrunk_moe_model_has_a_total_and_a_list_of_shapes_has_none(capsys):
     assert "whole model" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("layers", "left_out", "missing"),
+    [
+        (3, [0, 2], "w0 (not measured), w2 (not measured)"),
+        (23, [1, 21, 22], "w1 (not measured), 2 more (not measured)"),
+        (23, [22], "1 of its layers (not measured)"),
+    ],
+)
+def test_a_model_has_no_total_until_every_layer_has_run(tmp_path, capsys, layers, left_out, missing):
+    lines = [f"  w{index}: {{n: 128, k: 128, count: 2}}" for index in range(layers)]
+    lines += ["  head: {n: 256, k: 128, keeps_16_bits: true}", "  shape: {n: 384, k: 128, count: null}"]
+    (tmp_path / "my/model").mkdir()
+    (tmp_path / "my/model/tiny.yaml").write_text("\n".join(["layers:", *lines]))
+
+    def total_after(indices):
+        chosen = f"layers=[{','.join(f'w{index}' for index in indices)}]"
+        gemmexp.run("--config-dir", "my", "model=tiny", "provider=reference", "m=16", chosen, *QUICK)
+        capsys.readouterr()
+        assert main(["report", "outputs", "--format", "json", "--section", "models"]) == 0
+        (line,) = json.loads(capsys.readouterr().out)["models"]
+        return line
+
+    partial = total_after(index for index in range(layers) if index not in left_out)
+    assert (partial["missing"], partial["time_us"], partial["speedup"]) == (missing, None, None)
+    whole = total_after(left_out)
+    assert (whole["missing"], whole["partial_us"]) == (None, None)
+    assert whole["time_us"] == pytest.approx(2 * layers * gemmexp.best(gemmexp.load("last"))["median_us"][0].as_py())
+
+
 def test_compiling_ahead_calls_every_way_in_another_process_and_spares_a_provider_that_tunes(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "free_memory_bytes", lambda: 64 << 30)
     (tmp_path / "my/jit.py").write_text(JIT)

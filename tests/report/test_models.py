@@ -42,6 +42,17 @@ def test_a_missing_layer_is_named_and_leaves_no_total(results):
     )
 
 
+def test_layers_that_an_interrupted_run_never_reached_are_named(results):
+    mark = {"extra": '{"model_layers":{"count":3,"names":["qkv","o","down"]}}'}
+    results.run("r1", results.case({"a": 10, "baseline": 20}), results.case({"a": "oom"}, layer="o", n=64), **mark)
+    results.run("r2", results.case({"a": 5, "baseline": 20}, model="other", n=32))
+    assert results.section("models", "model time_us partial_us missing") == [
+        ("tiny", None, 10, "o (oom), down (not measured)"),
+        ("other", 5, None, None),
+    ]
+    assert ("tiny", None) not in results.section("crossovers", "model layer")
+
+
 def test_nothing_is_summed_across_devices_timing_data_or_parallel_sizes(results):
     others = [{}, {"device": "H200"}, {"timing": "warm"}, {"data": "uniform"}, {"tp": 2, "n": 512}, {"m": 32}]
     for number, columns in enumerate(others):

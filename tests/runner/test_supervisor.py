@@ -96,13 +96,13 @@ def test_a_rows_command_measures_that_row_alone(lab):
     assert json.loads(again["provider_options"]) == {"us": 7}
 
 
-def test_extra_marks_profiled_rows_and_layers_that_keep_16_bits(lab):
+def test_extra_marks_profiled_rows_and_each_layers_part_in_the_model(lab):
     assert (
         lab.main(*lab.providers(p={}), "model=llama2_7b", "layers=[o,lm_head]", "profile=true", "baseline=false") == 0
     )
     profiled = {"profiled": True, "nvtx": True}
     assert [(row["recipe"], json.loads(row["extra"])) for row in lab.rows()] == [
-        ("fp8_block", profiled),
+        ("fp8_block", profiled | {"model_layers": {"count": 4, "names": ["qkv", "o", "gate_up", "down"]}}),
         ("bf16", profiled | {"keeps_16_bits": True, "job_recipe": "fp8_block"}),
     ]
 
