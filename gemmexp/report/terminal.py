@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gemmexp.report.document import Chapter, chapters
+from gemmexp.report.document import Chapter, Grid, chapters
 from gemmexp.report.sections import Report
 
 _WIDEST_TEXT = 120
+_GAP = 2
 
 
 def print_summaries(report: Report, console: Console) -> None:
@@ -30,6 +32,14 @@ def print_chapters(chapters: Sequence[Chapter], console: Console) -> None:
             table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
             for heading, numeric in zip(grid.headings, grid.numeric, strict=True):
                 table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
-            for line in grid.lines:
+            for line in _stacked(grid, console.width):
                 table.add_row(*map(Text, line))
             console.print(table)
+
+
+def _stacked(grid: Grid, width: int) -> Sequence[Sequence[str]]:
+    """Where no cell wraps, one row of whole columns looks the same, and rich draws it several times faster."""
+    widths = [max(map(cell_len, column)) for column in zip(grid.headings, *grid.lines, strict=True)]
+    if sum(widths) + _GAP * (len(widths) - 1) > width:
+        return grid.lines
+    return [["\n".join(column) for column in zip(*grid.lines, strict=True)]]
