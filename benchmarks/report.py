@@ -17,13 +17,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gemmexp.config.catalog import Catalog, Layer
 from gemmexp.config.compose import Composer
 from gemmexp.planning.identity import canonical_json, recipe_options
+from gemmexp.results.catalogs import catalog_mark
 from gemmexp.results.schema import SCHEMA
 
 RECIPES = ("bf16", "fp8_tensor", "fp8_rowwise", "fp8_block", "s8s8", "s8s4")
 PROVIDERS = np.array(["gemmexp", "torch", "deepgemm", "baseline"])
 LAYERS = np.array(["qkv", "o", "gate_up", "down", "expert_up"])
+CATALOG = Catalog(name="made_up", layers={name: Layer(n=2048, k=4096) for name in LAYERS.tolist()})
 FORMATS = ("table", "markdown", "csv", "json", "html")
 
 
@@ -45,7 +48,7 @@ def job_rows(job: int, rows: int, rounds: int, settings: dict[str, str]) -> pa.T
     columns = settings | {name: pa.array(values, mask=~ok) for name, values in times.items()}
     columns |= {"schema_version": 1, "run_id": f"r{job:05}", "timestamp": job * rows + index, "device": "NVIDIA H100"}
     columns |= {"data": "normal", "seed": 0, "tp": 1, "ep": 1, "bias": False, "out_dtype": "bf16"}
-    columns |= {"extra": canonical_json({"model_layers": {"count": len(LAYERS), "names": LAYERS.tolist()}})}
+    columns |= {"extra": canonical_json(catalog_mark(CATALOG))}
     columns |= {"model": f"model{job // len(RECIPES)}", "layer": LAYERS[layer], "layer_count": 32, "flops": flops}
     columns |= {"tokens": tokens, "m": tokens, "n": n, "k": k, "provider_options": "{}", "emulated": False}
     columns |= {"provider": PROVIDERS[provider], "is_baseline": provider == 3}

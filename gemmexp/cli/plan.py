@@ -27,6 +27,9 @@ def execute(options: Namespace) -> int:
         return 0
     console = make_console()
     print_plan(rows, console)
+    labels = (label for _, cases in plans for planned in cases for label in planned.labels)
+    for warning in dict.fromkeys(warning for label in labels for warning in label.warnings):
+        console.print(f"Warning: {warning}", style="yellow")
     try:
         print_skips(screen(plans), console)
     except InputError as error:

@@ -25,6 +25,8 @@ MOST_ROWS_LISTED = 50_000
 
 _IMAGES = ("png", "svg")
 _BY_SUFFIX = {"md": "markdown", "htm": "html"} | {name: name for name in REPORT_FORMATS}
+_OTHER_PROGRAMS = ("xlsx", "xls", "ods", "tsv", "pdf", "docx", "jpg", "jpeg")
+"""Suffixes under which a plain table would not open."""
 
 
 def execute(options: Namespace) -> int:
@@ -48,8 +50,11 @@ def execute(options: Namespace) -> int:
 
 
 def _format(options: Namespace, output: Path | None) -> str:
-    kind: str = options.format or _BY_SUFFIX.get(output.suffix[1:].lower() if output else "", "table")
-    if kind in _IMAGES and (not output or (output.suffix[1:].lower() in _IMAGES and not output.is_dir())):
+    suffix = output.suffix[1:].lower() if output else ""
+    if not options.format and suffix in _OTHER_PROGRAMS:
+        raise InputError(f"a report cannot be written as .{suffix}; the formats are {', '.join(REPORT_FORMATS)}")
+    kind: str = options.format or _BY_SUFFIX.get(suffix, "table")
+    if kind in _IMAGES and (not output or (suffix in _IMAGES and not output.is_dir())):
         raise InputError(f"each chart is a file of its own, so name a folder: --format {kind} --output charts")
     if kind in _IMAGES and options.section:
         raise InputError(f"--section chooses a table, and --format {kind} writes only charts")

@@ -113,8 +113,24 @@ def _records(path: Path, lines: Sequence[str], start: int, delimiter: str) -> It
                     f"{where}: there are more numbers than the header has columns; "
                     "write numbers without thousands separators, or in quotes"
                 )
+            if delimiter == "," and (halves := _split_number(cells, columns)):
+                raise InputError(
+                    f"{where}: {','.join(halves)} may be one number; write {''.join(halves)}, "
+                    f"or {halves[0]}.0,{halves[1]} if they are two"
+                )
             yield _Record(line, named)
         after_gap = not filled
+
+
+def _split_number(cells: Sequence[str], columns: dict[str, int]) -> tuple[str, str] | None:
+    """An unquoted 6,144 fits a row that leaves a later column out. It is a likely size, and 6 an unlikely N or K."""
+    last = max(columns["n"], columns["k"])
+    if any(cells[last + 1 : last + 2]):
+        for first, rest in (cells[columns[name] : columns[name] + 2] for name in "nk"):
+            grouped = re.fullmatch(r"\d{1,3},[1-9]\d\d", f"{first},{rest}")
+            if grouped and int(first) % 16 and not int(first + rest) % 64:
+                return first, rest
+    return None
 
 
 def _rows(path: Path, lines: Sequence[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -95,6 +95,8 @@ def plan(job: Job, shrunk: bool = False) -> list[PlannedCase]:
             warnings = [shrink_warning(asked, sizes)] if sizes != asked else []
             if shard.tp not in effective_tps:
                 warnings.append(f"tp={shard.tp} divides nothing: it applies to split layers, and not within ep")
+            if axes.routes(shard) and 1 < (shard.ep or 1) < shard.tp:
+                warnings.append(f"with ep={shard.ep} below tp={shard.tp}, ranks repeat whole experts; try ep=tp")
             label = Label(shard, routing, sizes.m if axes.op == "gemm" else None, tuple(warnings))
             case = _case(settings, axes, variant, label, sizes)
             labels.setdefault(case, {}).setdefault((shard.layer, shard.tp, shard.ep, label.tokens), label)

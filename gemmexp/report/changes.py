@@ -29,7 +29,8 @@ def comparison_markdown(found: Comparison, names: Sequence[str], fail_above: flo
     if fail_above is not None:
         slower = f"{counted(len(found.regressions(fail_above)), 'row')} slower by more than {fail_above:g}%"
         outcome = "Failed" if found.fails(fail_above) else "Passed"
-        paragraphs.insert(0, f"{outcome}: {slower}, and {len(found.losses):,} lost or wrong.")
+        unsure = f" The change in {counted(tally['unsure'], 'row')} is unsure." if tally["unsure"] else ""
+        paragraphs.insert(0, f"{outcome}: {slower}, and {len(found.losses):,} lost or wrong.{unsure}")
     if ratios := found.baseline_ratios:
         middle, low, high = (_percent(pick(ratios)) for pick in (statistics.median, min, max))
         paragraphs.append(f"The baselines' times changed by {middle} (from {low} to {high}).")

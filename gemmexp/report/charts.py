@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ _PANEL = {"width": 250, "height": 180}
 _LARGE = {"width": 560, "height": 340}
 _LOG = alt.Scale(type="log", nice=False, padding=10)
 _TICKS = alt.Axis(format="~r", tickCount=5, labelOverlap=True)
+_COVERAGE = ["every shape", "only some shapes"]
 _TOOLTIP: list[str | alt.Tooltip] = [
     *("shape:N", "M:Q", "recipe:N", "provider:N"),
     *(alt.Tooltip(f"{name}:Q", format=".4~r") for name in ("median_us", "tflops", "gb_per_s", "speedup")),
@@ -146,8 +148,9 @@ def _tradeoff(points: Sequence[Row]) -> _Drawn:
     for point in _winners(points):
         if point["format_rel_l2"] is not None:
             groups.setdefault((point["recipe"], point["M"]), []).append(point)
+    shapes = Counter(m for m, _ in {(point["M"], point["shape"]) for point in points if not point["keeps_16_bits"]})
     data = [
-        {"recipe": recipe, "M": m, "shapes": len(group)}
+        {"recipe": recipe, "M": m, "shapes": len(group), "covers": _COVERAGE[len(group) < shapes[m]]}
         | {"speedup": statistics.geometric_mean(point["speedup"] for point in group)}
         | {"error": max(point["format_rel_l2"] for point in group)}
         for (recipe, m), group in groups.items()
@@ -162,6 +165,7 @@ def _tradeoff(points: Sequence[Row]) -> _Drawn:
                 "error:Q",
                 title="format error on this data (relative L2, worst shape)",
                 scale=alt.Scale(domainMin=0, padding=20),
+                axis=alt.Axis(format="~g", tickCount=6, labelOverlap=True),
             ),
             y=alt.Y("speedup:Q", title="speedup (geometric mean of the measured shapes)"),
             color=_colors(points, "recipe").legend(values=list(dict.fromkeys(recipe for recipe, _ in groups))),
@@ -174,6 +178,8 @@ def _tradeoff(points: Sequence[Row]) -> _Drawn:
             ],
         )
     )
+    if any(point["covers"] != _COVERAGE[0] for point in data):
+        dots = dots.encode(shape=alt.Shape("covers:N", scale=alt.Scale(domain=_COVERAGE, range=["circle", "cross"])))
     even = _base("even").mark_rule(strokeDash=[5, 3], color="gray").encode(y="speedup:Q")
     return "Speed against error", (dots + even).properties(**_LARGE), {"points": data, "even": [{"speedup": 1}]}
 

@@ -22,6 +22,7 @@ _SYNTHETIC = (
     "The format error was measured on synthetic data. On normal data every FP8 recipe has about the same error, so "
     "it cannot choose between them: run data=outliers or data=FILE.safetensors too, and report the runs together."
 )
+_OTHER_DATA = "An error on outliers or real data is from this model's layers if they were run, else from other shapes."
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ def chapters(report: Report, names: Sequence[str], whole: bool) -> list[Chapter]
         paragraphs = [layout.explanation] if len(table) else ["These results have nothing for this section."]
         if name == "models" and any(table["synthetic"].to_numpy()):
             paragraphs.append(_SYNTHETIC)
+        if name == "models" and any(table[each].null_count < len(table) for each in ("outliers_rel_l2", "real_rel_l2")):
+            paragraphs.append(_OTHER_DATA)
         keys = [key for key in (*SETTING, *layout.captioned) if key in table.column_names]
         ids = group_ids(table, [*keys, "recipe_options"] if "recipe" in keys else keys)
         shown = np.argsort(ids, kind="stable")[: None if whole else MOST_LINES]

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from gemmexp.report.document import Captions
 from gemmexp.report.text import counted, plain
-from gemmexp.results.columns import extra_is, flags, group_ids, least, rows_of, tabulate
+from gemmexp.results.columns import Indices, extra_is, flags, group_ids, least, pick, rows_of, tabulate
 from gemmexp.results.models import by_tokens
-from gemmexp.results.ranking import SETTING, Standings, ages, usable_times
+from gemmexp.results.ranking import CASE, SETTING, Standings, ages, usable_times
 from gemmexp.results.schema import Row
 
 MOST_SETS = 8
@@ -21,6 +22,7 @@ MOST_POINTS = 6000
 _CAPTIONED = ("model", "variant", "tp", "microbatches", "bias", "grad_dtype", "seed")
 _SHAPE = ("layer", "n", "k", "groups", "ep", "routing")
 _SERIES = ("recipe", "recipe_options", "out_dtype", "provider", "provider_options")
+_MEASURED = ("provider", "provider_options", "is_baseline", "emulated", "timestamp")
 _FIGURES = ("median_us", "p20_us", "p80_us", "tflops", "gb_per_s", "speedup", "format_rel_l2", "roofline_fraction")
 
 
@@ -34,14 +36,17 @@ class PointSet:
 def point_sets(standings: Standings) -> tuple[list[PointSet], list[str]]:
     """The sets, and a sentence if some measurements were left out to keep the charts legible."""
     table = standings.table
-    usable = np.flatnonzero(standings.current & ~np.isnan(usable_times(table)))
-    marks = {"best": standings.leads, "keeps_16_bits": extra_is(table, "keeps_16_bits")}
-    table = by_tokens(tabulate(dict(zip(table.column_names, table.columns, strict=True)) | marks))
-    sets = group_ids(table.select((*SETTING, *_CAPTIONED)).take(usable), (*SETTING, *_CAPTIONED))
+    usable = np.flatnonzero((standings.standing == np.arange(len(table))) & ~np.isnan(usable_times(table)))
+    measurements = np.bincount(standings.contest[usable], minlength=len(standings.leader))
+    places = standings.places
+    places = places[measurements[standings.contest[places]] > 0]
+    marks = {"keeps_16_bits": extra_is(table, "keeps_16_bits")[places], "contest": standings.contest[places]}
+    labels = by_tokens(tabulate(pick(table, (*SETTING, *CASE), places) | marks))
+    sets = group_ids(labels, (*SETTING, *_CAPTIONED))
     found: list[PointSet] = []
-    captions, dropped = Captions(table), int((sets >= MOST_SETS).sum())
+    captions, dropped = Captions(table), int(measurements[standings.contest[places[sets >= MOST_SETS]]].sum())
     for number in range(min(sets.max(initial=-1) + 1, MOST_SETS)):
-        rows = table.take(usable[sets == number])
+        rows = _measured_at(labels.filter(sets == number), standings, usable)
         shapes, is_baseline = group_ids(rows, _SHAPE), flags(rows, "is_baseline")
         # Each recipe has a baseline of its own, and one line stands for them all.
         series = np.where(is_baseline, 0, group_ids(rows, _SERIES) + 1)
@@ -58,6 +63,17 @@ def point_sets(standings: Standings) -> tuple[list[PointSet], list[str]]:
         found.append(PointSet(captions.caption(named[0], _CAPTIONED), points, named[0]["op"] == "quantize"))
     left_out = f"The charts leave out {counted(dropped, 'measurement')}; report fewer runs at a time to see them."
     return found, [left_out] if dropped else []
+
+
+def _measured_at(labels: pa.Table, standings: Standings, usable: Indices) -> pa.Table:
+    """Each of these places with each measurement of its case, under whichever labels that was made."""
+    places = pa.table({"place": np.arange(len(labels)), "contest": labels["contest"]})
+    joined = places.join(pa.table({"row": usable, "contest": standings.contest[usable]}), "contest")
+    joined = joined.sort_by([("place", "ascending"), ("row", "ascending")])
+    place, row = joined["place"].to_numpy(), joined["row"].to_numpy()
+    figures = pick(standings.table, (*_MEASURED, *_FIGURES), row)
+    best = standings.leader[standings.contest[row]] == row
+    return tabulate(pick(labels, labels.column_names, place) | figures | {"best": best})
 
 
 def _point(row: Row, varying: Sequence[str], typed: bool) -> Row:

@@ -29,8 +29,12 @@ class Report:
         return getattr(self, name)
 
     @cached_property
-    def models(self) -> pa.Table:
+    def _totals(self) -> pa.Table:
         return model_totals(self.best, self.standings.table)
+
+    @cached_property
+    def models(self) -> pa.Table:
+        return self._totals.drop_columns("failed")
 
     @cached_property
     def kept_16_bit(self) -> pa.Table:
@@ -38,7 +42,7 @@ class Report:
 
     @cached_property
     def crossovers(self) -> pa.Table:
-        return crossovers(self.best, self.models)
+        return crossovers(self.best, self._totals)
 
     @cached_property
     def providers(self) -> pa.Table:

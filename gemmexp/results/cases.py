@@ -3,8 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from gemmexp.results.columns import among, extra_is, group_ids, least, listed, pick, tabulate
-from gemmexp.results.ranking import CASE, FIGURES, LABELS, SETTING, Standings, ages
+from gemmexp.planning.sizes import SHRUNK
+from gemmexp.results.columns import Mask, among, extra_is, least, listed, mentions, pick, tabulate
+from gemmexp.results.ranking import CASE, FIGURES, SETTING, Standings
 from gemmexp.results.schema import FAILURES
 from gemmexp.results.statistics import FEWEST_ROUNDS
 
@@ -26,7 +27,7 @@ def best_providers(standings: Standings) -> pa.Table:
     A speedup from too few rounds has no interval here, so that no summary takes it for sure.
     """
     table = standings.table
-    places = least(group_ids(table, LABELS, standings.contest), ages(table))
+    places = standings.places
     contests = standings.contest[places]
     leaders = standings.leader[contests]
     nearness = np.select([among(table, "status", *FAILURES), among(table, "status", "unsupported")], [0.0, 1.0], 2.0)
@@ -37,6 +38,7 @@ def best_providers(standings: Standings) -> pa.Table:
     return tabulate(
         pick(table, (*SETTING, *CASE), places)
         | {"keeps_16_bits": extra_is(table, "keeps_16_bits")[places]}
+        | {"shrunk": mentions(table, "warnings", SHRUNK)[places]}
         | pick(table, ["status"], np.where(leaders < 0, excuses[contests], leaders))
         | pick(table, ENTRANT, leaders)
         | {
@@ -47,3 +49,8 @@ def best_providers(standings: Standings) -> pa.Table:
         | pick(table, ("emulated", *FIGURES, "run_id"), leaders)
         | pick(table, ("speedup_low", "speedup_high"), sure)
     )
+
+
+def failed(best: pa.Table) -> Mask:
+    """The lines of `best_providers` whose case was tried, and that no provider could run."""
+    return among(best, "status", "unsupported", *FAILURES)

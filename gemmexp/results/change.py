@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -79,7 +79,11 @@ def judge(before: Timing, after: Timing, drift_on_cpu: float, same_machine: bool
     paired = _relative(after.row, after.baseline) - _relative(before.row, before.baseline)
     relative = paired.judged(PAIRED_DRIFT if on_gpu else drift)
     if on_gpu and abs(math.log(baseline_ratio(before, after) or 1)) <= math.log1p(DRIFT):
-        return relative
+        # Another PyTorch can change the baseline under the same kernel names, so the time itself must have moved too.
+        upgraded = any(before.row[name] != after.row[name] for name in ("torch_version", "cuda_version"))
+        moved = math.log(absolute.ratio if relative.ratio > 1 else 1 / absolute.ratio) > math.log1p(PAIRED_DRIFT)
+        doubtful = upgraded and not moved and relative.verdict != "same"
+        return replace(relative, verdict="unsure") if doubtful else relative
     if on_gpu and not same_machine:
         return absolute  # An upgrade can slow the baseline too, and must not hide behind it.
     agreed = absolute.verdict if absolute.verdict == relative.verdict else "unsure"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gemmexp.config.errors import InputError
 from gemmexp.results.change import Change, Timing, baseline_ratio, cpu_drift, judge
@@ -68,7 +69,7 @@ class Comparison:
 
 def compare(before: pa.Table, after: pa.Table, allow_mixed: bool = False) -> Comparison:
     """Layers of equal shape count once, and of repeated measurements the latest. Profiled rows are left out."""
-    sides = [table.filter(~extra_is(table, "profiled")) for table in (before, after)]
+    sides = [table.filter(~extra_is(table, "profiled")) for table in _apart(before, after)]
     if not all(map(len, sides)):
         raise InputError(f"RUN_{'B' if len(sides[0]) else 'A'} has only profiled rows, whose times do not count")
     key = _join_key(sides[0], sides[1], allow_mixed)
@@ -92,6 +93,16 @@ def compare(before: pa.Table, after: pa.Table, allow_mixed: bool = False) -> Com
     ]
     gained = sum(_ok(timing) and not _ok(old.get(name)) for name, timing in new.items())
     return Comparison(pairs, losses, gained, _differences(*sides), ratios, swept)
+
+
+def _apart(before: pa.Table, after: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """A run on both sides, as when a folder holds it, would vouch for itself. It stays in A unless it is all of B."""
+    old, new = (table["run_id"] for table in (before, after))
+    if len(later := after.filter(pc.invert(pc.is_in(new, old.unique())))):
+        return before, later
+    if len(earlier := before.filter(pc.invert(pc.is_in(old, new.unique())))):
+        return earlier, after
+    raise InputError(f"RUN_A and RUN_B are the same results ({old[0]}); name two different runs")
 
 
 def _ok(timing: Timing | None) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gemmexp.results.cases import failed
 from gemmexp.results.columns import among, at, count, firsts, flags, group_ids, largest, least, numbers, pick, tabulate
 from gemmexp.results.ranking import SETTING
 from gemmexp.results.statistics import NOISE_FLOOR
@@ -19,11 +20,12 @@ def crossovers(best: pa.Table, totals: pa.Table) -> pa.Table:
     """A line for each whole model, whose `layer` is null, then for each layer. M counts tokens where they are known.
 
     The recipe is clearly faster at every M measured from `from_m` to `to_m`, and at none above. Both are null if it
-    never is. An M that has no interval, since it failed or had too few rounds, counts against it. With no interval at
-    any M there is no line.
+    never is. An M that has no interval, since it failed or had too few rounds, counts against it. One that lacks a
+    baseline, or a layer that was not tried, takes no part. With no interval at any M there is no line.
     """
     figures = ("tokens", "speedup_low", "emulated")
-    layers = best.filter(~flags(best, "keeps_16_bits"))
+    layers = best.filter(~flags(best, "keeps_16_bits") & (failed(best) | (numbers(best, "speedup") > 0)))
+    totals = totals.filter(flags(totals, "failed") | (numbers(totals, "speedup") > 0))
     layers = layers.select((*_CURVE, *figures[1:])).append_column("tokens", pc.coalesce(layers["tokens"], layers["m"]))
     models = {
         field.name: totals[field.name].cast(field.type)

@@ -1,11 +1,11 @@
 """A model's linear layers, summed for each token count and recipe."""
 
-from collections import Counter, defaultdict
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gemmexp.results.cases import failed
+from gemmexp.results.catalogs import never_run
 from gemmexp.results.columns import (
     Floats,
     Indices,
@@ -14,14 +14,11 @@ from gemmexp.results.columns import (
     firsts,
     flags,
     group_ids,
-    json_object,
     largest,
     listed,
     mapped,
-    mentions,
     numbers,
     pick,
-    rows_of,
     tabulate,
 )
 from gemmexp.results.ranking import SETTING
@@ -51,20 +48,23 @@ def by_tokens(table: pa.Table) -> pa.Table:
 
 
 def model_totals(best: pa.Table, results: pa.Table) -> pa.Table:
-    """From `best_providers` of `results`. With a layer missing there is no total, which would flatter the recipe."""
+    """From `best_providers` of `results`. With a layer missing there is no total, which would flatter the recipe.
+
+    `failed` says that a layer was tried in vain, and not merely left out.
+    """
     layers = by_tokens(best)
     in_model = (among(layers, "op", "gemm") | flags(layers, "routed")) & layers["model"].is_valid().to_numpy()
     layers = layers.filter(in_model & ~flags(layers, "keeps_16_bits") & ~np.isnan(numbers(layers, "layer_count")))
     rows, experts, ids = _members(layers)
     parts, heads = layers.take(rows), firsts(ids)
     names = group_ids(parts, ["layer"], ids)
-    # Results from two different models of one name, or from shrunk and full sizes, must not be added up.
+    # Results from shrunk and full sizes must not be added up.
     ambiguous = np.bincount(names)[names] > 1
     spent_us = np.where(ambiguous, np.nan, numbers(parts, "median_us") * numbers(parts, "layer_count"))
     timed = ~np.isnan(spent_us)
     gaps = _missing(parts, ids, names, np.where(ambiguous, 2, ~timed))
-    never_run = mapped(parts["model"].take(heads), _never_run(parts, results).get).cast(pa.string())
-    missing = pc.coalesce(pc.binary_join_element_wise(gaps, never_run, ", "), gaps, never_run)
+    absent = mapped(parts["model"].take(heads), never_run(results, parts).get).cast(pa.string())
+    missing = pc.coalesce(pc.binary_join_element_wise(gaps, absent, ", "), gaps, absent)
     whole = missing.is_null().to_numpy(zero_copy_only=False)
 
     def total(values: Floats) -> Floats:
@@ -81,7 +81,8 @@ def model_totals(best: pa.Table, results: pa.Table) -> pa.Table:
         | _errors_on_other_data(best, parts.take(heads))
         | {"layers": listed(ids[timed], parts["layer"].filter(timed), len(heads)), "missing": missing}
         | {"partial_us": np.where(whole, np.nan, total(spent_us))}
-        | {"paired": count(ids, ~flags(parts, "paired")) == 0, "emulated": count(ids, flags(parts, "emulated")) > 0}
+        | {"paired": count(ids, ~flags(parts, "paired")) == 0, "failed": count(ids, failed(parts)) > 0}
+        | {name: count(ids, flags(parts, name)) > 0 for name in ("emulated", "shrunk")}
     )
     question = group_ids(totals, [name for name in _QUESTION if name != "tokens"])
     return totals.take(np.lexsort((time_us, -speedups["speedup"], numbers(totals, "tokens"), question)))
@@ -119,29 +120,6 @@ def _missing(parts: pa.Table, ids: Indices, names: Indices, faults: Indices) -> 
     causes = pc.if_else(pc.equal(gaps["fault"].fill_null(0), 2), "several shapes", status)
     layer = parts["layer"].take(gaps["known"]).cast(pa.string()).fill_null("")
     return listed(gaps["sum"].to_numpy(), pc.binary_join_element_wise(layer, " (", causes, ")", ""), len(heads))
-
-
-def _never_run(parts: pa.Table, results: pa.Table) -> dict[str, str]:
-    """For each model, the layers that its runs say it has, and that have no row at all."""
-    measured: dict[str, set[str]] = defaultdict(set)
-    for row in rows_of(parts.select(["model", "layer"]).take(firsts(group_ids(parts, ["model", "layer"])))):
-        measured[row["model"]].add(row["layer"])
-    marked = results.select(["model", "run_id", "extra"]).filter(mentions(results, "extra", '"model_layers"'))
-    named: dict[str, dict[str, None]] = defaultdict(dict)
-    counts: Counter[str] = Counter()
-    for row in rows_of(marked.take(firsts(group_ids(marked, ["model", "run_id"])))):
-        match json_object(row["extra"], "extra"):
-            case {"model_layers": {"count": int(layers), "names": list(names)}}:
-                named[row["model"]] |= dict.fromkeys(map(str, names))
-                counts[row["model"]] = max(counts[row["model"]], layers)
-    texts = {}
-    for model, known in named.items():
-        absent = [name for name in known if name not in measured[model]]
-        if (unnamed := counts[model] - len(measured[model]) - len(absent)) > 0:
-            absent.append(f"{unnamed:,} more" if absent else f"{unnamed:,} of its layers")
-        if absent:
-            texts[model] = ", ".join(f"{name} (not measured)" for name in absent)
-    return texts
 
 
 def _errors_on_other_data(best: pa.Table, sums: pa.Table) -> dict[str, Floats]:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gemmexp.results.catalogs import with_namesakes_told_apart
 from gemmexp.results.columns import (
     Floats,
     Indices,
@@ -43,6 +44,7 @@ FIGURES = (
     *("median_us", "p20_us", "p80_us", "tflops", "gb_per_s", "speedup", "speedup_low", "speedup_high"),
     *("kernel_rel_l2", "format_rel_l2", "format_max_abs"),
 )
+_ENTRY = ("provider", "provider_options", "is_baseline")
 _LONGEST_SPLITS = 24
 _READ = (
     *(*SETTING, *CASE, *FIGURES, "run_id", "timestamp", "experiment", "splits", "roofline_fraction"),
@@ -51,9 +53,17 @@ _READ = (
 
 
 def best(table: pa.Table) -> pa.Table:
-    """The row with the lowest median of each case and layer, for each device model and timing policy."""
+    """The fastest correct row of each case and layer, for each device model and timing policy.
+
+    A provider's latest attempt at a case stands, so one that has since failed is out.
+    """
+    contests = group_ids(table, ("case_id", *SETTING))
+    entries, places = group_ids(table, _ENTRY, contests), group_ids(table, LABELS, contests)
     times_us = np.where(flags(table, "is_baseline"), np.nan, usable_times(table))
-    fastest = least(group_ids(table, ("case_id", *SETTING, *LABELS)), times_us)
+    still_right = ~np.isnan(times_us[standing_rows(table, entries)[entries]])
+    latest = np.zeros(len(table), bool)
+    latest[standing_rows(table, group_ids(table, _ENTRY, places))] = True
+    fastest = least(places, np.where(latest & still_right, times_us, np.nan))
     return table.take(np.sort(fastest[fastest >= 0]))
 
 
@@ -106,10 +116,10 @@ class Standings:
 
     def __init__(self, table: pa.Table, samples_us: Iterable[pa.Array]) -> None:
         """`samples_us` is that column in pieces, which `table` then need not have."""
-        self.table = table = _with_given_splits_named(table)
+        self.table = table = with_namesakes_told_apart(_with_given_splits_named(table))
         self.contest = group_ids(table, ("case_id", *SETTING))
         self.run = group_ids(table, ["run_id"])
-        entries = group_ids(table, ("provider", "provider_options", "is_baseline"), self.contest)
+        entries = group_ids(table, _ENTRY, self.contest)
         self.standing = standing_rows(table, entries)[entries]
         self.competes = (self.standing == np.arange(len(table))) & ~flags(table, "is_baseline")
         self.times_us = np.where(self.competes, usable_times(table), np.nan)
@@ -120,6 +130,9 @@ class Standings:
         # Samples of different runs do not pair up, so the lead must exceed both the drift and the samples' spread.
         beaten = self.times_us > at(self.times_us, leaders) * (1 + DRIFT)
         beaten &= ~(numbers(table, "p20_us") <= at(numbers(table, "p80_us"), leaders))
+        # The baselines show whether one run had the slower machine.
+        speedups = numbers(table, "speedup")
+        beaten &= ~(at(speedups, leaders) <= speedups * (1 + DRIFT))
         pairs = np.flatnonzero(rivals & same_run)
         self.rounds = np.zeros(len(table), np.intp)
         beaten[pairs] = _clear_leads(leaders[pairs], pairs, self._counting_rounds(samples_us), len(table))
@@ -141,6 +154,11 @@ class Standings:
     def current(self) -> Mask:
         """The rows that hold the standing measurement, under any of its labels."""
         return self.run == self.run[self.standing]
+
+    @property
+    def places(self) -> Indices:
+        """A row for each place that a contest has in a model: the latest with those labels."""
+        return least(group_ids(self.table, LABELS, self.contest), ages(self.table))
 
     @property
     def leads(self) -> Mask:

@@ -15,12 +15,11 @@ from gemmexp.planning.command import rerun_command
 from gemmexp.planning.identity import canonical_json
 from gemmexp.planning.ops import flops, nbytes
 from gemmexp.planning.plan import Label, PlannedCase
+from gemmexp.results.catalogs import catalog_mark
 from gemmexp.results.schema import SCHEMA, SCHEMA_VERSION, Row
 from gemmexp.results.statistics import speedup, summarize
 
 _COLUMNS = frozenset(SCHEMA.names)
-_MOST_LAYERS_NAMED = 20
-"""Every row repeats them, and a list of shapes can have thousands."""
 
 
 @dataclass(frozen=True)
@@ -69,16 +68,13 @@ class RowMaker:
         marks: dict[str, Any] = {"profiled": True} if self.job.settings.profile else {}
         if label.shard.keeps_16_bits:
             marks |= {"keeps_16_bits": True, "job_recipe": self.job.settings.recipe.name}
-        elif label.tokens and label.shard.model and label.shard.layer_count:
-            marks["model_layers"] = self._model_layers
+        if label.tokens and label.shard.model and label.shard.layer_count:
+            marks |= self._catalog_mark
         return marks
 
     @cached_property
-    def _model_layers(self) -> dict[str, Any]:
-        """The terms of the model's sum, so that a report can name those that the run left out or never reached."""
-        layers = self.job.settings.model.layers
-        names = [name for name, layer in layers.items() if layer.count and not layer.keeps_16_bits]
-        return {"count": len(names), "names": names[:_MOST_LAYERS_NAMED]}
+    def _catalog_mark(self) -> dict[str, Any]:
+        return catalog_mark(self.job.settings.model)
 
     def _options(self, provider: str) -> Row:
         options = {} if provider == BASELINE else self.job.settings.provider[provider].options

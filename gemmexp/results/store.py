@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import itertools
+import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 
 import pyarrow as pa
@@ -137,7 +139,24 @@ def _files(run: str | os.PathLike[str], output: Path) -> list[Path]:
                 ids.setdefault(found, []).append(file)
         if newest := pc.max(table["timestamp"].cast(pa.int64())).as_py():
             latest.append((newest, table["sweep_id"][-1].as_py() or table["run_id"][-1].as_py()))
-    return ids[max(latest)[1] if latest and run.casefold() == "last" else choose("run", run, reversed(ids))]
+    if not latest or run.casefold() != "last":
+        return ids[choose("run", run, reversed(ids))]
+    newest, name = max(latest)
+    if later := _begun_after(newest, output, ids):
+        raise InputError(f"the last command, {later}, has no results yet; resume it, or name a run such as {name}")
+    return ids[name]
+
+
+def _begun_after(timestamp_us: int, output: Path, with_rows: Container[str]) -> str | None:
+    """The id of a later command that has no rows, for which an earlier one must not pass."""
+    for manifest in output.glob("runs/*/run.json"):
+        if manifest.parent.name not in with_rows:
+            with contextlib.suppress(OSError, ValueError, LookupError):
+                record = json.loads(manifest.read_bytes())
+                name: str = record["sweep_id"] or record["run_id"]
+                if name not in with_rows and datetime.fromisoformat(record["started"]).timestamp() > timestamp_us / 1e6:
+                    return name
+    return None
 
 
 def _folder(folder: Path) -> list[Path]:

@@ -54,6 +54,8 @@ def test_other_ways_to_save_a_list_mean_the_same(read, content):
         ("N,K,n\n1,2,3", "line 1: two columns are called N"),
         ("N,K\n1,2\n4,096,512", "line 3: there are more numbers than the header has columns"),
         ("N,K,count\n4,096,512", "line 2: K: '096' is ambiguous"),
+        ("name,N,K,count\nqkv,6,144,4096", "line 2: 6,144 may be one number; write 6144, or 6.0,144"),
+        ("name,N,K,count\ndown,4096,14,336", "line 2: 14,336 may be one number"),
         ("N,K\n4.096,512", "line 2: N: '4.096' is ambiguous"),
         ("N;K\n32,000;512", "line 2: N: '32,000' is ambiguous"),
         ("N\tK\n512,000\t4096,000", "line 2: N: '512,000' is ambiguous"),
@@ -71,6 +73,11 @@ def test_other_ways_to_save_a_list_mean_the_same(read, content):
 def test_what_is_ambiguous_is_refused_with_its_line(read, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read(content)
+
+
+def test_small_sizes_side_by_side_are_two_numbers(read):
+    layers = read("name,N,K,count\nrouter,64,512,4\ngate,1,128,4\nmeant,6.0,144,4\nlast,8,192")
+    assert [(layer.n, layer.k) for layer in layers.values()] == [(64, 512), (1, 128), (6, 144), (8, 192)]
 
 
 def test_no_row_is_lost_to_a_repeated_name(read):

@@ -32,6 +32,12 @@ def test_the_headline_experiment_is_deepseeks_experts_on_one_rank():
     assert flops(cases[3]) == 3 * flops(cases[0]) == 6 * 65536 * 2048 * 7168
 
 
+def test_ranks_that_repeat_whole_experts_are_warned_of():
+    cases = plan(_job("model=mixtral_8x7b", "layers=[experts_down]", "tp=8", "ep=[1,2,8]"))
+    labels = [label for planned in cases for label in planned.labels]
+    assert [label.shard.ep for label in labels if "repeat whole experts" in str(label.warnings)] == [2]
+
+
 def test_flops_count_the_rows_of_given_splits():
     (case,) = _cases("op=grouped", "splits=[162,0,2577,446,0,83]", "variant=wgrad", "shapes=w:256:512")
     assert (case.m, case.groups, flops(case)) == (3268, 6, 2 * 3268 * 256 * 512)

@@ -23,6 +23,8 @@ def _compare(results, *flags):
         ({"x": 130, "baseline": 260}, {"torch_version": "2.12.0"}, "slower"),
         ({"x": 100, "baseline": 150}, {"torch_version": "2.12.0"}, "same"),
         ({"x": 100, "baseline": 188}, {"kernels": ["a_better_baseline"]}, "same"),
+        ({"x": 100, "baseline": 184}, {"torch_version": "2.12.0"}, "unsure"),
+        ({"x": 107, "baseline": 200}, {"torch_version": "2.12.0"}, "slower"),
         ({"x": 108}, {}, "same"),
         ({"x": 125}, {}, "slower"),
     ],
@@ -59,6 +61,15 @@ def test_noisy_samples_leave_it_unsure(results):
     slow, baseline = results.case({"x": 106, "baseline": 100}, noise=0.001)
     results.run("b", [slow | {"samples_us": [80, 106, 106, 130] * 5}, baseline])
     assert "1 unsure" in _compare(results)[1]
+    assert "0 lost or wrong. The change in 1 row is unsure." in _compare(results, "--fail-above", "5")[1]
+
+
+def test_a_run_never_vouches_for_itself(results):
+    results.run("a", results.case({"x": 1, "y": 1}))
+    results.run("b", results.case({"x": 1, "y": "unavailable"}))
+    for sides in (("a", results.folder), (results.folder, "b")):
+        status, out, _ = results.command("compare", *sides, "--fail-above", "5")
+        assert (status, "| y | ok | unavailable |" in out) == (1, True)
 
 
 def test_only_a_regression_above_the_threshold_fails(results):
@@ -118,6 +129,7 @@ def test_unlike_runs_are_compared_only_when_told_to(results, columns, message):
     [
         ("a b", "no provider's case in common"),
         ("a profiled", "RUN_B has only profiled rows"),
+        ("a a", "RUN_A and RUN_B are the same results (a)"),
         ("a nowhere", "unknown run 'nowhere'"),
         ("a a --fail-above nan", "expected a percentage"),
         ("a", "required: RUN_B"),

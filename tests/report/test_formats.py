@@ -95,6 +95,7 @@ def test_the_outputs_suffix_chooses_the_format(results, tmp_path, name, opening)
         ("--output outputs", "is a folder"),
         ("--output kept.md/report.md", "kept.md is not a folder"),
         ("--output kept.md --format png", "is not a folder"),
+        ("--output report.xlsx", "cannot be written as .xlsx"),
         ("--output chart.svg", "name a folder"),
         ("--output kept.md --provider gemexp", "did you mean 'gemmexp'?"),
         ("--output kept.md r2", "column 'provider_options' should hold JSON objects"),

@@ -21,7 +21,9 @@ def outputs(results, tmp_path, monkeypatch):
     results.run("r0", results.case({"a": "unsupported"}))
     results.run("r1", results.case({"a": 1, "baseline": 100}), extra='{"profiled":true}')
     times = {16: {"gemmexp": 20, "b": 40, "baseline": 10}, 256: {"gemmexp": 10, "b": 5, "baseline": 10}}
-    shutil.copy(results.run("r2", *(results.case(each, m=m) for m, each in times.items())), "before.parquet")
+    cases = [results.case(each, m=m) for m, each in times.items()]
+    shutil.move(results.run("r2", *cases), "before.parquet")
+    results.run("r3", *cases)
     return results
 
 

@@ -1,6 +1,10 @@
 """Whole-model sums, and the M from which a recipe pays."""
 
+import json
+
 from pytest import approx
+
+from gemmexp.planning.sizes import SHRUNK
 
 EXPERTS = {"op": "grouped", "variant": "layer_fwd", "layer": "expert_up", "n": 256, "groups": 2, "routing": "uniform"}
 HEAD = {"layer": "lm_head", "n": 32000, "recipe": "bf16", "extra": '{"job_recipe":"fp8","keeps_16_bits":true}'}
@@ -43,7 +47,7 @@ def test_a_missing_layer_is_named_and_leaves_no_total(results):
 
 
 def test_layers_that_an_interrupted_run_never_reached_are_named(results):
-    mark = {"extra": '{"model_layers":{"count":3,"names":["qkv","o","down"]}}'}
+    mark = {"extra": '{"model_layers":{"hash":"a1","count":3,"names":["qkv","o","down"]}}'}
     results.run("r1", results.case({"a": 10, "baseline": 20}), results.case({"a": "oom"}, layer="o", n=64), **mark)
     results.run("r2", results.case({"a": 5, "baseline": 20}, model="other", n=32))
     assert results.section("models", "model time_us partial_us missing") == [
@@ -60,7 +64,33 @@ def test_nothing_is_summed_across_devices_timing_data_or_parallel_sizes(results)
     assert sorted(results.section("models", "time_us speedup")) == [(us, None) for us in range(1, 7)]
 
 
-def test_two_models_of_one_name_are_not_added_up(results):
+def test_two_catalogs_of_one_name_are_two_models(results):
+    for run_id, digest, blocks in (("r1", "a1", 4), ("r2", "b2", 40), ("r3", "a1", 4)):
+        mark = json.dumps({"model_layers": {"hash": digest, "count": 2, "names": ["qkv", "o"]}})
+        layer = {"layer": "o", "n": 64} if run_id == "r3" else {}
+        results.run(run_id, results.case({"a": 10}, layer_count=blocks, **layer), extra=mark)
+    assert results.section("models", "model time_us missing") == [
+        ("tiny #a1", 80, None),
+        ("tiny #b2", None, "o (not measured)"),
+    ]
+
+
+def test_an_m_that_was_not_fully_tried_is_no_loss(results):
+    layers, wins = ({}, {"layer": "o", "n": 64}), {"a": 5, "baseline": 10}
+    results.run("r1", *(results.case(wins, m=m, **layer) for m in (16, 256) for layer in layers))
+    results.run("one_layer", results.case(wins, m=32))
+    results.run("no_baseline", *(results.case({"a": 5}, m=64, **layer) for layer in layers))
+    results.run("no_provider", *(results.case({"a": "unavailable", "baseline": 10}, m=128, **each) for each in layers))
+    assert results.section("crossovers", "layer from_m to_m") == [(layer, 16, 256) for layer in (None, "qkv", "o")]
+
+
+def test_exports_mark_shrunk_sizes(results):
+    results.run("r1", results.case({"a": 1}, warnings=f"{SHRUNK}: n 4096 -> 1024"), results.case({"a": 1}, m=32))
+    for section in ("models", "best"):
+        assert results.section(section, "shrunk") == [(True,), (False,)]
+
+
+def test_two_shapes_of_one_layer_are_not_added_up(results):
     results.run("r1", results.case({"a": 1}))
     results.run("r2", results.case({"a": 2}, n=64))
     assert results.section("models", "time_us missing") == [(None, "qkv (several shapes)")]

@@ -11,6 +11,8 @@ from selenium.webdriver.common.action_chains import ActionChains
 from selenium.webdriver.support.wait import WebDriverWait
 
 from gemmexp.report import points
+from gemmexp.report.charts import charts
+from gemmexp.results.ranking import Standings
 
 NAME = "</script><img src=x onerror=alert(1)>"
 CHARTS = ["time", "tflops", "roofline", "speedup", "error"]
@@ -86,3 +88,25 @@ def test_devices_never_share_a_chart_and_what_is_left_out_is_said(results, tmp_p
     files = {path.name: path.read_bytes()[:4] for path in (tmp_path / "charts").iterdir()}
     assert files == {"1-bandwidth.png": b"\x89PNG", "2-bandwidth.png": b"\x89PNG"}
     assert (status, "leave out 2 measurements" in err) == (0, True)
+
+
+def _points(results):
+    sets, _ = points.point_sets(Standings.of_files(sorted(results.folder.glob("results/*"))))
+    return sets
+
+
+def test_a_case_that_two_jobs_share_is_drawn_for_both(results):
+    for tp, us in ((8, 10), (16, 11)):
+        results.run(f"tp{tp:02}", results.case({"x": us, "baseline": 20}, tp=tp))
+    for found, tp in zip(_points(results), (8, 16), strict=True):
+        assert f"tp={tp}" in found.caption
+        drawn = [(point["provider"], point["median_us"], point["best"]) for point in found.points]
+        assert drawn == [("x", 11, True), ("baseline", 20, False)]
+
+
+def test_a_mean_over_fewer_shapes_is_marked(results):
+    times = {"x": 1, "baseline": 2}
+    results.run("r1", results.case(times), results.case(times, layer="o", n=64), results.case(times, recipe="int4"))
+    (spec,) = (chart.spec for chart in charts(*_points(results)) if chart.name == "error")
+    assert [point["covers"] for point in spec["datasets"]["points"]] == ["every shape", "only some shapes"]
+    assert spec["layer"][0]["encoding"]["shape"]["field"] == "covers"

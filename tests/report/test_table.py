@@ -68,7 +68,7 @@ def test_a_users_text_stays_text(show):
 
 
 def test_devices_get_their_own_sections_and_repeats_name_their_run(show):
-    text = show(_ok("a", 1.0), _ok("b", 2.0, device="NVIDIA H200"), _ok("b", 3.0, run_id="r2"))
+    text = show(_ok("a", 1.0), _ok("b", 2.0, device="NVIDIA H200"), _ok("b", 3.0, run_id="r2", speedup=0.5))
     assert text.count("TFLOP/s") == 2
     assert "run_id=r2" in text
     assert "unpaired" in text

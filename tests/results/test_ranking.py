@@ -28,6 +28,20 @@ def test_best_ranks_across_runs_but_not_across_cases_devices_or_timing():
     assert _best(_row("a", 1, run_id="r1"), _row("later", 2, run_id="r2"), *apart) == ["a", "b", "c", "d"]
 
 
+@pytest.mark.parametrize(
+    ("later", "names"),
+    [
+        ({"status": "wrong"}, ["b"]),
+        ({"status": "wrong", "layer": "another"}, ["b"]),
+        ({"status": "unavailable"}, ["a"]),
+        ({"layer": "another"}, ["a", "a"]),
+        ({}, ["b"]),
+    ],
+)
+def test_best_goes_by_each_providers_latest_attempt(later, names):
+    assert _best(_row("a", 1, timestamp=1), _row("b", 2, timestamp=1), _row("a", 3, timestamp=2) | later) == names
+
+
 def _verdicts(*rows):
     return Standings.of_table(pa.Table.from_pylist(list(rows), SCHEMA)).row_verdicts().to_pylist()
 
@@ -46,6 +60,11 @@ def test_a_case_has_a_winner_or_a_tie():
 )
 def test_across_runs_a_lead_must_exceed_the_drift_and_the_spread(rival, verdicts):
     assert _verdicts(_row("a", 100, run_id="r1", p80_us=102), _row("b", 120, run_id="r2") | rival) == verdicts
+
+
+@pytest.mark.parametrize(("speedup", "verdicts"), [(2.9, ["tie", "tie"]), (1.5, ["winner", None])])
+def test_across_runs_a_lead_must_also_hold_against_the_baselines(speedup, verdicts):
+    assert _verdicts(_row("a", 100, run_id="r1", speedup=3), _row("b", 200, run_id="r2", speedup=speedup)) == verdicts
 
 
 @pytest.mark.parametrize(

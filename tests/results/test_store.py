@@ -1,3 +1,4 @@
+import json
 import random
 
 import pyarrow as pa
@@ -44,6 +45,20 @@ def test_a_run_is_an_id_a_sweep_the_latest_a_file_or_a_folder(output):
     assert (
         _run_ids(output) == _run_ids(output / "results") == _run_ids(output_dir=output) == ["r1", "r2-0", "r2-1", "r3"]
     )
+
+
+@pytest.mark.parametrize(
+    ("sweep_id", "year", "refused"), [(None, 2026, True), (None, 1969, False), ("s2", 2026, False)]
+)
+def test_an_earlier_run_does_not_pass_for_a_last_one_that_has_no_rows(output, sweep_id, year, refused):
+    (output / "runs/r4").mkdir(parents=True)
+    record = {"run_id": "r4", "sweep_id": sweep_id, "started": f"{year}-01-01T00:00:00Z"}
+    (output / "runs/r4/run.json").write_text(json.dumps(record))
+    if refused:
+        with pytest.raises(InputError, match="the last command, r4, has no results yet"):
+            find(["last"], output)
+    else:
+        assert _run_ids("last", output_dir=output) == ["r2-0", "r2-1"]
 
 
 def test_a_file_with_fewer_columns_is_read_under_the_whole_schema(output):

@@ -101,8 +101,11 @@ def test_extra_marks_profiled_rows_and_each_layers_part_in_the_model(lab):
         lab.main(*lab.providers(p={}), "model=llama2_7b", "layers=[o,lm_head]", "profile=true", "baseline=false") == 0
     )
     profiled = {"profiled": True, "nvtx": True}
-    assert [(row["recipe"], json.loads(row["extra"])) for row in lab.rows()] == [
-        ("fp8_block", profiled | {"model_layers": {"count": 4, "names": ["qkv", "o", "gate_up", "down"]}}),
+    rows = [(row["recipe"], json.loads(row["extra"])) for row in lab.rows()]
+    layers = {"hash": "66139d", "count": 4, "names": ["qkv", "o", "gate_up", "down"]}
+    assert [extra.pop("model_layers") for _, extra in rows] == [layers] * 2
+    assert rows == [
+        ("fp8_block", profiled),
         ("bf16", profiled | {"keeps_16_bits": True, "job_recipe": "fp8_block"}),
     ]
 
