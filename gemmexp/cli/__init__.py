@@ -1,5 +1,7 @@
 """The command line. A subcommand's module is imported only when it runs, so that `--help` answers at once."""
 
+import contextlib
+import errno
 import io
 import os
 import sys
@@ -28,7 +30,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return EXIT_BAD_INPUT
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
-    except BrokenPipeError:
-        # As in `gemmexp plan | head`. Python flushes stdout again on its way out.
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            with contextlib.suppress(OSError):
+                print(f"gemmexp: cannot write {error.filename or 'the output'}: {error.strerror}", file=sys.stderr)
+        elif not isinstance(error, BrokenPipeError):  # as in `gemmexp plan | head`
+            raise
+        # Python flushes stdout again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return EXIT_FAILED

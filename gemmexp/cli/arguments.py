@@ -37,6 +37,15 @@ REPORT_SECTIONS = (
 _RUN = "a run id, a sweep id, a Parquet file, a folder, or last"
 
 
+class _Once(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, found: argparse.Namespace, value: object, flag: str | None = None
+    ) -> None:
+        if getattr(found, self.dest) not in (None, value):
+            parser.error(f"{self.option_strings[0]} takes one folder, and was given twice")
+        setattr(found, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
@@ -48,7 +57,9 @@ class _Parser(argparse.ArgumentParser):
     def add_config_arguments(self) -> None:
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, in Hydra's override syntax")
         self.add_argument("-m", "--multirun", action="store_true", help="one job for each combination of a=1,2 b=3,4")
-        self.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help="a folder of your own config files")
+        self.add_argument(
+            "--config-dir", "-cd", type=Path, action=_Once, metavar="DIR", help="a folder of your own config files"
+        )
 
     def add_output_dir(self) -> None:
         self.add_argument("--output-dir", default="outputs", metavar="DIR", help="where ids are looked up (outputs)")

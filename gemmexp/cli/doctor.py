@@ -37,7 +37,7 @@ def doctor(device: str) -> int:
     try:
         bench = Bench(device)
     except DeviceError as error:
-        raise InputError(str(error)) from None
+        raise InputError(f"--device {device}: {error}") from None
     console = make_console()
     machine = {name: value for name, value in asdict(bench.machine).items() if value is not None}
     _show(console, "Machine", machine | {"cache": cache_dir()})

@@ -18,6 +18,7 @@ from gemmexp.report.sections import Report
 from gemmexp.report.table import print_standings
 from gemmexp.report.terminal import print_chapters, print_summaries
 from gemmexp.report.text import make_console, plain
+from gemmexp.results.layout import unfinished
 from gemmexp.results.ranking import Standings
 from gemmexp.results.store import find
 
@@ -46,6 +47,9 @@ def execute(options: Namespace) -> int:
         _print_table(report, options.section, make_console())
     else:
         _write(report, kind, options.section, output)
+    if runs := unfinished(files):
+        more = f" and {len(runs) - 1} more" if len(runs) > 1 else ""
+        print(f"gemmexp: {runs[0]}{more} did not finish, or not yet; resume=RUN adds the other cases", file=sys.stderr)
     return 0
 
 

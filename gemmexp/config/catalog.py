@@ -92,6 +92,8 @@ class Shape(_Entry):
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) == 1:  # YAML reads `- up: 2048:7168` as a mapping.
+            value = ":".join(map(str, *value.items()))
         if isinstance(value, dict):
             return value
         parts = [part.strip() for part in str(value).rsplit(":", 2)]

@@ -101,7 +101,8 @@ class Composer:
                 del config["hydra"]
             return _resolved(config), choices
         except RecursionError:
-            raise InputError("the config files' defaults lists include each other in a circle") from None
+            origin = self._experiment(overrides) or "the config"
+            raise InputError(f"{origin}: its defaults lists include each other in a circle; remove one") from None
         except InputError:
             raise
         except (HydraException, OmegaConfBaseException, ValueError, TypeError) as error:
@@ -110,7 +111,14 @@ class Composer:
             cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
             where = getattr(cause, "full_key", None)
             problem = (str(cause) or type(cause).__name__).splitlines()[0]
+            file, head = self._experiment(overrides), str(where).partition(".")[0]
+            if file and head in read_yaml(file).content and head not in map(key_of, overrides):
+                where = f"{file}: {where}"
             raise InputError(f"{where}: {problem}" if where else problem) from None
+
+    def _experiment(self, overrides: Sequence[str]) -> Path | None:
+        names = [line.partition("=")[2].strip('"') for line in overrides if key_of(line) == "experiment"]
+        return self.library.find("experiment", names[0]) if names else None
 
     def _check_provider_options(self, overrides: Sequence[str]) -> None:
         """Raise the precise error, if Hydra failed on a provider's option."""

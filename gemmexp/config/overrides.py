@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from gemmexp.config.errors import InputError, choose, fold
 from gemmexp.config.job import Settings, key_of
 from gemmexp.config.library import GROUPS, Library
-from gemmexp.config.source import select
+from gemmexp.config.source import provider_named, select
 
 MOST_JOBS = 1000
 
@@ -56,7 +56,7 @@ def expand(typed: Sequence[str], multirun: bool, library: Library, loader: Confi
     parser = OverridesParser.create(config_loader=loader)
     by_key: dict[str, list[str]] = {}
     for text in typed:
-        line = _with_exact_key(text)
+        line = _with_exact_key(text, library)
         if integer_list(line):
             by_key[key_of(line)] = [line]
             continue
@@ -73,7 +73,7 @@ def expand(typed: Sequence[str], multirun: bool, library: Library, loader: Confi
     return list(itertools.product(*by_key.values()))
 
 
-def _with_exact_key(text: str) -> str:
+def _with_exact_key(text: str, library: Library) -> str:
     written, equals, value = text.strip().partition("=")
     deleting = written.startswith("~")
     if not (equals or deleting) or not key_of(written):
@@ -84,6 +84,9 @@ def _with_exact_key(text: str) -> str:
     head = choose("key", head, _KEYS)
     if dot and head not in GROUPS[1:]:
         raise InputError(f"unknown key {key_of(written)!r}; {head} has no keys inside it")
+    if dot and head == "provider":
+        name, inner, option = rest.partition(".")
+        rest = f"{provider_named(library, name)}{inner}{option}"
     key = f"{head}{dot}{fold(rest) if head in ('recipe', 'timing') or (head == 'model' and '.' not in rest) else rest}"
     if deleting and key in GROUPS:
         raise InputError(f"{text}: a {key} can be replaced but not removed")
@@ -122,7 +125,8 @@ def parse_override(parser: OverridesParser, line: str) -> Override:
 def _swept(override: Override, text: str, multirun: bool) -> list[str]:
     key = override.key_or_group
     if not multirun:
-        as_list = f", or give one job a list: '{key}=[{text.partition('=')[2]}]'" if key in _LISTS else ""
+        listed = text.partition("=")[2]
+        as_list = f", or give one job a list: '{key}=[{listed}]'" if key in _LISTS and "(" not in listed else ""
         raise InputError(f"{text} has several values; add -m to sweep them{as_list}")
     if not override.is_discrete_sweep():
         raise InputError(f"{text}: a sweep needs a list of values or a range(), not an interval")

@@ -1,5 +1,6 @@
 """The config source through which Hydra sees a `Library`, each file put in the form that Hydra expects."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,8 @@ def _experiment(content: Content, stem: str, library: Library) -> Content:
             "recipe: an experiment cannot edit a recipe's fields, since the edit would also apply to a recipe chosen "
             "on the command line; put them in recipe/NAME.yaml and select that"
         )
+    if isinstance(options := content.get("provider"), dict):
+        content["provider"] = {provider_named(library, name): entry for name, entry in options.items()}
     entries = content.pop("defaults", None) or []
     parents, choices = [], {}
     for entry in entries if isinstance(entries, list) else [entries]:
@@ -117,6 +120,17 @@ def _experiment(content: Content, stem: str, library: Library) -> Content:
             choices[group] = content.pop(group)
     selections = [{f"override /{group}": select(library, group, choice)} for group, choice in choices.items()]
     return {"defaults": [*parents, "_self_", *selections], **content, SET_BY: dict.fromkeys(content, stem)}
+
+
+def provider_named(library: Library, name: str) -> str:
+    """The provider that `name` means in any case of letters, if just one does. Otherwise it is left for validation."""
+    defined: set[str] = set()
+    for path in library.files("provider"):
+        with contextlib.suppress(InputError):  # A broken file matters only once it is selected.
+            file = read_yaml(path)
+            defined.update(_providers(_unwrapped(file.content, "provider", file.package), path.stem))
+    matches = [each for each in defined if fold(each) == fold(name)]
+    return matches[0] if len(matches) == 1 else name
 
 
 def select(library: Library, group: str, choice: Any) -> str | list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from gemmexp.measure.messages import DeviceLost, Outcome, ProviderSpec, Status
+from gemmexp.measure.switches import Switches
 from gemmexp.measure.timers import synchronize
 from gemmexp.ops.registry import workload_for
 from gemmexp.ops.workload import Wrong
@@ -36,6 +38,7 @@ class Entrant:
     def __init__(self, spec: ProviderSpec, case: Case, device: torch.device, watch: Watch) -> None:
         self.spec, self.case, self._device, self._watch = spec, case, device, watch
         self.outcome = Outcome(provider=spec.name, status="ok")
+        self._switches = Switches(spec.target.rpartition(".")[0])
         self.stage = ""
         """Begins the reason of a failure."""
 
@@ -60,7 +63,8 @@ class Entrant:
         """Runs the provider's code. Whatever goes wrong in it, on the host or on the device, is the provider's."""
         self._watch(self.spec.name)
         try:
-            yield
+            with self._switches.applied():
+                yield
             synchronize(self._device)
         except _Declined as declined:
             self.fail(declined.status, str(declined))
@@ -105,7 +109,10 @@ class Entrant:
     def _construct(self) -> Provider:
         module, _, name = self.spec.target.rpartition(".")
         try:
-            provider = getattr(importlib.import_module(module), name)(**self.spec.options)
+            imported = importlib.import_module(module)
+            if not hasattr(imported, name) and module.partition(".")[0] in sys.stdlib_module_names:
+                raise ImportError(f"{module} is also the name of one of Python's own modules; rename yours")
+            provider = getattr(imported, name)(**self.spec.options)
         except ModuleNotFoundError as error:
             if error.name is None or f"{module}.".startswith(f"{error.name}."):
                 raise

@@ -63,9 +63,7 @@ class Gate:
         _poison(stale.pop())
         self.workload.reset(self.operands.inputs, self.expected)
         returned = run()
-        if modified := self.operands.modified():
-            self.operands.restore()
-            raise Wrong(f"it modified its inputs: {', '.join(modified)}")
+        self.operands.require_intact()
         if prepared.unpack is not None:
             returned = prepared.unpack(returned)
         results = self.workload.results(self.operands.inputs, returned, steps, self.expected)
@@ -94,11 +92,13 @@ class Gate:
             self.operands.disguise()
         started = time.perf_counter()
         ways = prepare(self.operands.inputs)
+        self.operands.require_intact(values=False)
         runs = {name: functools.partial(self.workload.run, way.call, self.steps) for name, way in ways.items()}
         stale = {}
         for name, way in ways.items():
             start(self.workload, way)
             stale[name] = [runs[name]()]
+            self.operands.require_intact(values=False)
         prepare_s = time.perf_counter() - started
         if disguised:
             self.operands.reveal()

@@ -25,10 +25,10 @@ def open_device(name: str) -> torch.device:
         if name == "auto":
             return torch.device("cpu")
         cause = "CUDA_VISIBLE_DEVICES hides all GPUs" if hidden else "there is no GPU"
-        raise DeviceError(f"device={name}, but {cause}")
+        raise DeviceError(cause)
     index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
-        raise DeviceError(f"device={name}, but the last GPU is cuda:{count - 1}")
+        raise DeviceError(f"the last GPU is cuda:{count - 1}")
     try:
         torch.cuda.set_device(index)
         torch.ones(1, device="cuda").add_(1).item()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gemmexp.ops.workload import Workload
+from gemmexp.ops.workload import Workload, Wrong
 
 _DECOY_FACTOR = -0.3
 
@@ -14,7 +14,9 @@ _DECOY_FACTOR = -0.3
 class Operands:
     def __init__(self, workload: Workload) -> None:
         self.inputs = workload.make_inputs()
-        self._live = {name: t for name, t in _tensors(self.inputs) if name not in workload.accumulators}
+        # A provider can reshape a tensor in place, or point it elsewhere. These views stay as they are.
+        self._views = {name: (tensor, tensor.detach()) for name, tensor in _tensors(self.inputs)}
+        self._live = {name: view for name, (_, view) in self._views.items() if name not in workload.accumulators}
         self._real = {name: tensor.clone() for name, tensor in self._live.items()}
         decoys = dict(_tensors(workload.make_inputs(_DECOY_FACTOR)))
         self._decoys = {name: decoys[name] for name, real in self._real.items() if not _same(decoys[name], real)}
@@ -32,11 +34,23 @@ class Operands:
         self._fill({name: self._real[name] for name in self._decoys})
 
     def restore(self) -> None:
+        for name in self._moved():
+            tensor, view = self._views[name]
+            tensor.data = view
         self._fill(self._real)
 
     def modified(self) -> list[str]:
-        """The inputs that no longer hold their values."""
-        return [name for name, tensor in self._live.items() if not _same(tensor, self._real[name])]
+        """The inputs that no longer have their values or their layout."""
+        return self._moved() or [name for name, view in self._live.items() if not _same(view, self._real[name])]
+
+    def require_intact(self, values: bool = True) -> None:
+        """Restores them and raises Wrong, if need be. Without `values` it checks only layouts, and reads nothing."""
+        if modified := self.modified() if values else self._moved():
+            self.restore()
+            raise Wrong(f"it modified its inputs: {', '.join(modified)}")
+
+    def _moved(self) -> list[str]:
+        return [name for name, (tensor, view) in self._views.items() if _layout(tensor) != _layout(view)]
 
     def _fill(self, values: dict[str, torch.Tensor]) -> None:
         with torch.no_grad():
@@ -50,6 +64,10 @@ def _tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     elif is_dataclass(value):
         for field in fields(value):
             yield from _tensors(getattr(value, field.name), f"{name}.{field.name}".lstrip("."))
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ import math
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,12 @@ class _Lane:
     def way(self) -> Prepared:
         return self.admitted.ways[self.name]
 
+    @contextlib.contextmanager
+    def turn(self, check_values: bool) -> Iterator[None]:
+        with self.entrant.turn():
+            yield
+            self.gate.operands.require_intact(check_values)
+
     def rehearse(self) -> Any:
         return self.gate.workload.run(self.way.call, self.gate.steps)
 
@@ -48,6 +54,8 @@ class _Lane:
 class Race:
     def __init__(self, sampler: Sampler, policy: TimingPolicy) -> None:
         self._sampler, self._policy, self._device = sampler, policy, sampler.device
+        limits = {"min_samples": _HEAT_SAMPLES, "max_samples": _HEAT_SAMPLES, "warmup_s": 0}
+        self._heat = policy.model_copy(update=limits)
         on_gpu = self._device.type == "cuda"
         self._timer: str = policy.timer if on_gpu else "wall_clock"
         self._graphs = on_gpu and policy.launch == "graph"
@@ -91,15 +99,30 @@ class Race:
         """Completes the outcome of every entrant."""
         self._keep_fastest_ways()
         timed = self._sample(lambda lane: True, self._policy)
-        if modified := [lane.gate for lane, _ in timed if lane.gate.operands.modified()]:
-            self._warnings.append("a provider modified the inputs during the timing")
-            for gate in modified:
-                gate.operands.restore()
+        if self._spoilt(timed):
+            # Checking after each turn names a provider that does it again, but disturbs the caches.
+            self._sample(lambda lane: True, self._heat, suspicious=True)
+            suspects, timed = len(timed), self._sample(lambda lane: True, self._policy)
+            if self._spoilt(timed):
+                self._warnings.append("a provider modified the inputs during the timing")
+                self._restore()
+            elif len(timed) == suspects:
+                self._warnings.append("timed again, since a provider modified the inputs the first time")
         for lane, samples in timed:
             lane.entrant.stage = "after timing: "
             with contextlib.suppress(Dropped), lane.entrant.turn():
                 lane.gate.check(lane.way, lane.launcher, [lane.launcher()], lane.entrant.case.microbatches or 1)
                 self._record(lane, samples)
+            if not lane.entrant.alive:
+                self._restore()
+
+    @staticmethod
+    def _spoilt(timed: list[tuple[_Lane, Samples]]) -> bool:
+        return any(gate.operands.modified() for gate in {lane.gate for lane, _ in timed})
+
+    def _restore(self) -> None:
+        for gate in {lane.gate for lane in self._lanes}:
+            gate.operands.restore()
 
     def _more_inputs(self, gate: Gate) -> list[Any]:
         if self._policy.cache == "rotate" and gate not in self._copies:
@@ -112,18 +135,20 @@ class Race:
     def _keep_fastest_ways(self) -> None:
         """A short heat of its own, so that the samples that chose a way are not those that are reported."""
         lanes_of = Counter(lane.entrant for lane in self._lanes)
-        limits = {"min_samples": _HEAT_SAMPLES, "max_samples": _HEAT_SAMPLES, "warmup_s": 0}
-        heat = self._sample(lambda lane: lanes_of[lane.entrant] > 1, self._policy.model_copy(update=limits))
+        heat = self._sample(lambda lane: lanes_of[lane.entrant] > 1, self._heat)
         slowest_first = sorted(heat, key=lambda result: -statistics.median(result[1].times_us))
         best = {lane.entrant: lane for lane, _ in slowest_first}
         self._lanes = [lane for lane in self._lanes if best.get(lane.entrant, lane) is lane]
 
-    def _sample(self, takes_part: Callable[[_Lane], bool], policy: TimingPolicy) -> list[tuple[_Lane, Samples]]:
+    def _sample(
+        self, takes_part: Callable[[_Lane], bool], policy: TimingPolicy, suspicious: bool = False
+    ) -> list[tuple[_Lane, Samples]]:
         """Starts over when an entrant or the timer fails, so that all samples are paired and from one timer."""
         while lanes := [lane for lane in self._lanes if lane.entrant.alive and takes_part(lane)]:
+            self._restore()  # An entrant that failed may have left them in any state.
             for lane in lanes:
                 lane.entrant.stage = "while timed: "
-            contestants = [Contestant(lane.launcher, lane.entrant.turn) for lane in lanes]
+            contestants = [Contestant(lane.launcher, functools.partial(lane.turn, suspicious)) for lane in lanes]
             try:
                 samples = self._sampler.sample(contestants, policy, TIMERS[self._timer](self._device))
                 return list(zip(lanes, samples, strict=True))
@@ -153,6 +178,8 @@ class Race:
             entrant.warn(warning)
         if _NOISY < samples.imprecision < math.inf:
             entrant.warn(f"noisy: the standard error is over {_NOISY:.0%} of the time")
+        if len(samples.times_us) == 1:
+            entrant.warn("a single sample, so its spread is unknown")
         if samples.throttles:
             entrant.warn(f"the GPU was throttled: {entrant.outcome.throttle}")
         if samples.shared_gpu:

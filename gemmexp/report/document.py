@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from gemmexp.report.layouts import LAYOUTS, Layout
-from gemmexp.report.notes import shrinking
+from gemmexp.report.notes import mixed_versions, shrinking
 from gemmexp.report.sections import Report
 from gemmexp.report.text import OptionNames, counted, plain
 from gemmexp.results.columns import distinct, group_ids, rows_of
@@ -66,7 +66,7 @@ def preface(report: Report) -> list[str]:
     statuses, codes = distinct(table["status"])
     tally = ", ".join(f"{count:,} {name}" for name, count in zip(statuses, np.bincount(codes), strict=False) if count)
     summary = plain(f"{counted(len(table), 'row')} ({tally}) from {counted(len(runs), 'run')}: {named}.")
-    return [summary, *filter(None, [shrinking(table)])]
+    return [summary, *filter(None, [shrinking(table), mixed_versions(table)])]
 
 
 def chapters(report: Report, names: Sequence[str], whole: bool) -> list[Chapter]:

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from gemmexp.planning.sizes import SHRUNK
 from gemmexp.report.text import counted, plain
-from gemmexp.results.columns import distinct, firsts, group_ids
+from gemmexp.results.columns import distinct, firsts, group_ids, rows_of
 from gemmexp.results.schema import FAILURES, Row
 
 _LONGEST_NOTE = 600
@@ -96,3 +96,14 @@ def shrinking(table: pa.Table) -> str | None:
     changes = list(dict.fromkeys(part for line in shrunk for part in line.removeprefix(f"{SHRUNK}: ").split(", ")))
     shown = ", ".join(changes[:_MOST_CHANGES]) + (" and more" if len(changes) > _MOST_CHANGES else "")
     return plain(f"{SHRUNK[0].upper()}{SHRUNK[1:]}: {shown}.") if shrunk else None
+
+
+def mixed_versions(table: pa.Table) -> str | None:
+    """A sentence that names the providers that changed within a run, as when one was edited before a resume."""
+    names = ["run_id", "provider", "provider_version"]
+    versions: dict[tuple[str, str], list[str]] = {}
+    for row in rows_of(table.select(names).take(firsts(group_ids(table, names)))):
+        if row["provider_version"]:
+            versions.setdefault((row["provider"], row["run_id"]), []).append(row["provider_version"])
+    mixed = [f"{name} in {run} ({', '.join(found)})" for (name, run), found in versions.items() if len(found) > 1]
+    return shortened(plain(f"One run has rows from several versions of {'; '.join(mixed)}.")) if mixed else None

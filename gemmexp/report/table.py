@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from gemmexp.report.notes import Notes, shrinking
+from gemmexp.report.notes import Notes, mixed_versions, shrinking
 from gemmexp.report.sections import Report
 from gemmexp.report.terminal import print_summaries
 from gemmexp.report.text import DETAILS, OptionNames, amount, error, plain, ratio, setting, work
@@ -116,7 +116,8 @@ class _Section:
         constant = [f"{name}={values[0]}" for name, values in self._details.items() if len(values) == 1]
         yield from self._wrapped(plain(str(rows[0]["device"])), "bold")
         yield from self._wrapped(plain(", ".join([f"timing={timings(rows[0])}", *constant])), "bold")
-        yield from self._wrapped(shrinking(table) or "", "yellow")
+        for caveat in (shrinking(table), mixed_versions(table)):
+            yield from self._wrapped(caveat or "", "yellow")
         yield "", "none"
         yield from self._row("provider", [figure.heading for figure in self._figures], "", "bold")
         yield "-" * self._width, "dim"

@@ -47,7 +47,17 @@ FIGURES = (
 _ENTRY = ("provider", "provider_options", "is_baseline")
 _LONGEST_SPLITS = 24
 _READ = (
-    *(*SETTING, *CASE, *FIGURES, "run_id", "timestamp", "experiment", "splits", "roofline_fraction"),
+    *(
+        *SETTING,
+        *CASE,
+        *FIGURES,
+        "run_id",
+        "timestamp",
+        "experiment",
+        "splits",
+        "roofline_fraction",
+        "provider_version",
+    ),
     *("provider", "provider_options", "is_baseline", "emulated", "status", "reason", "warnings", "extra"),
 )
 

@@ -3,11 +3,9 @@
 import contextlib
 import functools
 import itertools
-import json
 import os
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from gemmexp.config.errors import InputError, choose
+from gemmexp.results.layout import begun_after
 from gemmexp.results.schema import SCHEMA, Row
 
 _ROWS_PER_GROUP = 4096
@@ -142,21 +141,9 @@ def _files(run: str | os.PathLike[str], output: Path) -> list[Path]:
     if not latest or run.casefold() != "last":
         return ids[choose("run", run, reversed(ids))]
     newest, name = max(latest)
-    if later := _begun_after(newest, output, ids):
+    if later := begun_after(newest, output, ids):
         raise InputError(f"the last command, {later}, has no results yet; resume it, or name a run such as {name}")
     return ids[name]
-
-
-def _begun_after(timestamp_us: int, output: Path, with_rows: Container[str]) -> str | None:
-    """The id of a later command that has no rows, for which an earlier one must not pass."""
-    for manifest in output.glob("runs/*/run.json"):
-        if manifest.parent.name not in with_rows:
-            with contextlib.suppress(OSError, ValueError, LookupError):
-                record = json.loads(manifest.read_bytes())
-                name: str = record["sweep_id"] or record["run_id"]
-                if name not in with_rows and datetime.fromisoformat(record["started"]).timestamp() > timestamp_us / 1e6:
-                    return name
-    return None
 
 
 def _folder(folder: Path) -> list[Path]:

@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from gemmexp.config.job import Settings
 from gemmexp.measure.messages import DeviceError, Machine, Outcome, ProviderSpec, Request
 from gemmexp.planning.plan import PlannedCase, plan
+from gemmexp.results.layout import UNFINISHED
 from gemmexp.results.rows import RowMaker
 from gemmexp.results.store import publish
 from gemmexp.runner.ahead import CompileAhead
@@ -51,13 +52,14 @@ class Dispatcher:
         self._rows = RowMaker(run.job, run.manifest.run_id, run.manifest.sweep_id)
         self._unimportable: dict[str, Outcome] = {}
         self._ahead = CompileAhead(self._settings, self._providers, self._on_gpu, forecast)
-        self._next_publish_s = 0.0
+        self._next_publish_s, self._unpublished = 0.0, False
 
     def measure_missing(self) -> list[str]:
         """Returns what kept cases from being measured. Raises OSError if rows cannot be kept."""
         finished = self._journal.recover()
         cases = plan(self._run.job, shrunk=not self._on_gpu)
         waiting = deque(planned for planned in cases if planned.case_id not in finished)
+        self._left = len(waiting)
         self._observer.cases_planned(len(cases) - len(waiting), len(cases))
         try:
             losses = self._deal(waiting)
@@ -71,6 +73,8 @@ class Dispatcher:
             return [f"{len(waiting)} case(s) of {self._run.manifest.run_id} were not measured: {losses[-1]}"]
         finally:
             self._publish()
+            if not self._left:
+                (self._run.folder / UNFINISHED).unlink(missing_ok=True)
 
     def _deal(self, waiting: deque[PlannedCase]) -> list[str]:
         """Until no case waits or no device is left. Returns why each lost device was lost."""
@@ -91,6 +95,7 @@ class Dispatcher:
                     busy[threads.submit(settle, *work)] = station, planned
                 if not busy:
                     return losses
+                self._publish_if_due()
                 # The timeout lets Python run its signal handlers, whichever thread the signal went to.
                 for future in wait(busy, timeout=0.2, return_when=FIRST_COMPLETED).done:
                     station, planned = busy.pop(future)
@@ -120,14 +125,19 @@ class Dispatcher:
     def _keep(self, planned: PlannedCase, outcomes: list[Outcome], machine: Machine, placeholder: bool = False) -> None:
         if outcomes:
             self._journal.append(self._rows.rows(planned, outcomes, machine), placeholder)
-        if time.monotonic() >= self._next_publish_s:
-            self._publish()
+        self._left -= not placeholder
+        self._unpublished = True
+        self._publish_if_due()
         self._observer.case_finished(planned, outcomes)
+
+    def _publish_if_due(self) -> None:
+        if self._unpublished and time.monotonic() >= self._next_publish_s:
+            self._publish()
 
     def _publish(self) -> None:
         start_s = time.monotonic()
         publish(self._journal.rows(), self._run.results_file, draft=self._run.folder / "results.partial")
-        end_s = time.monotonic()
+        end_s, self._unpublished = time.monotonic(), False
         self._next_publish_s = end_s + max(_PUBLISH_EVERY_S, (end_s - start_s) / _PUBLISH_SHARE)
 
     def _log(self, what: str, station: Station, output: bytes) -> None:

@@ -10,7 +10,8 @@ from gemmexp.config.compose import Composer
 from gemmexp.config.errors import InputError, choose
 from gemmexp.config.job import Job, key_of
 from gemmexp.planning.plan import checked
-from gemmexp.runner.runs import CONTROLS, MANIFEST, Manifest, Run, describe
+from gemmexp.results.layout import MANIFEST
+from gemmexp.runner.runs import CONTROLS, Manifest, Run, describe
 
 
 def resumed_runs(jobs: Sequence[Job]) -> list[Run]:

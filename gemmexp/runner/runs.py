@@ -14,12 +14,13 @@ from pydantic import BaseModel, ConfigDict
 from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
 from gemmexp.planning.sizes import typed_sizes
+from gemmexp.results.layout import MANIFEST, UNFINISHED
 from gemmexp.runner.journal import Journal
 
 CONTROLS = frozenset({"device", "timeout_s", "compile_ahead", "output_dir", "resume"})
 """The keys that say how to run and not what to measure. A resume may change them."""
 
-MANIFEST, JOURNAL = "run.json", "journal.jsonl"
+JOURNAL = "journal.jsonl"
 
 
 class Manifest(BaseModel):
@@ -32,6 +33,7 @@ class Manifest(BaseModel):
     started: datetime
     overrides: tuple[str, ...]
     config_dir: Path | None
+    working_dir: Path | None = None
     devices: tuple[str, ...]
     work: dict[str, Any]
 
@@ -52,6 +54,7 @@ class Run:
     def record(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.results_file.parent.mkdir(exist_ok=True)
+        (self.folder / UNFINISHED).touch()
         for name, text in (
             ("config.yaml", self.job.composed_yaml),
             (MANIFEST, self.manifest.model_dump_json(indent=2)),
@@ -75,6 +78,7 @@ def new_runs(jobs: Sequence[Job], devices: Sequence[Sequence[str]], sweep: bool)
                 started=now,
                 overrides=job.overrides,
                 config_dir=job.config_dir,
+                working_dir=Path.cwd(),
                 devices=tuple(dict.fromkeys(models)),
                 work=describe(job),
             ),

@@ -38,7 +38,7 @@ def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer, stop: thread
     summary, forecast, stop = Summary(), Forecast(), stop or threading.Event()
     with stop_on_signal(stop), ExitStack() as cleanup:
         try:
-            stations = open_stations(jobs, stop, cleanup)
+            stations = open_stations(jobs, stop, cleanup, [run.manifest.working_dir for run in resumed])
         except Stopped:
             return Summary(interrupted=True)
         models = [[stations[device].machine.device for device in job.settings.device] for job in jobs]
@@ -61,9 +61,14 @@ def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer, stop: thread
     return summary
 
 
-def open_stations(jobs: Sequence[Job], stop: threading.Event, cleanup: ExitStack) -> dict[str, Station]:
-    """One for each device that any job names. The workers load torch at the same time, and serve every job."""
-    folders = [*dict.fromkeys(job.config_dir for job in jobs if job.config_dir), Path.cwd()]
+def open_stations(
+    jobs: Sequence[Job], stop: threading.Event, cleanup: ExitStack, begun_in: Sequence[Path | None] = ()
+) -> dict[str, Station]:
+    """One for each device that any job names. The workers load torch at the same time, and serve every job.
+
+    They also import from `begun_in`, the working folders of the runs that are resumed.
+    """
+    folders = list(dict.fromkeys(filter(None, [*(job.config_dir for job in jobs), *begun_in, Path.cwd()])))
     devices = dict.fromkeys(device for job in jobs for device in job.settings.device)
     stations = {device: cleanup.enter_context(closing(Station(device, folders, stop))) for device in devices}
     for step in (Station.launch, Station.connect):

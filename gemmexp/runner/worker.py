@@ -5,7 +5,7 @@ The protocol has a socket of its own, so providers may print what they like.
 
 import contextlib
 import faulthandler
-import importlib
+import io
 import os
 import signal
 import sys
@@ -13,7 +13,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gemmexp.measure.messages import DeviceError, DeviceLost, Outcome, ProviderSpec, Request
 from gemmexp.runner.protocol import (
@@ -80,13 +80,24 @@ class _Server:
 
     def _import(self, provider: ProviderSpec) -> None:
         """Import apart from any case, so that a module that hangs or crashes is tried once a job, not once a case."""
+        from gemmexp.measure.switches import Switches
+
         module = provider.target.rpartition(".")[0]
         if module not in self._imported:
             self._imported.add(module)
             self.send(Running(provider.name, time.monotonic(), importing=True))
             # The bench meets an ordinary exception again, and knows which status it deserves.
             with contextlib.suppress(Exception):
-                importlib.import_module(module)
+                Switches.import_module(module)
+
+
+class _Output(io.FileIO):
+    """On a full disk, printing must not fail a provider."""
+
+    def write(self, data: Any, /) -> int:
+        with contextlib.suppress(OSError):
+            return super().write(data)
+        return len(data)
 
 
 def _guard_against_orphaning(connection: Connection) -> None:
@@ -108,6 +119,10 @@ def main() -> None:
     connection = Connection(int(descriptor))
     _guard_against_orphaning(connection)
     faulthandler.enable()
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(_Output(number, "w", closefd=False), errors="backslashreplace", write_through=True)
+        for number in (1, 2)
+    )
     server = _Server(connection)
     try:
         server.serve(device, import_folders)

@@ -141,3 +141,26 @@ def test_too_much_is_refused_before_it_is_built(compose):
     values = str(list(range(1, 401)))
     with pytest.raises(InputError, match="160,000 cases"):
         compose("op=grouped", f"m={values}", f"groups={values}")
+
+
+def test_a_providers_name_in_a_key_has_any_case(compose):
+    files = {"provider/mine.yaml": "Mine: {_target_: my.Mine, tile: 1, warps: 1}", "provider/broken.yaml": "a: ["}
+    files["experiment/e.yaml"] = "defaults: [{provider: mine}]\nprovider: {MINE: {warps: 8}}"
+    job = compose("experiment=e", "provider.mine.tile=64", files=files)
+    assert job.settings.provider["Mine"].options == {"tile": 64, "warps": 8}
+
+
+def test_a_range_is_not_offered_as_a_list(compose):
+    with pytest.raises(InputError, match=r"add -m to sweep them$"):
+        compose("m=range(1,20)")
+
+
+def test_a_shape_that_yaml_takes_for_a_mapping_is_a_shape(compose):
+    (shape,) = compose("experiment=e", files={"experiment/e.yaml": "shapes:\n- up: 64:128"}).settings.shapes
+    assert (shape.name, shape.n, shape.k) == ("up", 64, 128)
+
+
+@pytest.mark.parametrize("text", ["defaults: [other]", "m: ${seed}\nseed: ${m}"])
+def test_a_circle_names_its_file(compose, text):
+    with pytest.raises(InputError, match=r"experiment/e\.yaml: "):
+        compose("experiment=e", files={"experiment/e.yaml": text, "experiment/other.yaml": "defaults: [e]"})

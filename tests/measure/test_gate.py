@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -93,6 +95,60 @@ def test_a_failure_while_timed_leaves_the_others_paired(measure):
     )
     assert outcomes["Tires"].status == "error" and outcomes["Tires"].reason.startswith("while timed")
     assert len(outcomes["reference"].samples_us) == len(outcomes["baseline"].samples_us) == 8
+
+
+SPOILERS = {
+    "relayout": lambda w: setattr(w, "data", w.t().contiguous().t()),
+    "transpose": torch.Tensor.t_,
+    "resize": lambda w: w.resize_(0),
+    "zero": torch.Tensor.zero_,
+}
+
+
+@pytest.mark.parametrize("from_call", [0, 7])
+@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
+def test_spoiling_the_shared_operands_costs_only_the_spoilers_row(measure, spoil, from_call):
+    seen = []
+
+    class Spoiler(Provider):
+        def gemm_matmul(self, case, inputs):
+            calls = itertools.count()
+            return lambda: (product(inputs), next(calls) >= from_call and spoil(inputs.w.codes))[0]
+
+    class Witness(Provider):
+        def gemm_matmul(self, case, inputs):
+            w = inputs.w.codes
+            return lambda: (seen.append(w.is_contiguous() and bool(w.any())), product(inputs))[1]
+
+    policy = {"min_samples": 8, "max_samples": 8, "launch": "eager"}
+    witness, spoiler, baseline = measure(Witness, Spoiler, recipe="bf16", baseline=True, policy=policy).values()
+    assert (witness.status, baseline.status, len(witness.samples_us)) == ("ok", "ok", 8)
+    assert all(seen[-10:]) and "modified" not in str(witness.warnings)
+    assert spoiler.status == "wrong" and "it modified its inputs: w.codes" in spoiler.reason
+
+
+def test_a_providers_global_switches_hold_only_in_its_own_turns(measure):
+    seen = {True: set(), False: set()}
+
+    class Plain(Provider):
+        sets = False
+
+        def gemm_matmul(self, case, inputs):
+            return lambda: (seen[self.sets].add(state()), product(inputs))[1]
+
+    class Sets(Plain):
+        sets = True
+
+        def __init__(self):
+            torch.set_autocast_enabled("cpu", True)
+            torch.set_grad_enabled(False)
+
+    def state():
+        return torch.is_autocast_enabled("cpu"), torch.is_grad_enabled()
+
+    outcomes = measure(Sets, Plain)
+    assert (seen, state()) == ({True: {(True, False)}, False: {(False, True)}}, (False, True))
+    assert outcomes["Plain"].accuracy == measure(Plain)["Plain"].accuracy
 
 
 def test_wgrad_must_add_and_must_leave_empty_experts_alone(measure):

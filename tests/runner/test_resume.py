@@ -1,13 +1,21 @@
 """However a run ends, its finished rows stay and the rest can be measured."""
 
 import errno
+import math
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pandas as pd
 import pytest
 
+from gemmexp.cli.arguments import parse
+from gemmexp.cli.run import jobs_of
+from gemmexp.runner import dispatch
 from gemmexp.runner.journal import Journal
+from gemmexp.runner.supervisor import supervise
 
 SWEEP = ("-m", "recipe=bf16,fp8_block", "m=[1,2,3]")
 
@@ -42,6 +50,29 @@ def test_a_signal_keeps_the_rows_ends_the_worker_and_can_be_resumed(lab, number,
     assert _keys(rows) == [(r, m, p) for r in ("bf16", "fp8_block") for m in (1, 2, 3) for p in ("baseline", "p")]
     assert (rows[0]["run_id"], rows[0]["timestamp"]) == (kept.run_id[0], kept.timestamp[0])
     assert [file.suffix for file in (lab.folder / "outputs/results").iterdir()] == [".parquet"] * 2
+
+
+def test_finished_cases_are_published_while_another_hangs(lab, monkeypatch):
+    monkeypatch.setattr(dispatch, "_PUBLISH_EVERY_S", 1.0)
+    monkeypatch.setattr(dispatch, "_PUBLISH_SHARE", math.inf)
+
+    def watch():
+        try:
+            lab.hung_pids()
+            lab.wait_for(lambda: {row["m"] for row in lab.rows()} == {1, 2})
+        finally:
+            stop.set()
+
+    stop = threading.Event()
+    jobs, _ = jobs_of(parse(["run", "m=[1,2,3]", *lab.providers(p={"does": "hangs", "at_m": 3})]))
+    with ThreadPoolExecutor(1) as pool:
+        watching = pool.submit(watch)
+        supervise(jobs, False, mock.Mock(), stop)
+        watching.result()
+    assert lab.main("report") == 0
+    assert "did not finish" in lab.err
+    (lab.folder / "go").touch()
+    assert (lab.main("resume=last"), lab.main("report"), lab.err) == (0, 0, "")
 
 
 def test_a_full_disk_leaves_readable_results_and_can_be_resumed(lab, monkeypatch):
