@@ -1,6 +1,7 @@
 """A recipe: the number formats of a case, and how far a kernel may stray from the exact product."""
 
 import dataclasses
+import functools
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -27,9 +28,15 @@ class RecipeConfig(BaseModel):
 
     @property
     def formats(self) -> Recipe:
-        return Recipe(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Recipe)})
+        return _formats(self)
 
     @model_validator(mode="after")
     def _formats_agree(self) -> Self:
         _ = self.formats
         return self
+
+
+@functools.cache
+def _formats(config: RecipeConfig) -> Recipe:
+    """Planning asks for each case. A cached property would go stale in a `model_copy`."""
+    return Recipe(**{field.name: getattr(config, field.name) for field in dataclasses.fields(Recipe)})
