@@ -2,16 +2,18 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from gemmexp.cli.run import jobs_of
 from gemmexp.config.errors import InputError
+from gemmexp.config.job import Job
 from gemmexp.planning.memory import least_memory
 from gemmexp.planning.ops import flops, nbytes
 from gemmexp.planning.plan import Label, PlannedCase, plan
-from gemmexp.report.plan_table import print_plan, print_skips
-from gemmexp.report.text import make_console, plain
-from gemmexp.results.schema import Row
-from gemmexp.runner.screening import screen
+
+if TYPE_CHECKING:
+    from gemmexp.results.schema import Row
 
 
 def execute(options: Namespace) -> int:
@@ -24,7 +26,17 @@ def execute(options: Namespace) -> int:
     ]
     if options.format == "json":
         print("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]")
-        return 0
+    else:
+        _print_tables(plans, rows)
+    return 0
+
+
+def _print_tables(plans: Sequence[tuple[Job, list[PlannedCase]]], rows: list["Row"]) -> None:
+    # These load pyarrow, which JSON does not need and which takes as long as planning thousands of cases.
+    from gemmexp.report.plan_table import print_plan, print_skips
+    from gemmexp.report.text import make_console, plain
+    from gemmexp.runner.screening import screen
+
     console = make_console()
     print_plan(rows, console)
     labels = (label for _, cases in plans for planned in cases for label in planned.labels)
@@ -35,10 +47,9 @@ def execute(options: Namespace) -> int:
     except InputError as error:
         # Planning on a cluster's login node is not a mistake.
         console.print(plain(f"The providers were not asked what they would skip: {error}"))
-    return 0
 
 
-def _work(planned: PlannedCase, label: Label) -> Row:
+def _work(planned: PlannedCase, label: Label) -> "Row":
     case = planned.case
     return {
         "flops": flops(case) or None,

@@ -53,7 +53,7 @@ def test_plan_as_json_has_the_case_columns_at_full_size(tmp_path, capsys):
 
 
 def test_plan_lists_the_layers_that_keep_16_bits_apart_and_once(capsys, monkeypatch):
-    monkeypatch.setattr("gemmexp.cli.plan.screen", lambda plans: [])
+    monkeypatch.setattr("gemmexp.runner.screening.screen", lambda plans: [])
     assert main(["plan", "-m", "model=mixtral_8x7b", "recipe=fp8_block,s8s4", "m=16"]) == 0
     quantized, kept = capsys.readouterr().out.split("stay in 16 bits")
     assert (quantized.count("experts_down"), kept.count("lm_head"), kept.count("router")) == (2, 1, 1)
@@ -72,9 +72,9 @@ def test_help_names_every_key(capsys):
     assert set(Settings.model_fields) <= set(capsys.readouterr().out.replace(",", " ").replace(":", " ").split())
 
 
-@pytest.mark.parametrize("argument", ["--help", "m=0"])
-def test_help_and_config_errors_load_nothing_heavy(argument):
-    command = [sys.executable, "-X", "importtime", "-m", "gemmexp", argument]
+@pytest.mark.parametrize("arguments", ["--help", "m=0", "plan --format json"])
+def test_help_config_errors_and_json_plans_load_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "gemmexp", *arguments.split()]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, capture_output=True)
     imported = {line.rpartition(b"|")[2].strip() for line in done.stderr.splitlines()}
     assert b"gemmexp.cli" in imported
