@@ -77,6 +77,10 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
 
 
 class _EachGroup(Products):
+    def weights(self, w: Quantized) -> Quantized:
+        # On a CPU with no 16-bit arithmetic, PyTorch takes ten times as long on a transposed view.
+        return w if self.device.type != "cpu" else Quantized(w.codes.contiguous(), w.scales, w.format)
+
     def gemm(self, x: Quantized, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
         y = x.codes.new_empty(x.shape[0], w.shape[1])
         for group, rows in enumerate(self.ranges):
