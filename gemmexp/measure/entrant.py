@@ -38,7 +38,7 @@ class Entrant:
     def __init__(self, spec: ProviderSpec, case: Case, device: torch.device, watch: Watch) -> None:
         self.spec, self.case, self._device, self._watch = spec, case, device, watch
         self.outcome = Outcome(provider=spec.name, status="ok")
-        self._switches = Switches(spec.target.rpartition(".")[0])
+        self._switches = Switches(spec.module)
         self.stage = ""
         """Begins the reason of a failure."""
 

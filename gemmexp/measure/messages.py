@@ -25,6 +25,10 @@ class ProviderSpec:
     target: str
     options: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def module(self) -> str:
+        return self.target.rpartition(".")[0]
+
 
 @dataclass(frozen=True)
 class Request:

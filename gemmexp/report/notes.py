@@ -10,7 +10,7 @@ from rich.table import Table
 
 from gemmexp.planning.sizes import SHRUNK
 from gemmexp.report.text import counted, plain
-from gemmexp.results.columns import distinct, firsts, group_ids, rows_of
+from gemmexp.results.columns import distinct, distinct_rows, firsts, group_ids
 from gemmexp.results.schema import FAILURES, Row
 
 _LONGEST_NOTE = 600
@@ -100,9 +100,8 @@ def shrinking(table: pa.Table) -> str | None:
 
 def mixed_versions(table: pa.Table) -> str | None:
     """A sentence that names the providers that changed within a run, as when one was edited before a resume."""
-    names = ["run_id", "provider", "provider_version"]
     versions: dict[tuple[str, str], list[str]] = {}
-    for row in rows_of(table.select(names).take(firsts(group_ids(table, names)))):
+    for row in distinct_rows(table, ["run_id", "provider", "provider_version"]):
         if row["provider_version"]:
             versions.setdefault((row["provider"], row["run_id"]), []).append(row["provider_version"])
     mixed = [f"{name} in {run} ({', '.join(found)})" for (name, run), found in versions.items() if len(found) > 1]

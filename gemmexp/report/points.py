@@ -36,7 +36,7 @@ class PointSet:
 def point_sets(standings: Standings) -> tuple[list[PointSet], list[str]]:
     """The sets, and a sentence if some measurements were left out to keep the charts legible."""
     table = standings.table
-    usable = np.flatnonzero((standings.standing == np.arange(len(table))) & ~np.isnan(usable_times(table)))
+    usable = np.flatnonzero(standings.stands & ~np.isnan(usable_times(table)))
     measurements = np.bincount(standings.contest[usable], minlength=len(standings.leader))
     places = standings.places
     places = places[measurements[standings.contest[places]] > 0]

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from gemmexp.config.errors import InputError
 from gemmexp.planning.routing import imbalance
-from gemmexp.results.columns import firsts, group_ids, json_object
+from gemmexp.results.columns import distinct_rows, json_object
 from gemmexp.results.schema import Row
 
 _LOG_WIDTH = 200
@@ -64,7 +64,7 @@ class OptionNames:
     def __init__(self, table: pa.Table, column: str) -> None:
         self._columns = column, f"{column}_options"
         every: dict[str, dict[str, Row]] = {}
-        for row in table.select(self._columns).take(firsts(group_ids(table, self._columns))).to_pylist():
+        for row in distinct_rows(table, self._columns):
             name, text = row.values()
             every.setdefault(name, {})[text] = json_object(text, self._columns[1])
         self.names: dict[tuple[str, str], str] = {}

@@ -1,6 +1,5 @@
 """What rows record of their model's catalog: enough to tell two models of one name apart, and to name absent layers."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from gemmexp.planning.identity import canonical_json
-from gemmexp.results.columns import firsts, group_ids, json_object, mentions, rows_of
+from gemmexp.planning.identity import digest
+from gemmexp.results.columns import distinct_rows, firsts, group_ids, json_object, mentions, rows_of
 
 if TYPE_CHECKING:
     from gemmexp.config.catalog import Catalog
@@ -32,15 +31,14 @@ def catalog_mark(catalog: "Catalog") -> dict[str, Any]:
     """For a row's `extra`. The count and the names are of the layers in the model's sum."""
     names = [name for name, layer in catalog.layers.items() if layer.count and not layer.keeps_16_bits]
     shapes = catalog.model_dump(exclude={"name": True, "layers": {"__all__": {"m"}}}, exclude_defaults=True)
-    digest = hashlib.sha256(canonical_json(shapes).encode()).hexdigest()[:6]
-    return {_KEY: {"hash": digest, "count": len(names), "names": names[:_MOST_NAMED]}}
+    return {_KEY: {"hash": digest(shapes)[:6], "count": len(names), "names": names[:_MOST_NAMED]}}
 
 
 def with_namesakes_told_apart(table: pa.Table) -> pa.Table:
     """Where runs had different catalogs under one name, each name gets its catalog's hash."""
     hashes = {(record.model, record.run_id): record.hash for record in _records(table)}
-    catalogs = Counter(model for model, _ in {(model, digest) for (model, _), digest in hashes.items()})
-    renamed = {key: f"{key[0]} #{digest}" for key, digest in hashes.items() if catalogs[key[0]] > 1}
+    catalogs = Counter(model for model, _ in {(model, mark) for (model, _), mark in hashes.items()})
+    renamed = {key: f"{key[0]} #{mark}" for key, mark in hashes.items() if catalogs[key[0]] > 1}
     if not renamed:
         return table
     ids = group_ids(table, ["model", "run_id"])
@@ -53,7 +51,7 @@ def with_namesakes_told_apart(table: pa.Table) -> pa.Table:
 def never_run(results: pa.Table, layers: pa.Table) -> dict[str, str]:
     """For each model, the layers that `results` say it has, and that are not among `layers` at all."""
     measured: dict[str, set[str]] = defaultdict(set)
-    for row in rows_of(layers.select(["model", "layer"]).take(firsts(group_ids(layers, ["model", "layer"])))):
+    for row in distinct_rows(layers, ["model", "layer"]):
         measured[row["model"]].add(row["layer"])
     texts = {}
     for model, record in {record.model: record for record in _records(results)}.items():
@@ -69,5 +67,5 @@ def _records(table: pa.Table) -> Iterator[_Record]:
     marked = table.select(["model", "run_id", "extra"]).filter(mentions(table, "extra", _KEY))
     for row in rows_of(marked.take(firsts(group_ids(marked, ["model", "run_id"])))):
         match json_object(row["extra"], "extra").get(_KEY):
-            case {"hash": str(digest), "count": int(count), "names": list(names)}:
-                yield _Record(row["model"], row["run_id"], digest, count, list(map(str, names)))
+            case {"hash": str(mark), "count": int(count), "names": list(names)}:
+                yield _Record(row["model"], row["run_id"], mark, count, list(map(str, names)))

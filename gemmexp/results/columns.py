@@ -149,6 +149,11 @@ def rows_of(table: pa.Table) -> list[Row]:
     return rows
 
 
+def distinct_rows(table: pa.Table, names: Sequence[str]) -> list[Row]:
+    """Each combination of these columns' values, in the order of `group_ids`."""
+    return rows_of(table.select(names).take(firsts(group_ids(table, names))))
+
+
 def tabulate(columns: dict[str, Any]) -> pa.Table:
     """A table of Arrow and NumPy arrays, in which NumPy's NaN is null."""
     return pa.table(

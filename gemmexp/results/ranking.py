@@ -5,6 +5,7 @@ Baselines and profiled or failed rows never compete, and nothing is ranked acros
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -47,18 +48,8 @@ FIGURES = (
 _ENTRY = ("provider", "provider_options", "is_baseline")
 _LONGEST_SPLITS = 24
 _READ = (
-    *(
-        *SETTING,
-        *CASE,
-        *FIGURES,
-        "run_id",
-        "timestamp",
-        "experiment",
-        "splits",
-        "roofline_fraction",
-        "provider_version",
-    ),
-    *("provider", "provider_options", "is_baseline", "emulated", "status", "reason", "warnings", "extra"),
+    *(*SETTING, *CASE, *FIGURES, "run_id", "timestamp", "experiment", "splits", "roofline_fraction"),
+    *("provider_version", *_ENTRY, "emulated", "status", "reason", "warnings", "extra"),
 )
 
 
@@ -131,7 +122,8 @@ class Standings:
         self.run = group_ids(table, ["run_id"])
         entries = group_ids(table, _ENTRY, self.contest)
         self.standing = standing_rows(table, entries)[entries]
-        self.competes = (self.standing == np.arange(len(table))) & ~flags(table, "is_baseline")
+        self.stands = self.standing == np.arange(len(table))
+        self.competes = self.stands & ~flags(table, "is_baseline")
         self.times_us = np.where(self.competes, usable_times(table), np.nan)
         self.leader = least(self.contest, self.times_us)
         timed, leaders = ~np.isnan(self.times_us), self.leader[self.contest]
@@ -165,7 +157,7 @@ class Standings:
         """The rows that hold the standing measurement, under any of its labels."""
         return self.run == self.run[self.standing]
 
-    @property
+    @cached_property
     def places(self) -> Indices:
         """A row for each place that a contest has in a model: the latest with those labels."""
         return least(group_ids(self.table, LABELS, self.contest), ages(self.table))

@@ -82,7 +82,7 @@ class _Server:
         """Import apart from any case, so that a module that hangs or crashes is tried once a job, not once a case."""
         from gemmexp.measure.switches import Switches
 
-        module = provider.target.rpartition(".")[0]
+        module = provider.module
         if module not in self._imported:
             self._imported.add(module)
             self.send(Running(provider.name, time.monotonic(), importing=True))
