@@ -7,8 +7,7 @@ from typing import Any
 from gemmexp.config.errors import InputError, unknown
 from gemmexp.config.job import key_of
 from gemmexp.config.library import Library
-from gemmexp.config.source import FILES
-from gemmexp.config.yaml_file import read_yaml
+from gemmexp.config.source import FILES, defined_providers
 
 
 def selected_providers(
@@ -30,8 +29,7 @@ def selected_providers(
         if group == "provider" and name and not override.startswith("~") and name not in selected:
             raise InputError(f"{key_of(override)}: {unknown('selected provider', name, selected)}")
     for name in entries.keys() - selected.keys() - {*library.names("provider")}:
-        defined = [key for file in library.files("provider") for key in read_yaml(file).content]
-        if name not in defined:
+        if name not in (defined := defined_providers(library)):
             raise InputError(f"{where}{unknown('provider', name, defined)}")
     return selected
 

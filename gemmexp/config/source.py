@@ -122,14 +122,18 @@ def _experiment(content: Content, stem: str, library: Library) -> Content:
     return {"defaults": [*parents, "_self_", *selections], **content, SET_BY: dict.fromkeys(content, stem)}
 
 
-def provider_named(library: Library, name: str) -> str:
-    """The provider that `name` means in any case of letters, if just one does. Otherwise it is left for validation."""
+def defined_providers(library: Library) -> list[str]:
     defined: set[str] = set()
     for path in library.files("provider"):
         with contextlib.suppress(InputError):  # A broken file matters only once it is selected.
             file = read_yaml(path)
             defined.update(_providers(_unwrapped(file.content, "provider", file.package), path.stem))
-    matches = [each for each in defined if fold(each) == fold(name)]
+    return sorted(defined)
+
+
+def provider_named(library: Library, name: str) -> str:
+    """The provider that `name` means in any case of letters, if just one does. Otherwise it is left for validation."""
+    matches = [each for each in defined_providers(library) if fold(each) == fold(name)]
     return matches[0] if len(matches) == 1 else name
 
 

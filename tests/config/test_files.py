@@ -88,6 +88,16 @@ def test_options_of_a_deselected_provider_are_ignored(compose):
     assert list(compose("+experiment=mine", "provider=reference").settings.provider) == ["reference"]
 
 
+@pytest.mark.parametrize("content", ["tiled: {_target_: a.B}", "provider: {tiled: {_target_: a.B}}"])
+def test_a_deselected_provider_is_known_however_its_file_is_written(compose, content):
+    files = {
+        "provider/mine.yaml": content,
+        "provider/broken.yaml": "a: [",
+        "experiment/e.yaml": "provider: {tiled: {tile: 2}}",
+    }
+    assert list(compose("+experiment=e", files=files).settings.provider) == ["gemmexp", "torch"]
+
+
 def test_options_of_a_misspelt_provider_are_not_ignored(compose):
     with pytest.raises(InputError, match=r"mine\.yaml.*did you mean 'torch'"):
         compose("+experiment=mine", files={"experiment/mine.yaml": "provider: {torhc: {fast: true}}"})
