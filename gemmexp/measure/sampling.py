@@ -1,6 +1,7 @@
 """The one sampling loop, for every timing policy. Contestants take turns in the order A B C C B A."""
 
 import functools
+import itertools
 import math
 import statistics
 import time
@@ -60,17 +61,21 @@ class Sampler:
         results = [Samples() for _ in contestants]
         launches = [self._warm_up(each, policy, samples) for each, samples in zip(contestants, results, strict=True)]
         done, rounds, spent_s = 0, policy.min_samples, 0.0
+        orders = itertools.cycle((range(len(contestants)), range(len(contestants))[::-1]))
         while rounds > 0:
-            order = list(range(len(contestants)))
-            turns = [(n, i) for n in range(done, done + rounds) for i in (order[::-1] if n % 2 else order)]
-            done += rounds
+            takers: list[int] = []
             with timer.window() as readings:
                 started = time.perf_counter()
-                for n, i in turns:
-                    self._take(contestants[i], launches[i], policy, timer, results[i] if n == done - 1 else None)
+                for left in range(rounds, 0, -policy.samples_per_turn):
+                    count = min(left, policy.samples_per_turn)
+                    for i in next(orders):
+                        record = results[i] if count == left else None
+                        self._take(contestants[i], count, launches[i], policy, timer, record)
+                        takers += [i] * count
                 spent_s += time.perf_counter() - started
+            done += rounds
             shared_gpu = self.telemetry.is_shared()
-            for (_, i), reading in zip(turns, readings, strict=True):
+            for i, reading in zip(takers, readings, strict=True):
                 results[i].times_us.append(reading.duration_us / (launches[i] * contestants[i].launcher.steps))
                 results[i].kernels = reading.kernels
                 results[i].shared_gpu |= shared_gpu
@@ -80,23 +85,29 @@ class Sampler:
             rounds = min(done, policy.max_samples - done, affordable)
         return results
 
-    def _take(self, who: Contestant, launches: int, policy: TimingPolicy, timer: Timer, record: Samples | None) -> None:
+    def _take(
+        self, who: Contestant, count: int, launches: int, policy: TimingPolicy, timer: Timer, record: Samples | None
+    ) -> None:
         with who.turn():
-            if policy.cache == "cold":
-                self._scrub_buffer.amax()
-            elif policy.cache == "dirty":
-                self._dirty_buffer.zero_()
-            elif policy.calls_per_sample == 1 and not policy.min_sample_s:
-                # The contestant before this one had operands and code of its own in the caches.
-                who.launcher()
-                if policy.launch == "eager":
-                    synchronize(self.device)
-            timer.time(functools.partial(_repeat, who.launcher, launches))
+            for _ in range(count):
+                self._set_caches(who, policy)
+                timer.time(functools.partial(_repeat, who.launcher, launches))
             if record is not None:
                 record.throttles |= self.telemetry.throttles()
                 if (clock := self.telemetry.sm_mhz()) is not None:
                     record.sm_mhz.append(clock)
             synchronize(self.device)
+
+    def _set_caches(self, who: Contestant, policy: TimingPolicy) -> None:
+        if policy.cache == "cold":
+            self._scrub_buffer.amax()
+        elif policy.cache == "dirty":
+            self._dirty_buffer.zero_()
+        elif policy.calls_per_sample == 1 and not policy.min_sample_s:
+            # The contestant before this one had operands and code of its own in the caches.
+            who.launcher()
+            if policy.launch == "eager":
+                synchronize(self.device)
 
     def _warm_up(self, who: Contestant, policy: TimingPolicy, samples: Samples) -> int:
         """Returns the launches that make a sample."""

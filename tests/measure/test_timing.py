@@ -39,6 +39,16 @@ def test_rounds_go_there_and_back_and_samples_keep_their_round():
     assert [each.times_us for each in results] == [[1, 6, 7, 12], [2, 5, 8, 11], [3, 4, 9, 10]]
 
 
+def test_a_turn_takes_its_samples_without_waiting_for_the_device(monkeypatch):
+    results, order = sample(itertools.count(1), "ab", min_samples=5, max_samples=5, samples_per_turn=3)
+    assert order == "aaabbbbbaa"
+    assert [each.times_us for each in results] == [[1, 2, 3, 9, 10], [4, 5, 6, 7, 8]]
+    waits = []
+    monkeypatch.setattr("gemmexp.measure.sampling.synchronize", waits.append)
+    sample(itertools.count(1), min_samples=8, max_samples=8, samples_per_turn=8)
+    assert len(waits) == 2  # after the warm-up, and after the turn
+
+
 def test_sampling_stops_on_precision_or_at_the_limit():
     def count(durations):
         return len(sample(itertools.cycle(durations), min_samples=4, max_samples=20, precision=0.005)[0][0].times_us)
