@@ -29,6 +29,7 @@ KINDS = {
     "tensor": Kind(TENSOR, TENSOR, torch.float16, torch.float16, factors=True),
     "int8": Kind(INT8, INT8, bias=torch.float32, factors=True),
     "int4": Kind(INT8, NAMED["int4/row/fp32"], bias=torch.bfloat16, factors=True),
+    "int4_early": Kind(INT8, NAMED["int4/row/fp32"], bias=torch.bfloat16, factors=True, x_pending=True),
     "bf16": Kind(BF16, BF16, bias=torch.bfloat16, factors=True),
     "bf16_transposed": Kind(BF16, BF16, torch.float32, w_transposed=True),
 }
@@ -36,7 +37,8 @@ CONFIGS = {name: candidates(kind) for name, kind in KINDS.items()} | {
     # The two types differ in one word of two instructions.
     "sparse": [
         sparse.config(schedule, torch.bfloat16 if a_t and not b_t else torch.float16, strip, a_t, b_t)
-        for schedule, strip in itertools.product(("sdd", "dsd", "dds"), sparse.STRIPS)
+        for schedule in ("sdd", "dsd", "dds")
+        for strip in (sparse.SDD_STRIPS if schedule == "sdd" else sparse.STRIPS)
         for a_t, b_t in itertools.product((False, True), repeat=2)
     ],
     "wgrad": [

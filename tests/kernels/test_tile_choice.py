@@ -1,16 +1,23 @@
 import random
+from functools import partial
 
 import pytest
 import torch
 
 from gemmexp.measure.distance import distance
 from gemmexp.ops.data import PROBE, Source
-from gemmexp_kernels import backends, grouped_gemm, quantize
+from gemmexp_kernels import backends, gemm, grouped_gemm, quantize
 from gemmexp_kernels.formats import NAMED
-from gemmexp_kernels.hopper.tile_choice import Card, Problem, predicted_us
+from gemmexp_kernels.hopper.tile_choice import Card, Problem, predicted_us, tilings
+from gemmexp_kernels.products import repeats
 
 on_hopper = pytest.importorskip("gemmexp_kernels.products.on_hopper")
 ROWS, SQUARES, INT8, BF16 = (NAMED[name] for name in ("e4m3/1x128/fp32", "e4m3/128x128/fp32", "int8/row/fp32", "bf16"))
+INT4 = NAMED["int4/row/fp32"]
+
+
+def ids(formats):
+    return "-".join(format.element for format in formats)
 
 
 def chosen(*sizes):
@@ -27,26 +34,32 @@ def test_few_tokens_swap_the_operands_and_few_tiles_split_the_sum():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "formats", [(ROWS, SQUARES), (INT8, NAMED["int4/row/fp32"]), (BF16, BF16)], ids=lambda f: f[1].element
-)
-def test_every_tiling_is_right_on_ragged_groups(monkeypatch, formats):
+@pytest.mark.parametrize("quarter", range(4))
+@pytest.mark.parametrize("formats", [(ROWS, SQUARES), (INT8, INT4), (INT4, INT4), (BF16, BF16)], ids=ids)
+def test_every_tiling_is_right_on_ragged_groups_and_partial_tiles(monkeypatch, formats, quarter):
     device = torch.device("cuda", 0)
     if backends.capability(device) != (9, 0):
         pytest.skip("needs compute capability 9.0")
-    pick, draw = random.Random(0), Source(PROBE, 0, torch.bfloat16, device).draw
-    kind = on_hopper.Kind(*formats, bias=torch.bfloat16, factors=formats[0] == INT8)
-    for config in on_hopper.candidates(kind):
-        splits, n, k = (
-            [pick.choice([0, 1, 17, 130, 700]) for _ in range(4)] + [77],
-            pick.choice([584, 2120]),
-            pick.choice([96, 1376]),
-        )
+    pick, draw = random.Random(quarter), Source(PROBE, 0, torch.bfloat16, device).draw
+    candidates = on_hopper.candidates
+    monkeypatch.setattr(on_hopper, "_plan", on_hopper._plan.__wrapped__)
+    monkeypatch.setattr(repeats, "repeat", lambda *_: None)
+    for number in range(quarter, len(tilings(formats[1] == INT4)), 4):
+        monkeypatch.setattr(on_hopper, "candidates", lambda kind, at=number: (candidates(kind) * 2)[at : at + 1])
+        splits = [pick.choice([0, 1, 17, 130, 700]) for _ in range(4)] + [77]
+        n, k = pick.choice([584, 2120]), pick.choice([96, 1376])
         x, w = quantize(draw("x", sum(splits), k), formats[0]), quantize(draw("w", 5, n, k), formats[1])
         bias = draw("bias", 5, n) * 30
-        with monkeypatch.context() as patch:
-            patch.setattr(on_hopper, "candidates", lambda _, config=config: [config])
-            patch.setattr(on_hopper, "_plan", on_hopper._plan.__wrapped__)
-            y = grouped_gemm(x, w, splits, bias=bias, backend="hopper")
-        errors = distance(y, grouped_gemm(x, w, splits, bias=bias, out_dtype=torch.float32, backend="reference"))
-        assert errors.rel_l2 < 4e-3 and errors.worst_tile < 1e-2, config.name
+        calls = [partial(grouped_gemm, x, w, splits, bias=bias)]
+        calls += [partial(gemm, quantize(draw("x", m, k), formats[0]), w[0], bias=bias[0]) for m in (3, 128, 200, 777)]
+        for call in calls:
+            errors = distance(call(backend="hopper"), call(out_dtype=torch.float32, backend="reference"))
+            assert errors.rel_l2 < 4e-3 and errors.worst_tile < 1e-2, (number, call.args[0].shape)
+
+
+def test_sparse_strips_pair_block_rows_where_two_spans_would_overhang_and_are_narrow_for_short_sums():
+    sparse = pytest.importorskip("gemmexp_kernels.sparse.on_hopper")
+    odd, even, short = (
+        sparse.fastest(sparse._strips(32768, width), steps, 132) for width, steps in ((768, 48), (1024, 48), (1024, 2))
+    )
+    assert (odd.width, odd.block_rows) == (256, 2) and even.ctas == 2 and short.width == 128

@@ -7,6 +7,8 @@ from typing import Literal
 from gemmexp_kernels.formats import Element, Float
 
 SHARED_LIMIT_BYTES = 227 * 1024
+EDGE_ROWS = 16
+"""A group's last tokens are loaded this many at a time."""
 Scaling = Literal["none", "block", "row"]
 Schedule = Literal["rows", "sum", "sdd", "dsd", "dds"]
 """What groups divide (scheduler.cuh), or which of out, a and b is sparse (sparse_scheduler.cuh)."""
@@ -41,8 +43,13 @@ class Tiling:
         return self.cluster_m * self.cluster_n * self.split
 
     @property
+    def pooled(self) -> bool:
+        """The warps of a swapped tile put their few columns of the output together, so that TMA can store it."""
+        return self.swapped and self.split == 1 and self.tile_n >= 64
+
+    @property
     def consumer_warps(self) -> int:
-        return 4 if self.tile_m == 64 else 8
+        return 8 if self.tile_m == 256 else self.tile_m // 16
 
     @property
     def threads(self) -> int:
@@ -71,6 +78,8 @@ class KernelConfig:
     """Stored with the sum as the slower axis, which wgmma allows for 16-bit operands only."""
     bias: Float | None = None
     accumulate: bool = False
+    starts_early: bool = False
+    """A swapped kernel starts while the one before it is still writing the tokens."""
 
     @cached_property
     def name(self) -> str:
@@ -83,6 +92,11 @@ class KernelConfig:
     def step(self) -> int:
         """The part of the sum in one stage: 128 bytes of a row of a."""
         return {"bf16": 64, "fp16": 64, "int4": 256}.get(self.a, 128)
+
+    @property
+    def looks_ahead(self) -> bool:
+        """The largest promoted tile waits for each stage a step early, which pays only with a fourth stage."""
+        return self.promote and (self.tiling.tile_m, self.tiling.tile_n) == (256, 128) and self.b_scaling != "row"
 
     @cached_property
     def shared(self) -> dict[str, int]:
@@ -97,10 +111,10 @@ class KernelConfig:
         room = (SHARED_LIMIT_BYTES + 1024) // t.ctas_per_sm - 1024 - inbox - _QUEUE_BYTES - 8
         # More slots let more of the output leave under the next tile, but not at the price of a short pipeline.
         chunks = t.tile_m // (16 * warps) * -(-t.tile_n // (32 if self.out == "fp32" else 64))
-        enough = 3 if t.tile_m == 256 and self.promote else 4
+        enough = 3 if t.tile_m > 128 and (self.promote or t.swapped) and not self.looks_ahead else 4
         slots = max(
             count
-            for count in range(1, 2 if t.swapped or t.split > 1 else 5)
+            for count in range(1, 2 if (t.swapped and not t.pooled) or t.split > 1 else 5)
             if count == 1 or (chunks % count == 0 and room - warps * count * _CHUNK_BYTES >= enough * stage)
         )
         stages = min(_MOST_STAGES, (room - warps * slots * _CHUNK_BYTES) // stage)
@@ -111,8 +125,9 @@ class KernelConfig:
     def header(self) -> str:
         """The text of config.cuh."""
         tiling = self.tiling
-        derived = {"consumer_warps": tiling.consumer_warps, "threads": tiling.threads, "step": self.step}
-        flags = ("promote", "factors", "a_transposed", "b_transposed", "accumulate")
+        derived = {name: getattr(tiling, name) for name in ("consumer_warps", "threads", "pooled")}
+        derived |= {"step": self.step, "edge_rows": EDGE_ROWS}
+        flags = ("promote", "looks_ahead", "factors", "a_transposed", "b_transposed", "accumulate", "starts_early")
         numbers = vars(tiling) | derived | self.shared | {name: getattr(self, name) for name in flags}
         lines = [
             '#pragma once\n#include "ptx.cuh"',

@@ -1,6 +1,7 @@
 // The consumer warpgroups multiply what the ring holds, each its own rows of the tile.
 #pragma once
 #include "epilogue.cuh"
+#include "promoted_sums.cuh"
 
 // Adds up the CTAs' shares of a split sum, in a fixed order. False if another CTA finishes this warp's rows.
 // The launch gives each such cluster a single tile, so the inbox is used once.

@@ -1,4 +1,4 @@
-// From sums to memory. Each warp stages and stores its own rows, so no warp waits for another.
+// From sums to memory. Each warp stages and stores its own rows, so no warp waits for another, unless POOLED.
 #pragma once
 #include "sums.cuh"
 
@@ -61,11 +61,13 @@ DEVICE u32 narrow(const float* v) {
   return pair;
 }
 
-// A chunk is rows of the output in 16-byte pieces: 16 rows of 8 under TMA's swizzle or, if swapped, 64 rows of 2.
-constexpr int PIECES = SWAPPED ? 2 : 8;
+// A chunk is rows of the output in 16-byte pieces: 16 rows of 8, under TMA's swizzle. A warp of a swapped tile has only
+// 2 pieces of each row. POOLED, the four of a warpgroup fill each other's chunks; otherwise a chunk is 64 rows of 2.
+constexpr bool NARROW_CHUNKS = SWAPPED && !POOLED;
+constexpr int PIECES = NARROW_CHUNKS ? 2 : 8;
 DEVICE u32 piece_at(u32 chunk, int row, int piece) { return chunk + (row * PIECES + (piece ^ row * PIECES / 8 % PIECES)) * 16; }
 
-DEVICE void stage_chunk(u32 chunk, const float* v, int columns) {
+DEVICE void stage_chunk(u32 chunk, const float* v, int columns, int warp) {
 #pragma unroll
   for (int i = 0; i < columns * 4 / CHUNK_COLUMNS; i++) {
     if constexpr (OUT == Type::FP32) {
@@ -74,8 +76,10 @@ DEVICE void stage_chunk(u32 chunk, const float* v, int columns) {
       store_floats2(at + 8 * 128, v + i * 4 + 2);
     } else {
       const float* u = v + i * 8;
-      const u32 at = SWAPPED ? piece_at(chunk, i * 16 + lane() / 16 * 8 + lane() % 8, lane() / 8 % 2)
-                             : piece_at(chunk, lane() % 16, i * 2 + lane() / 16);
+      const int token = lane() / 16 * 8 + lane() % 8, half = lane() / 8 % 2;
+      const u32 at = POOLED    ? piece_at(chunk + (i - warp % 4) * CHUNK_SLOTS * CHUNK_BYTES, token, warp % 4 * 2 + half)
+                     : SWAPPED ? piece_at(chunk, i * 16 + token, half)
+                               : piece_at(chunk, lane() % 16, i * 2 + lane() / 16);
       store_matrices4<SWAPPED>(at, narrow(u), narrow(u + 2), narrow(u + 4), narrow(u + 6));
     }
   }
@@ -94,6 +98,18 @@ DEVICE void copy_chunk(u32 chunk, int row, int rows, int column, int columns, co
   }
 }
 
+// A chunk of up to 16 rows and `width` columns, of which `columns` exist.
+DEVICE void store_chunk(u32 chunk, Coordinates at, int rows, int width, int columns, const TensorMap& out, const Arguments& args) {
+  const bool whole = SCHEDULE != Schedule::ROWS || (rows >= 16 && width == CHUNK_COLUMNS);
+  if (!whole) copy_chunk(chunk, at.middle, min(16, rows), at.inner, columns, args);
+  else if (elected()) tma_store<ACCUMULATE>(out, at, chunk);
+}
+
+DEVICE void meet_chunk_writers(int warp) {
+  if constexpr (POOLED) named_barrier<128>(FIRST_WARPGROUP + warp / 4);
+  else __syncwarp();
+}
+
 DEVICE void store_tile(const Values& values, int warp, const Tile& tile, const TensorMap& out, const Arguments& args) {
   constexpr int CHUNKS = (TILE_N + CHUNK_COLUMNS - 1) / CHUNK_COLUMNS;
   // Slots are taken in turn, starting over with each tile. Each use commits one group of stores, even an empty one.
@@ -107,22 +123,22 @@ DEVICE void store_tile(const Values& values, int warp, const Tile& tile, const T
       const u32 chunk = Shared::at(Shared::CHUNKS) + (warp * CHUNK_SLOTS + (part * CHUNKS + i) % CHUNK_SLOTS) * CHUNK_BYTES;
       const int skipped = i * CHUNK_COLUMNS, width = min(CHUNK_COLUMNS, TILE_N - skipped);
       const int column = tile.column + skipped, columns = min(width, tile.columns - skipped);
-      if constexpr (!SWAPPED) tma_store_wait<CHUNK_SLOTS - 1>();
-      __syncwarp();
-      stage_chunk(chunk, values[part] + skipped / 2, width);
-      if constexpr (!SWAPPED) publish_to_tma();
-      __syncwarp();
-      if constexpr (SWAPPED) {
+      if constexpr (!NARROW_CHUNKS) tma_store_wait<CHUNK_SLOTS - 1>();
+      meet_chunk_writers(warp);
+      stage_chunk(chunk, values[part] + skipped / 2, width, warp);
+      if constexpr (!NARROW_CHUNKS) publish_to_tma();
+      meet_chunk_writers(warp);
+      if constexpr (NARROW_CHUNKS) {
         copy_chunk(chunk, column, columns, row, rows, args);
+      } else if constexpr (POOLED) {
+        const int first = part_row(warp, part), others = warp % 4 * 16;
+        store_chunk(chunk, {tile.row + first, column + others, 0}, columns - others, CHUNK_COLUMNS, tile.rows - first, out, args);
       } else if constexpr (SCHEDULE == Schedule::SDD) {
         if (columns > 0 && elected()) tma_store<false>(out, {skipped % BLOCK, warp_row(warp, part), tile.group + skipped / BLOCK}, chunk);
-        tma_store_commit();
       } else {
-        const bool whole = SCHEDULE != Schedule::ROWS || (rows == 16 && width == CHUNK_COLUMNS);
-        if (!whole) copy_chunk(chunk, row, rows, column, columns, args);
-        else if (elected()) tma_store<ACCUMULATE>(out, {column, row, SCHEDULE == Schedule::SUM ? tile.group : 0}, chunk);
-        tma_store_commit();
+        store_chunk(chunk, {column, row, SCHEDULE == Schedule::SUM ? tile.group : 0}, rows, width, columns, out, args);
       }
+      if constexpr (!NARROW_CHUNKS) tma_store_commit();
     }
   }
 }

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import struct
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver
@@ -19,7 +20,7 @@ ARGUMENTS = struct.Struct("PPP" + "Piiq" * 2 + "iiii")
 TOPOLOGY = struct.Struct("PPPPii")
 """`Topology` in pipeline.cuh. It follows the other arguments, and only a sparse schedule needs it."""
 
-_Pointers = ctypes.c_void_p * 4
+_Pointers = ctypes.c_void_p * 2
 
 
 class Scales(NamedTuple):
@@ -38,10 +39,7 @@ class Kernel:
         self.config, self.device_index, tiling = config, device_index, config.tiling
         self.context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
         self.shape = (1, 1, tiling.threads, 1, 1, config.shared["shared_bytes"])
-        cubin, shape = cached_cubin(config), driver.CUlaunchConfig()
-        shape.gridDimX = tiling.cluster
-        shape.gridDimY, shape.gridDimZ, shape.blockDimX, shape.blockDimY, shape.blockDimZ = self.shape[:5]
-        shape.sharedMemBytes = self.shape[5]
+        cubin, shape = cached_cubin(config), self._launch_config(tiling.cluster)
         checked(driver.cuCtxPushCurrent(self.context))
         try:
             module = checked(driver.cuModuleLoadData(cubin))
@@ -54,29 +52,45 @@ class Kernel:
             driver.cuCtxPopCurrent()
 
     def launch(self, maps: tuple[TensorMap, TensorMap, TensorMap], arguments: bytes, most_tiles: int) -> None:
-        Launch(self, maps, arguments, most_tiles)()
+        """For the schedules that have no edge, so that any map will do for it."""
+        Launch(self, (*maps, maps[0]), arguments, most_tiles)()
+
+    def launcher(self, ctas: int) -> Callable[..., Any]:
+        """`cuLaunchKernel` from its stream argument on."""
+        if self.config.starts_early:
+            return functools.partial(self._launch_early, ctas)
+        return functools.partial(driver.cuLaunchKernel, self.function, ctas, *self.shape)
+
+    def _launch_early(self, ctas: int, stream: int, *arguments: int) -> Any:
+        launch, early = self._launch_config(ctas), driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        launch.hStream, launch.attrs, launch.numAttrs = stream, [early], 1
+        return driver.cuLaunchKernelEx(launch, self.function, *arguments)
+
+    def _launch_config(self, ctas: int) -> Any:
+        launch = driver.CUlaunchConfig()
+        launch.gridDimX, launch.sharedMemBytes = ctas, self.shape[5]
+        launch.gridDimY, launch.gridDimZ, launch.blockDimX, launch.blockDimY, launch.blockDimZ = self.shape[:5]
+        return launch
 
 
 class Launch:
     """A kernel with all its arguments. Each call launches it."""
 
-    def __init__(
-        self, kernel: Kernel, maps: tuple[TensorMap, TensorMap, TensorMap], arguments: bytes, most_tiles: int
-    ) -> None:
-        """`maps` are those of a, b and out. `most_tiles` bounds the number of tiles that clusters take."""
+    def __init__(self, kernel: Kernel, maps: tuple[TensorMap, ...], arguments: bytes, most_tiles: int) -> None:
+        """`maps` are `Maps` in pipeline.cuh. `most_tiles` bounds the number of tiles that clusters take."""
         tiling, self._context, self._device_index = kernel.config.tiling, kernel.context, kernel.device_index
         clusters = most_tiles if tiling.split > 1 else min(kernel.resident_clusters, most_tiles)
         driver.cuCtxPushCurrent(self._context)
         try:
-            a, b, out = map(encode, maps)
+            encoded = ctypes.create_string_buffer(b"".join(map(encode, maps)))
         finally:
             driver.cuCtxPopCurrent()
         packed = ctypes.create_string_buffer(arguments, ARGUMENTS.size + TOPOLOGY.size)
-        pointers = _Pointers(a.getPtr(), b.getPtr(), out.getPtr(), ctypes.addressof(packed))
-        self._pointed_at, self._pointers = (a, b, out, packed, pointers), ctypes.addressof(pointers)
-        self._launch = functools.partial(
-            driver.cuLaunchKernel, kernel.function, clusters * tiling.cluster, *kernel.shape
-        )
+        pointers = _Pointers(ctypes.addressof(encoded), ctypes.addressof(packed))
+        self._pointed_at, self._pointers = (encoded, packed, pointers), ctypes.addressof(pointers)
+        self._launch = kernel.launcher(clusters * tiling.cluster)
 
     def __call__(self) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)

@@ -28,6 +28,9 @@ struct Arguments {
 };
 static_assert(sizeof(Arguments) == 128);
 
+// Only the ROWS schedule has an edge: see TokenBoxes in loads.cuh.
+struct Maps { TensorMap a, b, out, edge; };
+
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N * SPLIT, MULTICAST = CLUSTER_M * CLUSTER_N;
 static_assert(SPLIT == 1 || MULTICAST == 1);
 constexpr bool SCALED = A_SCALING != Scaling::NONE, SPARSE = SCHEDULE != Schedule::ROWS && SCHEDULE != Schedule::SUM;
@@ -42,6 +45,7 @@ struct Tile {
   int row, rows;        // the first of a's rows, and how many from there on belong to the group
   int column, columns;  // the same for b's rows
   int first, length;    // the tile's part of the sum: see the schedulers
+  bool alone;           // no other tile reads its weights
 };
 
 // The producer runs at most STAGES tiles ahead of the one whose epilogue is running.
@@ -61,6 +65,8 @@ struct Shared {
     return (u32)__cvta_generic_to_shared(memory) + offset;
   }
 };
+
+enum NamedBarrier { EVERYONE, PRODUCERS, FIRST_WARPGROUP };
 
 DEVICE int lane() { return threadIdx.x % 32; }
 
@@ -135,6 +141,6 @@ DEVICE void init_barriers() {
 DEVICE void await_barriers() {
   __syncwarp();
   if constexpr (CLUSTER > 1) cluster_arrive();
-  named_barrier<0, THREADS>();
+  named_barrier<THREADS>(EVERYONE);
   if constexpr (MULTICAST > 1) cluster_wait();
 }

@@ -1,43 +1,30 @@
 // The producers fill the ring: one warp schedules and loads the operands by TMA, and another copies their scales.
 // A tile with no steps, and the end of the work, each take one stage that carries no data.
 #pragma once
-#include "sparse_scheduler.cuh"
+#include "loads.cuh"
 
-// Loads ROWS rows of one step. CTAS CTAs need the same rows, and each fetches its share for all of them.
-// `at` and `outer` place the step within the tensor map.
-template <bool TRANSPOSED, int ROWS, int CTAS>
-DEVICE void load_operand(u32 to, const TensorMap& map, int row, int at, int outer, u32 barrier) {
-  constexpr int SHARE = ROWS / CTAS, BOX = TRANSPOSED ? 64 : SHARE;
-  const int skipped = blockIdx.x % CTAS * SHARE;
-#pragma unroll
-  for (int i = 0; i < SHARE; i += BOX) {
-    const int first = row + skipped + i;
-    tma_load<CTAS>(to + (skipped + i) * 128, map, TRANSPOSED ? Coordinates{first, at, outer} : Coordinates{at, first, outer}, barrier);
+template <class Load> DEVICE void fill_stages(Ring& ring, int steps, Load load) {
+#pragma unroll 1
+  for (int step = 0; step < steps; step++, ring.advance()) {
+    ring.wait_empty();
+    if (elected()) load(step);
   }
 }
 
-DEVICE void load_step(const Ring& ring, const TensorMap& a, const TensorMap& b, const Tile& tile, int step) {
-  int at = (tile.first + step) * STEP, a_outer = SWAPPED ? tile.group : 0, b_outer = SWAPPED ? 0 : tile.group;
-  if constexpr (BLOCKED) {
-    at = 0, a_outer = b_outer = tile.first + step;
-  } else if constexpr (SCHEDULE == Schedule::SUM) {
-    // A window map (tensor_maps.py) reads zeros before its first row. Starting early ends the box with the group.
-    at = min(0, tile.length - (step + 1) * STEP), a_outer = b_outer = tile.first + step * STEP;
-  }
-  barrier_arrive_expecting(ring.full(), A_BYTES + B_BYTES);
-  load_operand<A_TRANSPOSED, TILE_M, CLUSTER_N>(ring.a(), a, tile.row, NIBBLES ? at / 2 : at, a_outer, ring.full());
-#pragma unroll
-  for (int box = 0; box < B_BOXES; box++)
-    load_operand<B_TRANSPOSED, TILE_N, CLUSTER_M>(ring.b() + box * TILE_N * 128, b, tile.column, at + box * 128, b_outer, ring.full());
+// With small tiles the pace of this warp is the kernel's, so the common cases get loops with nothing to decide.
+template <bool ONCE> DEVICE void fill_rows(Ring& ring, const Maps& maps, const Tile& tile, bool grouped) {
+  const TokenBoxes tokens(maps, tile, grouped);
+  if (tokens.in_one_box()) fill_stages(ring, tile.steps, [&](int step) { load_rows_step<ONCE, true>(ring, maps, tile, tokens, step); });
+  else fill_stages(ring, tile.steps, [&](int step) { load_rows_step<ONCE, false>(ring, maps, tile, tokens, step); });
 }
 
-DEVICE void load_step(const Ring& ring, const TensorMap& a, const TensorMap& b, const SparseStep& step) {
-  constexpr int B_ROWS = SCHEDULE == Schedule::SDD ? BLOCK : TILE_N;
-  barrier_arrive_expecting(ring.full(), A_BYTES + B_BYTES);
-  load_operand<A_TRANSPOSED, TILE_M, CLUSTER_N>(ring.a(), a, step.a.row, step.a.at, step.a.outer, ring.full());
-#pragma unroll
-  for (int i = 0; i < TILE_N; i += B_ROWS)
-    load_operand<B_TRANSPOSED, B_ROWS, CLUSTER_M>(ring.b() + i * 128, b, i ? step.second_row : step.b.row, step.b.at, step.b.outer, ring.full());
+// The first weights come into L2 while the tokens are being written.
+DEVICE void await_tokens(const Maps& maps, const Tile& tile) {
+  static_assert(!STARTS_EARLY || (NIBBLES && SCHEDULE == Schedule::ROWS));
+#pragma unroll 1
+  for (int step = 0; step < min(tile.steps, STAGES); step++)
+    if (elected()) tma_prefetch(maps.a, {(tile.first + step) * STEP / 2, tile.row, tile.group});
+  wait_for_previous_kernel();
 }
 
 DEVICE auto make_scheduler(const Arguments& args) {
@@ -48,18 +35,19 @@ DEVICE auto make_scheduler(const Arguments& args) {
 
 // Hands a tile from the operands' warp to the scales'.
 DEVICE void meet() {
-  if constexpr (SCALED) named_barrier<1, 64>();
+  if constexpr (SCALED) named_barrier<64>(PRODUCERS);
 }
 
 // A template, so that only a sparse scheduler is asked to locate its steps.
 template <class Scheduler = decltype(make_scheduler({}))>
-DEVICE void produce_operands(const TensorMap& a, const TensorMap& b, const Arguments& args) {
+DEVICE void produce_operands(const Maps& maps, const Arguments& args) {
   Ring ring;
   TileQueue tiles;
   Scheduler scheduler = make_scheduler(args);
   while (true) {
     const Tile tile = scheduler.next(args);
     if (tiles.count == 0) await_barriers();
+    if (STARTS_EARLY && tiles.count == 0) await_tokens(maps, tile);
     tiles.push(tile);
     __syncwarp();
     meet();
@@ -69,15 +57,17 @@ DEVICE void produce_operands(const TensorMap& a, const TensorMap& b, const Argum
       ring.advance();
       if (tile.steps < 0) break;
     }
+    if constexpr (SCHEDULE == Schedule::ROWS) {
+      if (STREAMS && tile.alone) fill_rows<STREAMS>(ring, maps, tile, args.splits);
+      else fill_rows<false>(ring, maps, tile, args.splits);
+    } else if constexpr (SCHEDULE == Schedule::SUM) {
+      fill_stages(ring, tile.steps, [&](int step) { load_sum_step(ring, maps, tile, step); });
+    } else {
 #pragma unroll 1
-    for (int step = 0; step < tile.steps; step++, ring.advance()) {
-      if constexpr (SPARSE) {
+      for (int step = 0; step < tile.steps; step++, ring.advance()) {
         const SparseStep located = scheduler.locate(tile, step, args);
         ring.wait_empty();
-        if (elected()) load_step(ring, a, b, located);
-      } else {
-        ring.wait_empty();
-        if (elected()) load_step(ring, a, b, tile, step);
+        if (elected()) load_sparse_step(ring, maps, located);
       }
     }
   }

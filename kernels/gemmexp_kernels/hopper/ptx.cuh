@@ -48,7 +48,10 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
 }
 
-template <int NAME, int THREADS> DEVICE void named_barrier() { asm volatile("barrier.sync %0, %1;" :: "n"(NAME), "n"(THREADS) : "memory"); }
+template <int THREADS> DEVICE void named_barrier(int name) { asm volatile("barrier.sync %0, %1;" :: "r"(name), "n"(THREADS) : "memory"); }
+
+// In a kernel that was launched early: until the one before it has ended, and its writes can be read.
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Asynchronous copies
 
@@ -62,6 +65,10 @@ DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" :
 
 DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
 
+DEVICE void tma_prefetch(const TensorMap& map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" :: "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer) : "memory");
+}
+
 // With CTAS > 1, the box lands at the same address, and on the same barrier, in every CTA of the cluster.
 template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
   if constexpr (CTAS == 1)
@@ -72,6 +79,15 @@ template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap& map, Coordinat
                  " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                  :: "r"(to), "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(barrier),
                     "h"((unsigned short)((1 << CTAS) - 1)) : "memory");
+}
+
+// For data that nothing else reads, so that it does not push the rest out of L2. Loads with a cache hint are slow where
+// many SMs want the same lines, whichever policy they name.
+DEVICE void tma_load_once(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
+  asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+               " cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4}], [%5], policy;}"
+               :: "r"(to), "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(barrier) : "memory");
 }
 
 template <bool ADD> DEVICE void tma_store(const TensorMap& map, Coordinates at, u32 from) {

@@ -58,7 +58,8 @@ class GroupScheduler {
     if (SCHEDULE == Schedule::SUM) return {(size + STEP - 1) / STEP, group, row, args.m - row, column, args.n - column, first, size};
     const u32 all = (args.k + STEP - 1) / STEP;
     const int from = rank % SPLIT * all / SPLIT, steps = (rank % SPLIT + 1) * all / SPLIT - from;
-    if (SWAPPED) return {steps, group, row, args.n - row, first + column, size - column, from};
-    return {steps, group, first + row, size - row, column, args.n - column, from};
+    const bool alone = tiles_down(args) == 1;
+    if (SWAPPED) return {steps, group, row, args.n - row, first + column, size - column, from, 0, alone};
+    return {steps, group, first + row, size - row, column, args.n - column, from, 0, alone};
   }
 };

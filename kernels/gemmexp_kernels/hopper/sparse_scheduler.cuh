@@ -1,23 +1,26 @@
 // Which tiles this CTA computes when one of the three matrices is block-sparse. The topology is read on the device.
 //
 // SDD:      out is sparse. A tile is one or two stored blocks of one block row, and its `group` is the first's number.
-// DSD, DDS: a, or b, is sparse. A tile sums over the stored blocks of one of its block rows, from entry `first` on.
+// DSD, DDS: a, or b, is sparse. A tile sums over the stored blocks of one of its block rows.
 //
-// The CTAs of a cluster always have the same block row, so whatever the topology they share that operand's loads.
+// The two CTAs of a cluster have the same block row, and whatever the topology share that operand's loads. Or they are
+// PAIRED: they have neighbouring block rows, and share the dense operand's loads wherever their blocks' columns agree.
 // The whole warp calls these functions: each lane reads one entry of the indices, and shuffles pass them round.
 #pragma once
 #include "scheduler.cuh"
 
 static_assert(!SPARSE || (STEP == 64 && !SWAPPED && SPLIT == 1 && !SCALED));
-static_assert(!SPARSE || (SCHEDULE == Schedule::DDS ? TILE_N == BLOCK && CLUSTER_N == 1 : TILE_M == BLOCK && CLUSTER_M == 1));
+constexpr bool PAIRED = SPARSE && (SCHEDULE == Schedule::DDS ? CLUSTER_N : CLUSTER_M) == 2;
+static_assert(!SPARSE || (SCHEDULE == Schedule::DDS ? TILE_N : TILE_M) == BLOCK);
+static_assert(!PAIRED || SCHEDULE != Schedule::SDD);
 
 // An operand's rows from `row` on, and the sum from `at` on, in matrix `outer` of its tensor map.
 struct Box { int row, at, outer; };
 
-// In SDD, b's second block of rows need not follow its first.
 struct SparseStep {
   Box a, b;
-  int second_row;
+  int second_row;  // in SDD, b's second block of rows need not follow its first
+  bool apart;      // the CTAs of a pair need different parts of the dense operand
 };
 
 // A cluster takes RUN consecutive stored blocks at a time, and makes a tile for each block row that they lie in.
@@ -71,20 +74,32 @@ class OutputBlockScheduler {
 class OperandBlockScheduler {
   static constexpr bool OF_A = SCHEDULE == Schedule::DSD, TRANSPOSED = OF_A ? A_TRANSPOSED : B_TRANSPOSED;
   static constexpr int DENSE_ROWS = OF_A ? TILE_N : TILE_M, BLOCK_STEPS = BLOCK / 64;
+  static constexpr int CTAS_DOWN = PAIRED ? 2 : 1, CTAS_ACROSS = CLUSTER / CTAS_DOWN;
+  struct Entries { int begin, end; };
   u32 index = blockIdx.x / CLUSTER;
   Place ahead = {};
-  // Lanes 0 and 1 hold where the block row ahead begins and ends. Had all lanes the same two values, ptxas would
-  // move them to uniform registers at once, and so wait for the loads.
+  // The first lanes hold where the block rows ahead begin and end. Had all lanes the same values, ptxas would move them
+  // to uniform registers at once, and so wait for the loads.
   int bound = 0;
+  Entries mine = {}, partners = {};
   int block = 0, column = 0;  // this lane's entry, of the 32 that are being summed
+  u32 apart = 0;              // a bit for each of those
 
-  DEVICE u32 down(const Arguments& args) const { return (OF_A ? args.m : args.n) / BLOCK; }
-  DEVICE u32 across(const Arguments& args) const { return ((OF_A ? args.n : args.m) - 1) / (DENSE_ROWS * CLUSTER) + 1; }
+  DEVICE u32 block_rows(const Arguments& args) const { return (OF_A ? args.m : args.n) / BLOCK; }
+  DEVICE u32 down(const Arguments& args) const { return (block_rows(args) + CTAS_DOWN - 1) / CTAS_DOWN; }
+  DEVICE u32 across(const Arguments& args) const { return ((OF_A ? args.n : args.m) - 1) / (DENSE_ROWS * CTAS_ACROSS) + 1; }
 
   DEVICE void read_ahead(const Arguments& args) {
     if (index >= down(args) * across(args)) return;
     ahead = in_bands(index, down(args), across(args));
-    bound = __ldg(args.topology.offsets + ahead.down + lane() % 2);
+    bound = __ldg(args.topology.offsets + min(ahead.down * CTAS_DOWN + lane() % 4, block_rows(args)));
+  }
+
+  DEVICE Entries entries_of(int rank) const { return {__shfl_sync(~0u, bound, rank), __shfl_sync(~0u, bound, rank + 1)}; }
+
+  // The shorter row of a pair goes on with blocks outside both operands, which TMA reads as zeros.
+  DEVICE int column_of(const Entries& row, int number, const Arguments& args) const {
+    return row.begin + number < row.end ? __ldg(args.topology.column_indices + row.begin + number) : args.k / BLOCK;
   }
 
  public:
@@ -92,24 +107,27 @@ class OperandBlockScheduler {
 
   DEVICE Tile next(const Arguments& args) {
     if (index >= down(args) * across(args)) return {-1};
-    const int sparse = ahead.down * BLOCK, dense = (ahead.right * CLUSTER + blockIdx.x % CLUSTER) * DENSE_ROWS;
+    const int rank = blockIdx.x % CTAS_DOWN, sparse = (ahead.down * CTAS_DOWN + rank) * BLOCK;
+    const int dense = (ahead.right * CTAS_ACROSS + blockIdx.x % CTAS_ACROSS) * DENSE_ROWS;
     const int row = OF_A ? sparse : dense, column = OF_A ? dense : sparse;
-    const int begin = __shfl_sync(~0u, bound, 0), end = __shfl_sync(~0u, bound, 1);
-    const Tile tile = {(end - begin) * BLOCK_STEPS, 0, row, args.m - row, column, args.n - column, begin};
+    mine = entries_of(rank);
+    partners = PAIRED ? entries_of(1 - rank) : mine;
     index += gridDim.x / CLUSTER;
     read_ahead(args);
-    return tile;
+    const int blocks = max(mine.end - mine.begin, partners.end - partners.begin);
+    return {blocks * BLOCK_STEPS, 0, row, args.m - row, column, args.n - column};
   }
 
   DEVICE SparseStep locate(const Tile& tile, int step, const Arguments& args) {
     const int done = step / BLOCK_STEPS, within = step % BLOCK_STEPS * STEP;
     if (step % (32 * BLOCK_STEPS) == 0) {
-      const int entry = tile.first + min(done + lane(), tile.steps / BLOCK_STEPS - 1);
-      column = __ldg(args.topology.column_indices + entry);
-      block = TRANSPOSED ? __ldg(args.topology.block_numbers + entry) : entry;
+      const int entry = mine.begin + done + lane();
+      column = column_of(mine, done + lane(), args);
+      block = entry >= mine.end ? args.topology.blocks : TRANSPOSED ? __ldg(args.topology.block_numbers + entry) : entry;
+      if constexpr (PAIRED) apart = __ballot_sync(~0u, column != column_of(partners, done + lane(), args));
     }
     const Box sparse = {0, within, __shfl_sync(~0u, block, done % 32)};
     const Box dense = {OF_A ? tile.column : tile.row, __shfl_sync(~0u, column, done % 32) * BLOCK + within, 0};
-    return {OF_A ? sparse : dense, OF_A ? dense : sparse};
+    return {OF_A ? sparse : dense, OF_A ? dense : sparse, 0, bool(apart >> done % 32 & 1)};
   }
 };

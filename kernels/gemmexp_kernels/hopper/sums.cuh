@@ -1,4 +1,4 @@
-// The loops that sum a tile: in the tensor cores, promoted to fp32 at each step, or from packed int4 weights.
+// The loops that sum a tile: in the tensor cores, from operands as they are or from packed int4 weights.
 //
 // A thread's accumulator holds, for every 8 columns, the columns 2 (lane % 4) and the next,
 // first of row lane / 4 and then of the row 8 below.
@@ -52,133 +52,47 @@ template <class D> DEVICE void sum_in_place(D (&total)[PARTS], Ring& ring, int w
   finish_sum(total, previous);
 }
 
-// Hopper has no int4 product. A nibble in the top half of a byte is an int8 of 16 times its value, so the weights
-// go to wgmma through registers. A thread needs, of every 32 codes in two rows, 4 (lane % 4) to 3 more, and those + 16.
-DEVICE void widen_nibbles(u32 (&fragment)[16], u32 box, int row, int half) {
-  constexpr u32 TOP = 0xF0F0F0F0;
-  const u32 start = box + (row + lane() / 4) * 128 + lane() % 4 / 2 * 4, mine = lane() % 2 ? 0x7632 : 0x5410;
+// Hopper has no int4 product. A nibble in the top half of a byte is an int8 of 16 times its value, so the weights go to
+// wgmma through registers, in fragments of a few wgmmas each. The parts of a tile take turns, a fragment at a time.
+// Issuing a wgmma waits for the one before, so where those are long, shorter fragments overlap more of the widening.
+constexpr int FRAGMENT_WGMMAS = CONSUMER_WARPS > 4 && TILE_N > 64 ? 2 : 4, FRAGMENTS = PARTS * 8 / FRAGMENT_WGMMAS;
+using Fragment = u32[FRAGMENT_WGMMAS * 4];
+
+// A thread needs, of every 32 codes in two rows, 4 (lane % 4) to 3 more, and those + 16: half of each of these words.
+DEVICE void load_nibbles(Fragment& words, const Ring& ring, int warp, int fragment) {
+  const u32 start = ring.a() + (warp_row(warp, fragment % PARTS) + lane() / 4) * 128 + lane() % 4 / 2 * 4;
 #pragma unroll
-  for (int i = 0; i < 8; i++) {
-    const u32 at = start + i % 2 * 8 * 128 + (half * 4 + i / 2 ^ lane() / 4) * 16;
-    const u32 codes = __byte_perm(load_word(at), load_word(at + 8), mine), even = codes << 4 & TOP, odd = codes & TOP;
-    fragment[i / 2 * 4 + i % 2] = __byte_perm(even, odd, 0x5140);
-    fragment[i / 2 * 4 + i % 2 + 2] = __byte_perm(even, odd, 0x7362);
-  }
+  for (int i = 0; i < FRAGMENT_WGMMAS * 4; i++)
+    words[i] = load_word(start + i % 2 * 8 * 128 + i / 2 % 2 * 8 + (fragment / PARTS * FRAGMENT_WGMMAS + i / 4 ^ lane() / 4) * 16);
 }
 
-// One fragment is widened while the tensor cores read the other.
+// While the tensor cores read one fragment, the next is widened and the one after it is loaded.
 template <class D> DEVICE void sum_nibbles(D (&total)[PARTS], Ring& ring, int warp, int steps) {
+  const u32 my_half = lane() % 2 ? 0x7362 : 0x5140;
   Ring previous;
-  u32 fragments[2][16];
+  Fragment words, widened[2];
+  load_nibbles(words, ring, warp, 0);
 #pragma unroll 1
   for (int step = 0; step < steps; step++, previous = ring, ring.advance()) {
-    ring.wait_full();
 #pragma unroll
-    for (int i = 0; i < 2 * PARTS; i++) {
-      widen_nibbles(fragments[i % 2], ring.a(), warp_row(warp, i % PARTS), i / PARTS);
-      pin(fragments[i % 2]);
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+      Fragment& a = widened[fragment % 2];
+#pragma unroll
+      for (int i = 0; i < FRAGMENT_WGMMAS * 4; i++) a[i] = __byte_perm(words[i] << 4, words[i], my_half) & 0xF0F0F0F0;
+      pin(a);
+      const bool last = fragment == FRAGMENTS - 1;
+      if (last && step + 1 < steps) ring.next().wait_full();
+      load_nibbles(words, last ? ring.next() : ring, warp, (fragment + 1) % FRAGMENTS);
       wgmma_begin();
 #pragma unroll
-      for (int quarter = 0; quarter < 4; quarter++)
-        wgmma(&total[i % PARTS][0], fragments[i % 2] + quarter * 4, b_descriptor(ring, i / PARTS, quarter), true);
+      for (int i = 0; i < FRAGMENT_WGMMAS; i++) {
+        const int quarter = fragment / PARTS * FRAGMENT_WGMMAS + i;
+        wgmma(&total[fragment % PARTS][0], a + i * 4, b_descriptor(ring, quarter / 4, quarter % 4), true);
+      }
       wgmma_commit();
       wgmma_wait<1>();
-      if (i == 0 && step > 0) previous.release();
+      if (fragment == 0 && step > 0) previous.release();
     }
   }
   finish_sum(total, previous);
-}
-
-// One thread's scales for one step.
-class StepScales {
-  // A tile of b that does not divide 128 can lie in two blocks, which then meet at a multiple of RUN columns.
-  static constexpr bool STRADDLES = B_SCALING == Scaling::BLOCK && 128 % TILE_N != 0;
-  static constexpr int RUN = TILE_N % 128 ? TILE_N & -TILE_N : 128;
-  float a[2], b[B_SCALING == Scaling::ROW ? TILE_N / 4 : 2];
-  int in_first_block;
-
-  DEVICE bool in_second_block(int column) const { return STRADDLES && column >= RUN && column / RUN * RUN >= in_first_block; }
-
- public:
-  DEVICE explicit StepScales(int column) : in_first_block(128 - column % 128) {}
-
-  // Shared-memory bandwidth is short, so b's scales are read once for all parts.
-  DEVICE void load(const Ring& ring, int warp, int part) {
-    if constexpr (A_SCALING == Scaling::ROW) load_floats2(a, ring.a_scales() + (warp_row(warp, part) + lane() / 4 * 2) * 4);
-    else if constexpr (A_SCALING == Scaling::BLOCK) a[0] = a[1] = load_float(ring.a_scales() + part * 4);
-    if (part > 0) return;
-    if constexpr (B_SCALING == Scaling::ROW) {
-#pragma unroll
-      for (int i = 0; i < TILE_N / 16; i++) load_words4(b + i * 4, ring.b_scales() + i * 64 + lane() % 4 * 16);
-    } else if constexpr (B_SCALING == Scaling::BLOCK) {
-      load_floats2(b, ring.b_scales());
-    }
-  }
-
-  DEVICE void add(float (&total)[TILE_N / 2], const float (&partial)[TILE_N / 2]) const {
-#pragma unroll
-    for (int i = 0; i < TILE_N / 2; i++) {
-      const float by_a = a[i / 2 % 2];
-      if constexpr (!SCALED) total[i] += partial[i];
-      else if constexpr (B_SCALING == Scaling::BLOCK) total[i] += (in_second_block(i * 2) ? by_a * b[1] : by_a * b[0]) * partial[i];
-      else if constexpr (A_SCALING == Scaling::BLOCK) total[i] += by_a * b[i / 4 * 2 + i % 2] * partial[i];
-      else total[i] += by_a * (partial[i] * b[i / 4 * 2 + i % 2]);
-    }
-  }
-};
-
-template <class D> DEVICE void start_partial(D& partial, const Ring& ring, int row) {
-  pin(partial);
-  wgmma_begin();
-  multiply_stage(partial, ring, row, false);
-  wgmma_commit();
-}
-
-// Each step's product is scaled into an fp32 sum. While one warpgroup does that, the other has the tensor cores.
-template <class D> DEVICE void sum_promoted(D (&total)[PARTS], Ring& ring, int warp, int steps, int column) {
-  StepScales scales(column);
-  D partial;
-  // Where registers allow, a second step's product is under way meanwhile.
-  constexpr bool TWO = PARTS == 1 && TILE_N <= 128;
-  if constexpr (TWO) {
-    D second;
-#pragma unroll 1
-    for (; steps >= 2; steps -= 2) {
-      const Ring next = ring.next();
-      ring.wait_full();
-      scales.load(ring, warp, 0);
-      start_partial(partial, ring, part_row(warp, 0));
-      next.wait_full();
-      start_partial(second, next, part_row(warp, 0));
-      wgmma_wait<1>();
-      pin(partial);
-      ring.release();
-      scales.add(total[0], partial);
-      scales.load(next, warp, 0);
-      wgmma_wait<0>();
-      pin(second);
-      next.release();
-      scales.add(total[0], second);
-      ring = next.next();
-    }
-  }
-  // Waiting for the next stage under this one's product shortens the gap between products, as unrolling does.
-  // Tall tiles with a scale for each row of b have no registers to unroll with; the other tall ones gain more by it.
-  constexpr bool EARLY = PARTS == 1 || B_SCALING == Scaling::ROW;
-  constexpr int UNROLL = !EARLY ? 8 : TWO || PARTS > 1 ? 1 : 4;
-  if (EARLY && steps > 0) ring.wait_full();
-#pragma unroll UNROLL
-  for (; steps > 0; steps--, ring.advance()) {
-    if (!EARLY) ring.wait_full();
-#pragma unroll
-    for (int part = 0; part < PARTS; part++) {
-      scales.load(ring, warp, part);
-      start_partial(partial, ring, part_row(warp, part));
-      if (EARLY && part == PARTS - 1 && steps > 1) ring.next().wait_full();
-      wgmma_wait<0>();
-      pin(partial);
-      if (part == PARTS - 1) ring.release();
-      scales.add(total[part], partial);
-    }
-  }
 }

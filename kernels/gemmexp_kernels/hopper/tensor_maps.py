@@ -1,13 +1,15 @@
 """TMA's descriptions of tensors. All have three dimensions, and boxes one 128-byte swizzle span wide."""
 
+import ctypes
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from cuda.bindings import driver
 
 from gemmexp_kernels.hopper.cuda_calls import checked
 
+_MAP_BYTES = 128
 _KINDS = driver.CUtensorMapDataType
 _KIND_OF = {
     torch.bfloat16: _KINDS.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
@@ -46,11 +48,11 @@ def window_map(matrix: torch.Tensor, box_rows: int) -> TensorMap:
 
 
 @functools.lru_cache(maxsize=4096)
-def encode(tensor_map: TensorMap) -> Any:
+def encode(tensor_map: TensorMap) -> bytes:
     """The driver's CUtensorMap. Needs a current context."""
     u32, u64 = driver.cuuint32_t, driver.cuuint64_t
     box = (128 // tensor_map.dtype.itemsize, tensor_map.box_rows, 1)
-    return checked(
+    encoded = checked(
         driver.cuTensorMapEncodeTiled(
             _KIND_OF.get(tensor_map.dtype, _KINDS.CU_TENSOR_MAP_DATA_TYPE_UINT8),
             3,
@@ -65,3 +67,4 @@ def encode(tensor_map: TensorMap) -> Any:
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
+    return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)

@@ -23,57 +23,85 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Costs:
-    """In microseconds. Fitted by least squares to every tiling's cold time on an H100, on the experiments' shapes."""
+    """In microseconds. Fitted to every tiling's cold time on an H100, so that the fastest is chosen most often.
 
-    product: float = 1.2e-07
+    The terms stand in for each other, so only their sums are times. The shapes were the experiments' and a dozen
+    others, and not those of the FP8 catalogs in docs/performance.md.
+    """
+
+    product: float = 8.55e-08
     """Of one multiplication of 8-bit numbers in one SM."""
-    step: float = 0.0058
-    shared_byte: float = 3.9e-06
-    latency: float = 0.045
+    step: float = 0.00462
+    shared_byte: float = 4.04e-06
+    latency: float = 0.00855
     """Of a step that nothing overlaps."""
-    l2_byte: float = 1.1e-07
-    sm_byte: float = 6.9e-06
-    reread: float = 0.16
+    l2_byte: float = 2.83e-08
+    sm_byte: float = 9.27e-06
+    round_trip: float = 0.928
+    """From a stage's release until it is full again."""
+    reread: float = 0.131
     """What each further CTA adds to the cost of weights that are still on their way from DRAM, as a share."""
-    tile: float = 0.028
-    output: float = 6.5e-05
-    split: float = 1.1
-    split_output: float = 9.8e-05
+    tile: float = 0.0322
+    output: float = 8.6e-05
+    ragged_output: float = 0.17
+    """Of the columns that TMA cannot store."""
+    tall_tile: float = 0.55
+    tall_step: float = 0.0
+    exposed: float = 1.0
+    """The share of a tile's finish that is left for each further CTA on its SM."""
+    split: float = 0.584
+    split_output: float = 0.000116
+    multicast: float = 0.255
+    sharpness: float = 4.4
+    """Limits that are close to each other overlap imperfectly: the time is their norm of this order."""
 
 
 COSTS = Costs()
 NIBBLE_COSTS = Costs(
-    product=1.4e-07,
-    step=0.14,
-    shared_byte=3.2e-07,
-    latency=0.038,
-    l2_byte=3.6e-08,
-    sm_byte=4e-06,
-    reread=0.38,
-    tile=0.032,
-    output=0.00026,
-    split=1.2,
-    split_output=7.2e-05,
+    product=1.25e-07,
+    step=0.0456,
+    shared_byte=1.21e-07,
+    latency=0.00282,
+    l2_byte=5.93e-09,
+    sm_byte=4.1e-07,
+    round_trip=0.301,
+    reread=0.345,
+    tile=3.13,
+    output=0.000131,
+    ragged_output=0.0,
+    tall_tile=0.0,
+    tall_step=0.0576,
+    exposed=0.738,
+    split=0.0747,
+    split_output=7.91e-06,
+    sharpness=1.77,
 )
 
-_SWAPPED = [Tiling(64, n, True, split=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 2, 4, 8)]
-_NARROW = [
-    *(Tiling(64, 64, split=split, ctas_per_sm=2) for split in (1, 2, 4)),
-    *(Tiling(128, n, split=split) for n in (64, 128) for split in (2, 4)),
-]
-_WIDE = [Tiling(128, n, cluster_m=cluster) for n in (64, 96, 112, 128, 144, 176, 192, 256) for cluster in (1, 2)]
-_TALL = [Tiling(256, n, cluster_n=cluster) for n in (112, 128) for cluster in (1, 2)]
-_NIBBLES = [
+_SWAPPED = [
     *(Tiling(64, n, True, split=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 2, 4)),
-    *(Tiling(64, n, True, split=split) for n in (64, 128) for split in (1, 2)),
-    Tiling(64, 64, True, ctas_per_sm=2),
-    *(Tiling(128, n, True, split=split) for n in (32, 64, 128) for split in (1, 2)),
-    *(Tiling(m, n, True) for m, n in ((128, 176), (256, 64), (256, 96), (256, 128))),
+    Tiling(64, 16, True, split=8, ctas_per_sm=2),
+]
+_NARROW = [
+    *(Tiling(64, n, split=split, ctas_per_sm=2) for n in (32, 64) for split in (1, 2, 4)),
+    *(Tiling(128, n, split=split) for n, split in ((32, 1), (64, 2), (64, 4), (96, 2), (128, 4), (192, 2))),
+]
+_WIDE = [
+    *(Tiling(128, n, cluster_m=cluster) for n in (64, 96, 112, 128, 144, 176, 192, 256) for cluster in (1, 2)),
+    *(Tiling(m, n, cluster_n=2) for m, n in ((128, 128), (128, 192), (256, 112), (256, 128))),
+    Tiling(128, 160),
+]
+_NIBBLES = [
+    *(Tiling(64, n, True, split=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 4)),
+    *(Tiling(64, 16, True, split=split, ctas_per_sm=3) for split in (1, 2)),
+    Tiling(64, 32, True, split=2, ctas_per_sm=2),
+    *(Tiling(m, n, True, split=split) for m, n in ((64, 64), (64, 128), (128, 128)) for split in (1, 2)),
+    Tiling(64, 64, True, split=4),
+    *(Tiling(m, n, True) for m, n in ((128, 64), (128, 96), (128, 176), (192, 96), (192, 128), (256, 64), (256, 128))),
 ]
 
 
 def tilings(nibbles: bool) -> list[Tiling]:
-    return _NIBBLES if nibbles else _SWAPPED + _NARROW + _WIDE + _TALL
+    return _NIBBLES if nibbles else _SWAPPED + _NARROW + _WIDE
 
 
 def is_possible(config: KernelConfig) -> bool:
@@ -88,10 +116,10 @@ def is_possible(config: KernelConfig) -> bool:
     return not (config.promote and tiling.tile_n > 192) and config.shared["stages"] >= 3
 
 
-def predicted_us(config: KernelConfig, problem: Problem, card: Card, costs: Costs | None = None) -> float:
+def predicted_us(config: KernelConfig, problem: Problem, card: Card) -> float:
     """Leaves out what all tilings pay alike."""
     t, (m, n, k, groups), nibbles = config.tiling, problem, config.a == "int4"
-    costs = costs or (NIBBLE_COSTS if nibbles else COSTS)
+    costs = NIBBLE_COSTS if nibbles else COSTS
     down, across = t.spans
     # The splits are on the device, so suppose that each group leaves its last tile half empty.
     tiles_down = math.ceil(m / down) if groups == 1 else max(min(groups, m), m / down + groups / 2)
@@ -104,20 +132,26 @@ def predicted_us(config: KernelConfig, problem: Problem, card: Card, costs: Cost
     # Rows past the last token are not fetched.
     used = min(1, m / (tiles_down * down))
     fetched = a_bytes / t.cluster_n * (1 if t.swapped else used) + b_bytes / t.cluster_m * (used if t.swapped else 1)
-    product = area * (256 if nibbles else 128) * costs.product
+    product, tall = area * (256 if nibbles else 128) * costs.product, t.tile_m == 256
     alone = t.tile_m == 64 and (rounds == 1 or t.ctas_per_sm == 1)
-    step = product + costs.step + (a_bytes + b_bytes) * costs.shared_byte + alone * costs.latency
-    step = _slowest(step, fetched * costs.sm_byte)
-    finish = costs.tile + area * costs.output
+    step = product + costs.step + (a_bytes + b_bytes) * costs.shared_byte
+    step = _slowest(costs, step + alone * costs.latency + tall * costs.tall_step, fetched * costs.sm_byte)
+    finish = costs.tile + area * costs.output + tall * costs.tall_tile + bool(t.tile_n % 64) * costs.ragged_output
     if t.split > 1:
         finish += costs.split + area * costs.split_output * (t.split - 1) / t.split
 
     weights = min(groups, m) * n * k * 128 / config.step
     streamed = weights * (1 + costs.reread * min(3, tiles_down / min(groups, m) - 1)) + m * (k + 2 * n)
-    compute = rounds * steps * step + (rounds - 1) * finish
-    return _slowest(compute, ctas * steps * fetched * costs.l2_byte, streamed / card.bytes_per_us) + finish
+    # The CTAs of a split sum take one tile each, so every round fills its pipelines anew.
+    refill = (t.split > 1 and t.ctas_per_sm == 1) * 2 * costs.round_trip
+    limits = (
+        rounds * steps * step + (rounds - 1) * (finish * costs.exposed ** (t.ctas_per_sm - 1) + refill),
+        ctas * steps * fetched * costs.l2_byte,
+        streamed / card.bytes_per_us,
+        math.ceil(rounds / t.ctas_per_sm) * steps * costs.round_trip / config.shared["stages"],
+    )
+    return _slowest(costs, *limits) + finish + (t.cluster > t.split) * costs.multicast
 
 
-def _slowest(*times: float) -> float:
-    """Limits that are close to each other overlap imperfectly."""
-    return sum(time**8 for time in times) ** (1 / 8)
+def _slowest(costs: Costs, *times: float) -> float:
+    return sum(time**costs.sharpness for time in times) ** (1 / costs.sharpness)

@@ -9,7 +9,7 @@ import torch
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.formats import BLOCK, FP8, Format
 from gemmexp_kernels.hopper import tile_choice
-from gemmexp_kernels.hopper.config import KernelConfig, Tiling
+from gemmexp_kernels.hopper.config import EDGE_ROWS, KernelConfig, Tiling
 from gemmexp_kernels.hopper.launch import ARGUMENTS, Kernel, Launch, Scales, card, load
 from gemmexp_kernels.hopper.tensor_maps import TensorMap, batched_map, window_map
 from gemmexp_kernels.hopper.tile_choice import Problem
@@ -37,6 +37,7 @@ class Kind(NamedTuple):
     w_transposed: bool = False
     fast: bool = False
     factors: bool = False
+    x_pending: bool = False
 
     def config(self, tiling: Tiling) -> KernelConfig:
         in_blocks = self.x.scheme == "block"
@@ -52,6 +53,7 @@ class Kind(NamedTuple):
             factors=self.factors,
             b_transposed=self.w_transposed,
             bias=None if self.bias is None else FLOAT_NAMES[self.bias],
+            starts_early=self.x_pending,
         )
         if tiling.swapped:
             return replace(config, a=config.b, b=config.a, a_scaling=config.b_scaling, b_scaling=config.a_scaling)
@@ -76,19 +78,20 @@ class Gemm:
     def at(self, addresses: Addresses, out: int) -> Launch:
         x, x_scales, w, w_scales, counts, bias = addresses
         a, b, to = (each._replace(address=at) for each, at in zip(self.maps, (x, w, out), strict=True))
+        edge = a._replace(box_rows=EDGE_ROWS if counts else self.problem.m % a.box_rows or a.box_rows)
         a_scales, b_scales = (x_scales, *self.scales[0][1:]), (w_scales, *self.scales[1][1:])
         if self.kernel.config.tiling.swapped:
-            # A swapped kernel stores without TMA, so any map will do for its output.
-            a, b, to, a_scales, b_scales = b, a, a, b_scales, a_scales
+            a, b, a_scales, b_scales = b, a, b_scales, a_scales
         arguments = ARGUMENTS.pack(counts, bias, out, *a_scales, *b_scales, *self.problem)
-        return Launch(self.kernel, (a, b, to), arguments, self.most_tiles)
+        return Launch(self.kernel, (a, b, to, edge), arguments, self.most_tiles)
 
 
 def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, out: torch.Tensor) -> Launched:
     (m, k), n, groups = x.shape, w.shape[-2], 1 if splits is None else len(splits)
     bias, transposed, factors, problem = options.bias, is_transposed(w), options.factors, Problem(m, n, k, groups)
     bias_type = None if bias is None else bias.dtype
-    kind = Kind(x.format, w.format, out.dtype, bias_type, transposed, options.fast, factors is not None)
+    flags = transposed, options.fast, factors is not None, options.x_pending
+    kind = Kind(x.format, w.format, out.dtype, bias_type, *flags)
     kernel, tiles = _plan(kind, problem, x.device.index)
     tiling, x_scales = kernel.config.tiling, _by_row(x)
     boxes = tiling.tile_m // tiling.cluster_n, tiling.tile_n // tiling.cluster_m

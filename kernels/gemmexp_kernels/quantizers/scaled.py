@@ -15,7 +15,7 @@ from gemmexp_kernels.quantizers.columnwise import allocate_grouped
 from gemmexp_kernels.quantizers.reference import Ring, Rounding
 from gemmexp_kernels.splits import Splits
 
-_MAILBOXES = 1024
+_MAILBOXES = 512
 
 
 def quantize_scaled(

@@ -10,6 +10,8 @@ from gemmexp_kernels.quantizers.arithmetic import larger, load_tile, multiplier_
 from gemmexp_kernels.quantizers.reference import FP32_MAX, Ring
 
 _FLAT_TILE, _SQUARE_TILE = (1, 4096), (64, 128)
+_FLAT_RING_TILE = (1, 8192)
+"""Fewer programs leave the last one fewer to wait for."""
 _MOST_PROGRAMS = 1024
 
 
@@ -185,7 +187,7 @@ def _launch(
 ) -> None:
     (rows, columns), tile = x.shape[-2:], _SQUARE_TILE
     if transposed is None and x.is_contiguous() and (rowwise is None or rowwise.codes.is_contiguous()):
-        rows, columns, tile = 1, rows * columns, _FLAT_TILE
+        rows, columns, tile = 1, rows * columns, _FLAT_TILE if ring is None else _FLAT_RING_TILE
     tiles, mailboxes = triton.cdiv(rows, tile[0]) * triton.cdiv(columns, tile[1]), 0
     if ring is not None:
         mailboxes = len(ring.mailboxes)
@@ -200,5 +202,5 @@ def _launch(
         *(rows, columns, batch_strides(x)),
         *(batch_strides(to.codes) if to else None for to in (rowwise, transposed)),
         *(target, ceiling, mailboxes, *tile),
-        num_warps=4 if tile == _FLAT_TILE else 8,
+        num_warps=8 if tile == _SQUARE_TILE else 4,
     )

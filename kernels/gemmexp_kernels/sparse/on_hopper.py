@@ -16,20 +16,32 @@ _TRANSPOSED_BOX, _OUT_BOX = 64, 16
 
 
 class Strip(NamedTuple):
-    """What a cluster computes at a time: one block row of the sparse matrix, by `width` for each of its CTAs."""
+    """What a cluster computes at a time: block rows of the sparse matrix, by `width` for each of the CTAs `across`."""
 
     width: int
-    ctas: int
-    cost: float
-    """An estimate of its relative time. Narrow tiles load more for each product, and a cluster shares loads."""
+    across: int
+    block_rows: int
+    step: float
+    finish: float
+    """In microseconds on an H100: for each 64 of the sum, and for each tile. A cluster of two shares loads."""
+
+    @property
+    def ctas(self) -> int:
+        return self.across * self.block_rows
 
     def tiling(self, schedule: Schedule) -> Tiling:
         if schedule == "dds":
-            return Tiling(self.width, BLOCK, cluster_m=self.ctas)
-        return Tiling(BLOCK, self.width, cluster_n=self.ctas)
+            return Tiling(self.width, BLOCK, cluster_m=self.across, cluster_n=self.block_rows)
+        return Tiling(BLOCK, self.width, cluster_m=self.block_rows, cluster_n=self.across)
 
 
-STRIPS = (Strip(128, 1, 0.62), Strip(256, 1, 1.0), Strip(256, 2, 0.95))
+SDD_STRIPS = (
+    Strip(128, 1, 1, 0.5, 0.8),
+    Strip(128, 2, 1, 0.42, 0.8),
+    Strip(256, 1, 1, 0.82, 2.3),
+    Strip(256, 2, 1, 0.72, 2.3),
+)
+STRIPS = (*SDD_STRIPS, Strip(256, 1, 2, 0.73, 2.3))
 
 
 def sdd(a: torch.Tensor, b: torch.Tensor, out: Matrix) -> None:
@@ -41,7 +53,7 @@ def sdd(a: torch.Tensor, b: torch.Tensor, out: Matrix) -> None:
         alignment = 1 if blocks % rows else math.gcd(blocks // rows, run)
         return -(-blocks // run) + min(rows, blocks) * (run - alignment) // run
 
-    _launch("sdd", a, b.T, out.data, out.topology, {strip: count(strip) for strip in STRIPS})
+    _launch("sdd", a, b.T, out.data, out.topology, {strip: count(strip) for strip in SDD_STRIPS})
 
 
 def dsd(a: Matrix, b: torch.Tensor, out: torch.Tensor) -> None:
@@ -59,13 +71,13 @@ def config(schedule: Schedule, dtype: torch.dtype, strip: Strip, a_t: bool, b_t:
     return KernelConfig(element, element, element, schedule, strip.tiling(schedule), a_transposed=a_t, b_transposed=b_t)
 
 
-def fastest(counts: dict[Strip, int], sms: int) -> Strip:
-    """`counts` has the strips of each kind that the product would take."""
-    return min(counts, key=lambda strip: math.ceil(counts[strip] / (sms // strip.ctas)) * strip.cost)
+def fastest(counts: dict[Strip, int], steps: float, sms: int) -> Strip:
+    """`counts` has the strips of each kind that the product would take, and `steps` is their sums' mean length."""
+    return min(counts, key=lambda s: math.ceil(counts[s] / (sms // s.ctas)) * (steps * s.step + s.finish))
 
 
 def _strips(sparse_rows: int, dense_rows: int) -> dict[Strip, int]:
-    return {strip: sparse_rows // BLOCK * -(-dense_rows // (strip.width * strip.ctas)) for strip in STRIPS}
+    return {s: -(-sparse_rows // (BLOCK * s.block_rows)) * -(-dense_rows // (s.width * s.across)) for s in STRIPS}
 
 
 def _launch(
@@ -76,15 +88,16 @@ def _launch(
     topology: Topology,
     counts: dict[Strip, int],
 ) -> None:
-    strip = fastest(counts, card(out.device.index).sms)
+    (m, k), n, (offsets, columns, numbers) = a.shape, b.shape[0], topology.block_rows
+    row_blocks = -(-topology.blocks // (len(offsets) - 1))
+    strip = fastest(counts, (k if schedule == "sdd" else row_blocks * BLOCK) / 64, card(out.device.index).sms)
     tiling = strip.tiling(schedule)
     a_map, a_t = _operand(a, tiling.tile_m // tiling.cluster_n)
     b_map, b_t = _operand(b, BLOCK if schedule == "sdd" else tiling.tile_n // tiling.cluster_m)
-    (m, k), n, (offsets, columns, numbers) = a.shape, b.shape[0], topology.block_rows
     arrays = (offsets, topology.indices.row_indices, columns, numbers)
     pointers = (0 if array is None else array.data_ptr() for array in arrays)
     arguments = ARGUMENTS.pack(0, 0, out.data_ptr(), *Scales(), *Scales(), m, n, k, 1)
-    arguments += TOPOLOGY.pack(*pointers, topology.blocks, -(-topology.blocks // (len(offsets) - 1)))
+    arguments += TOPOLOGY.pack(*pointers, topology.blocks, row_blocks)
     kernel = load(config(schedule, out.dtype, strip, a_t, b_t), out.device.index)
     kernel.launch((a_map, b_map, batched_map(out, _OUT_BOX)), arguments, counts[strip])
 

@@ -1,0 +1,84 @@
+// The TMA loads that fill one stage with operands, for each schedule. One thread issues them.
+#pragma once
+#include "sparse_scheduler.cuh"
+
+// Loads ROWS rows of one step, from a map whose boxes have BOX rows. CTAS CTAs need the same rows, and each fetches its
+// share for all of them.
+template <bool TRANSPOSED, int ROWS, int CTAS, int BOX = ROWS / CTAS>
+DEVICE void load_operand(u32 to, const TensorMap& map, Box box, u32 barrier) {
+  constexpr int SHARE = ROWS / CTAS;
+  const int skipped = blockIdx.x % CTAS * SHARE;
+#pragma unroll
+  for (int i = 0; i < SHARE; i += TRANSPOSED ? 64 : BOX) {
+    const int row = box.row + skipped + i;
+    tma_load<CTAS>(to + (skipped + i) * 128, map, TRANSPOSED ? Coordinates{row, box.at, box.outer} : Coordinates{box.at, row, box.outer}, barrier);
+  }
+}
+
+// The tokens of a tile in the ROWS schedule. TMA is several times slower over rows that do not exist than over those
+// that do, so a partial tile is loaded through the edge map. Its other rows stay stale, and reach no stored output.
+// The edge's box has just the rows that whole boxes leave over or, where groups end anywhere, EDGE_ROWS.
+class TokenBoxes {
+  static constexpr int ROWS = SWAPPED ? TILE_N : TILE_M, CTAS = SWAPPED ? CLUSTER_M : CLUSTER_N, SHARE = ROWS / CTAS;
+  static_assert(SCHEDULE != Schedule::ROWS || SHARE % EDGE_ROWS == 0);
+  const TensorMap* map;
+  int first, skipped, loaded, boxes;
+
+ public:
+  DEVICE TokenBoxes(const Maps& maps, const Tile& tile, bool grouped) : skipped(blockIdx.x % CTAS * SHARE) {
+    first = (SWAPPED ? tile.column : tile.row) + skipped;
+    loaded = min(max(SWAPPED ? tile.columns : tile.rows, 0), ROWS);
+    if (grouped) loaded = (loaded + EDGE_ROWS - 1) & -EDGE_ROWS;
+    const int mine = loaded - skipped;
+    map = mine < SHARE ? &maps.edge : SWAPPED ? &maps.b : &maps.a;
+    boxes = mine <= 0 ? 0 : grouped && mine < SHARE ? mine / EDGE_ROWS : 1;
+  }
+
+  DEVICE int bytes() const { return loaded * B_BOXES * 128; }
+  DEVICE bool in_one_box() const { return boxes == 1; }
+
+  template <bool ONE_BOX> DEVICE void load(const Ring& ring, int at) const {
+    const u32 to = (SWAPPED ? ring.b() : ring.a()) + skipped * 128;
+#pragma unroll 1
+    for (int row = 0; row < (ONE_BOX ? 1 : boxes) * EDGE_ROWS; row += EDGE_ROWS) {
+#pragma unroll
+      for (int i = 0; i < B_BOXES; i++) tma_load<CTAS>(to + (i * ROWS + row) * 128, *map, {at + i * 128, first + row, 0}, ring.full());
+    }
+  }
+};
+
+// Tiles of 64 rows are for few tokens, where reading the weights is all the work. Only they gain by a cache hint.
+constexpr bool STREAMS = TILE_M == 64 && MULTICAST == 1 && !B_TRANSPOSED;
+
+template <bool ONCE, bool ONE_BOX>
+DEVICE void load_rows_step(const Ring& ring, const Maps& maps, const Tile& tile, const TokenBoxes& tokens, int step) {
+  const int at = (tile.first + step) * STEP;
+  const Box weights = {SWAPPED ? tile.row : tile.column, NIBBLES ? at / 2 : at, tile.group};
+  barrier_arrive_expecting(ring.full(), (SWAPPED ? A_BYTES : B_BYTES) + tokens.bytes());
+  if constexpr (ONCE) tma_load_once(SWAPPED ? ring.a() : ring.b(), SWAPPED ? maps.a : maps.b, {weights.at, weights.row, weights.outer}, ring.full());
+  else if constexpr (SWAPPED) load_operand<false, TILE_M, CLUSTER_N>(ring.a(), maps.a, weights, ring.full());
+  else load_operand<B_TRANSPOSED, TILE_N, CLUSTER_M>(ring.b(), maps.b, weights, ring.full());
+  tokens.load<ONE_BOX>(ring, at);
+}
+
+// A window map (tensor_maps.py) reads zeros before its first row. Starting early ends the box with the group.
+DEVICE void load_sum_step(const Ring& ring, const Maps& maps, const Tile& tile, int step) {
+  const int at = BLOCKED ? 0 : min(0, tile.length - (step + 1) * STEP), outer = tile.first + step * (BLOCKED ? 1 : STEP);
+  barrier_arrive_expecting(ring.full(), A_BYTES + B_BYTES);
+  load_operand<A_TRANSPOSED, TILE_M, CLUSTER_N>(ring.a(), maps.a, {tile.row, at, outer}, ring.full());
+  load_operand<B_TRANSPOSED, TILE_N, CLUSTER_M>(ring.b(), maps.b, {tile.column, at, outer}, ring.full());
+}
+
+DEVICE void load_sparse_step(const Ring& ring, const Maps& maps, const SparseStep& step) {
+  barrier_arrive_expecting(ring.full(), A_BYTES + B_BYTES);
+  if (PAIRED && step.apart) {
+    load_operand<A_TRANSPOSED, TILE_M, 1, TILE_M / CLUSTER_N>(ring.a(), maps.a, step.a, ring.full());
+    load_operand<B_TRANSPOSED, TILE_N, 1, TILE_N / CLUSTER_M>(ring.b(), maps.b, step.b, ring.full());
+    return;
+  }
+  constexpr int B_ROWS = SCHEDULE == Schedule::SDD ? BLOCK : TILE_N;
+  load_operand<A_TRANSPOSED, TILE_M, CLUSTER_N>(ring.a(), maps.a, step.a, ring.full());
+#pragma unroll
+  for (int i = 0; i < TILE_N; i += B_ROWS)
+    load_operand<B_TRANSPOSED, B_ROWS, CLUSTER_M>(ring.b() + i * 128, maps.b, {i ? step.second_row : step.b.row, step.b.at, step.b.outer}, ring.full());
+}
