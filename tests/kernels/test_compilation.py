@@ -29,7 +29,6 @@ KINDS = {
     "tensor": Kind(TENSOR, TENSOR, torch.float16, torch.float16, factors=True),
     "int8": Kind(INT8, INT8, bias=torch.float32, factors=True),
     "int4": Kind(INT8, NAMED["int4/row/fp32"], bias=torch.bfloat16, factors=True),
-    "int4_early": Kind(INT8, NAMED["int4/row/fp32"], bias=torch.bfloat16, factors=True, x_pending=True),
     "bf16": Kind(BF16, BF16, bias=torch.bfloat16, factors=True),
     "bf16_transposed": Kind(BF16, BF16, torch.float32, w_transposed=True),
 }

@@ -107,19 +107,6 @@ def test_in_a_cuda_graph_on_another_stream(name):
     assert torch.equal(y, expected)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("m", [1, 2048])
-def test_a_product_that_starts_early_waits_for_its_widened_activations(m):
-    """Each call's widened copy lies where the last one's did, with other values."""
-    int4 = RECIPES["s4s4"].x
-    w, *xs = (quantize(torch.randn(rows, 8192, device="cuda"), int4) for rows in (256, m, m))
-    expected = [gemm(x, w, backend="triton") for x in xs]
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        products = [gemm(x, w) for x in xs * 10]
-    graph.replay()
-    assert all(map(torch.equal, products, expected * 10))
-
-
 @pytest.mark.parametrize("name", ["bf16", "fp8_block", "nvfp4", "s8s4"])
 def test_under_torch_compile(device, name):
     recipe = RECIPES[name]

@@ -35,7 +35,7 @@ def test_few_tokens_swap_the_operands_and_few_tiles_split_the_sum():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("quarter", range(4))
-@pytest.mark.parametrize("formats", [(ROWS, SQUARES), (INT8, INT4), (INT4, INT4), (BF16, BF16)], ids=ids)
+@pytest.mark.parametrize("formats", [(ROWS, SQUARES), (INT8, INT4), (BF16, BF16)], ids=ids)
 def test_every_tiling_is_right_on_ragged_groups_and_partial_tiles(monkeypatch, formats, quarter):
     device = torch.device("cuda", 0)
     if backends.capability(device) != (9, 0):

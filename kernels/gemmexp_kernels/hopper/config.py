@@ -78,8 +78,6 @@ class KernelConfig:
     """Stored with the sum as the slower axis, which wgmma allows for 16-bit operands only."""
     bias: Float | None = None
     accumulate: bool = False
-    starts_early: bool = False
-    """A swapped kernel starts while the one before it is still writing the tokens."""
 
     @cached_property
     def name(self) -> str:
@@ -127,7 +125,7 @@ class KernelConfig:
         tiling = self.tiling
         derived = {name: getattr(tiling, name) for name in ("consumer_warps", "threads", "pooled")}
         derived |= {"step": self.step, "edge_rows": EDGE_ROWS}
-        flags = ("promote", "looks_ahead", "factors", "a_transposed", "b_transposed", "accumulate", "starts_early")
+        flags = ("promote", "looks_ahead", "factors", "a_transposed", "b_transposed", "accumulate")
         numbers = vars(tiling) | derived | self.shared | {name: getattr(self, name) for name in flags}
         lines = [
             '#pragma once\n#include "ptx.cuh"',

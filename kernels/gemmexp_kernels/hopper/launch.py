@@ -3,8 +3,7 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from cuda.bindings import driver
@@ -39,7 +38,10 @@ class Kernel:
         self.config, self.device_index, tiling = config, device_index, config.tiling
         self.context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
         self.shape = (1, 1, tiling.threads, 1, 1, config.shared["shared_bytes"])
-        cubin, shape = cached_cubin(config), self._launch_config(tiling.cluster)
+        cubin, shape = cached_cubin(config), driver.CUlaunchConfig()
+        shape.gridDimX = tiling.cluster
+        shape.gridDimY, shape.gridDimZ, shape.blockDimX, shape.blockDimY, shape.blockDimZ = self.shape[:5]
+        shape.sharedMemBytes = self.shape[5]
         checked(driver.cuCtxPushCurrent(self.context))
         try:
             module = checked(driver.cuModuleLoadData(cubin))
@@ -54,25 +56,6 @@ class Kernel:
     def launch(self, maps: tuple[TensorMap, TensorMap, TensorMap], arguments: bytes, most_tiles: int) -> None:
         """For the schedules that have no edge, so that any map will do for it."""
         Launch(self, (*maps, maps[0]), arguments, most_tiles)()
-
-    def launcher(self, ctas: int) -> Callable[..., Any]:
-        """`cuLaunchKernel` from its stream argument on."""
-        if self.config.starts_early:
-            return functools.partial(self._launch_early, ctas)
-        return functools.partial(driver.cuLaunchKernel, self.function, ctas, *self.shape)
-
-    def _launch_early(self, ctas: int, stream: int, *arguments: int) -> Any:
-        launch, early = self._launch_config(ctas), driver.CUlaunchAttribute()
-        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        launch.hStream, launch.attrs, launch.numAttrs = stream, [early], 1
-        return driver.cuLaunchKernelEx(launch, self.function, *arguments)
-
-    def _launch_config(self, ctas: int) -> Any:
-        launch = driver.CUlaunchConfig()
-        launch.gridDimX, launch.sharedMemBytes = ctas, self.shape[5]
-        launch.gridDimY, launch.gridDimZ, launch.blockDimX, launch.blockDimY, launch.blockDimZ = self.shape[:5]
-        return launch
 
 
 class Launch:
@@ -90,7 +73,9 @@ class Launch:
         packed = ctypes.create_string_buffer(arguments, ARGUMENTS.size + TOPOLOGY.size)
         pointers = _Pointers(ctypes.addressof(encoded), ctypes.addressof(packed))
         self._pointed_at, self._pointers = (encoded, packed, pointers), ctypes.addressof(pointers)
-        self._launch = kernel.launcher(clusters * tiling.cluster)
+        self._launch = functools.partial(
+            driver.cuLaunchKernel, kernel.function, clusters * tiling.cluster, *kernel.shape
+        )
 
     def __call__(self) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)

@@ -18,15 +18,6 @@ template <bool ONCE> DEVICE void fill_rows(Ring& ring, const Maps& maps, const T
   else fill_stages(ring, tile.steps, [&](int step) { load_rows_step<ONCE, false>(ring, maps, tile, tokens, step); });
 }
 
-// The first weights come into L2 while the tokens are being written.
-DEVICE void await_tokens(const Maps& maps, const Tile& tile) {
-  static_assert(!STARTS_EARLY || (NIBBLES && SCHEDULE == Schedule::ROWS));
-#pragma unroll 1
-  for (int step = 0; step < min(tile.steps, STAGES); step++)
-    if (elected()) tma_prefetch(maps.a, {(tile.first + step) * STEP / 2, tile.row, tile.group});
-  wait_for_previous_kernel();
-}
-
 DEVICE auto make_scheduler(const Arguments& args) {
   if constexpr (SCHEDULE == Schedule::SDD) return OutputBlockScheduler(args);
   else if constexpr (SPARSE) return OperandBlockScheduler(args);
@@ -47,7 +38,6 @@ DEVICE void produce_operands(const Maps& maps, const Arguments& args) {
   while (true) {
     const Tile tile = scheduler.next(args);
     if (tiles.count == 0) await_barriers();
-    if (STARTS_EARLY && tiles.count == 0) await_tokens(maps, tile);
     tiles.push(tile);
     __syncwarp();
     meet();

@@ -50,9 +50,6 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
 
 template <int THREADS> DEVICE void named_barrier(int name) { asm volatile("barrier.sync %0, %1;" :: "r"(name), "n"(THREADS) : "memory"); }
 
-// In a kernel that was launched early: until the one before it has ended, and its writes can be read.
-DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
 // Asynchronous copies
 
 DEVICE void copy_float(u32 to, const float* from) {
@@ -64,10 +61,6 @@ DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
 
 DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
-
-DEVICE void tma_prefetch(const TensorMap& map, Coordinates at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" :: "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer) : "memory");
-}
 
 // With CTAS > 1, the box lands at the same address, and on the same barrier, in every CTA of the cluster.
 template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {

@@ -53,10 +53,7 @@ def multiply(
         if is_widened(x.format):
             from gemmexp_kernels.products.widen import widen
 
-            if w.format.element == "int4":
-                x, options = widen(x), options._replace(x_pending=splits is None)
-            else:
-                x, w = widen(x), widen(w)
+            x, w = widen(x), w if w.format.element == "int4" else widen(w)
         chosen = backends.choose(backend, device, x.format, hopper_fit.why_not_gemm(x, w, out))
         if launched := implementation(chosen).gemm(x, w, splits, options, out):
             repeats.remember(*call, launched, out)

@@ -37,7 +37,6 @@ class Kind(NamedTuple):
     w_transposed: bool = False
     fast: bool = False
     factors: bool = False
-    x_pending: bool = False
 
     def config(self, tiling: Tiling) -> KernelConfig:
         in_blocks = self.x.scheme == "block"
@@ -53,7 +52,6 @@ class Kind(NamedTuple):
             factors=self.factors,
             b_transposed=self.w_transposed,
             bias=None if self.bias is None else FLOAT_NAMES[self.bias],
-            starts_early=self.x_pending,
         )
         if tiling.swapped:
             return replace(config, a=config.b, b=config.a, a_scaling=config.b_scaling, b_scaling=config.a_scaling)
@@ -90,8 +88,7 @@ def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, ou
     (m, k), n, groups = x.shape, w.shape[-2], 1 if splits is None else len(splits)
     bias, transposed, factors, problem = options.bias, is_transposed(w), options.factors, Problem(m, n, k, groups)
     bias_type = None if bias is None else bias.dtype
-    flags = transposed, options.fast, factors is not None, options.x_pending
-    kind = Kind(x.format, w.format, out.dtype, bias_type, *flags)
+    kind = Kind(x.format, w.format, out.dtype, bias_type, transposed, options.fast, factors is not None)
     kernel, tiles = _plan(kind, problem, x.device.index)
     tiling, x_scales = kernel.config.tiling, _by_row(x)
     boxes = tiling.tile_m // tiling.cluster_n, tiling.tile_n // tiling.cluster_m

@@ -13,8 +13,6 @@ class Options(NamedTuple):
     """Contiguous [n] or [groups, n]."""
     factors: Factors = None
     fast: bool = False
-    x_pending: bool = False
-    """The stream's last kernel writes x's codes, and nothing else that the product reads."""
 
 
 def pair(a: torch.Tensor | None, b: torch.Tensor | None) -> Factors:

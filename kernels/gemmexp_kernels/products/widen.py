@@ -3,8 +3,6 @@
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
-from triton.language.target_info import cuda_capability_geq
 
 from gemmexp_kernels.formats import Format
 from gemmexp_kernels.quantized import DTYPES, Quantized, batch_strides
@@ -29,8 +27,6 @@ def gemmexp_widen(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    if scales is None and cuda_capability_geq(9, 0):
-        gdc_launch_dependents()  # The product can start, and fetch its first weights, meanwhile.
     PER_BYTE: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1
     tiles_down, tiles_across = tl.cdiv(rows, TILE_ROWS), tl.cdiv(columns, TILE_COLUMNS)
     down, across = tl.program_id(0) // tiles_across, (tl.program_id(0) % tiles_across).to(tl.int64)
