@@ -25,8 +25,7 @@ class Problem(NamedTuple):
 class Costs:
     """In microseconds. Fitted to every tiling's cold time on an H100, so that the fastest is chosen most often.
 
-    The terms stand in for each other, so only their sums are times. The shapes were the experiments' and a dozen
-    others, and not those of the FP8 catalogs in docs/performance.md.
+    The shapes were the experiments' and a dozen others. The terms stand in for each other, so none is a time by itself.
     """
 
     product: float = 8.55e-08

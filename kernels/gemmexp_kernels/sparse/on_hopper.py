@@ -23,7 +23,7 @@ class Strip(NamedTuple):
     block_rows: int
     step: float
     finish: float
-    """In microseconds on an H100: for each 64 of the sum, and for each tile. A cluster of two shares loads."""
+    """Estimated microseconds on an H100, for each 64 of the sum and for each tile. A cluster of two shares loads."""
 
     @property
     def ctas(self) -> int:
