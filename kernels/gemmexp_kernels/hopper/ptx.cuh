@@ -74,8 +74,8 @@ template <int CTAS> DEVICE void tma_load(u32 to, const TensorMap& map, Coordinat
                     "h"((unsigned short)((1 << CTAS) - 1)) : "memory");
 }
 
-// For data that nothing else reads, so that it does not push the rest out of L2. Loads with a cache hint are slow where
-// many SMs want the same lines, whichever policy they name.
+// For data that nothing else reads, so that it does not push the rest out of L2. Other loads take no hint at all: an
+// evict-normal policy slows them where many SMs want the same lines.
 DEVICE void tma_load_once(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
   asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
                " cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
