@@ -1,20 +1,19 @@
 """`gemmexp doctor`: what this machine has, which providers run on it, and whether the harness can be trusted here."""
 
-import contextlib
+import functools
 from dataclasses import asdict, replace
 from typing import Any
 
-import yaml
 from rich.console import Console
 from rich.table import Table
 
 from gemmexp.cli import EXIT_FAILED
+from gemmexp.config.compose import Composer
 from gemmexp.config.errors import InputError
-from gemmexp.config.library import SHIPPED
-from gemmexp.config.recipe import RecipeConfig
+from gemmexp.config.job import Settings
+from gemmexp.config.library import Library
 from gemmexp.config.timing import TimingPolicy
 from gemmexp.measure.bench import Bench
-from gemmexp.measure.entrant import Dropped, Entrant
 from gemmexp.measure.messages import DeviceError, Outcome, ProviderSpec, Request
 from gemmexp.measure.planted import FAULTS
 from gemmexp.planning.case import Case
@@ -43,7 +42,9 @@ def doctor(device: str) -> int:
     _show(console, "Machine", machine | {"cache": cache_dir()})
     if bench.ceilings:
         _show(console, "Measured ceilings", {name: f"{rate:.0f}" for name, rate in asdict(bench.ceilings).items()})
-    _show(console, "Providers", {name: _standing(bench, name) for name in _shipped("provider")})
+    providers = _settings(f"provider=[{','.join(Library().names('provider'))}]").provider
+    specs = [ProviderSpec(name, entry.target, entry.options) for name, entry in providers.items()]
+    _show(console, "Providers", {spec.name: _standing(bench, spec) for spec in specs})
     checks = _timing_check(bench) | _gate_checks(bench)
     _show(console, "The harness", {name: f"{'ok' if ok else 'FAILED'}: {said}" for name, (ok, said) in checks.items()})
     return 0 if all(ok for ok, _ in checks.values()) else EXIT_FAILED
@@ -58,22 +59,22 @@ def _show(console: Console, title: str, facts: dict[str, Any]) -> None:
     console.print(table, "")
 
 
-def _shipped(group: str) -> dict[str, Any]:
-    return {file.stem: yaml.safe_load(file.read_text("utf-8")) for file in sorted((SHIPPED / group).glob("*.yaml"))}
+@functools.cache
+def _settings(override: str) -> Settings:
+    (job,) = Composer().jobs([override])
+    return job.settings
 
 
 def _case(recipe: str, m: int, n: int, k: int) -> Case:
-    case = Case(op="gemm", variant="matmul", m=m, n=n, k=k, recipe=RecipeConfig(**_shipped("recipe")[recipe]))
+    case = Case(op="gemm", variant="matmul", m=m, n=n, k=k, recipe=_settings(f"recipe={recipe}").recipe)
     return replace(case, out_dtype="fp16") if case.recipe.x.element == "fp16" else case
 
 
-def _standing(bench: Bench, name: str) -> str:
+def _standing(bench: Bench, spec: ProviderSpec) -> str:
     """Asks the provider about the first kind of work that it has a method for, in each recipe."""
-    options = dict(_shipped("provider")[name][name])
-    spec = ProviderSpec(name, options.pop("_target_"), options)
-    cases = {recipe: _case(recipe, 256, 1024, 1024) for recipe in _shipped("recipe")}
+    cases = {recipe: _case(recipe, 256, 1024, 1024) for recipe in Library().names("recipe")}
     for changes in _QUESTIONS:
-        outcomes = {recipe: _screen(bench, spec, replace(case, **changes)) for recipe, case in cases.items()}
+        outcomes = {name: bench.screen(spec, replace(case, **changes), lambda _: None) for name, case in cases.items()}
         if not any(str(outcome.reason).startswith("it has no ") for outcome in outcomes.values()):
             break
     if taken := [recipe for recipe, outcome in outcomes.items() if outcome.status == "ok"]:
@@ -81,13 +82,6 @@ def _standing(bench: Bench, name: str) -> str:
         return f"{version}; takes {'every recipe' if len(taken) == len(outcomes) else ', '.join(taken)}"
     refusal = min(outcomes.values(), key=lambda outcome: outcome.status == "unsupported")
     return f"{refusal.status}: {refusal.reason}"
-
-
-def _screen(bench: Bench, spec: ProviderSpec, case: Case) -> Outcome:
-    entrant = Entrant(spec, case, bench.device, lambda _: None)
-    with contextlib.suppress(Dropped), entrant.turn():
-        entrant.load()
-    return entrant.outcome
 
 
 def _measure(bench: Bench, case: Case, specs: list[ProviderSpec], rounds: int) -> list[Outcome]:

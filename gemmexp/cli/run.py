@@ -30,6 +30,8 @@ def run(*overrides: str | os.PathLike[str]) -> "pa.Table":
     raises KeyboardInterrupt, and results that cannot be written OSError, once the finished rows have been kept.
     """
     options = parse(["run", *map(str, overrides)])
+    if options.cfg:
+        raise InputError("--cfg prints a config and measures nothing, so it is only for the command line")
     ending = _measure(*jobs_of(options), options.multirun)
     if ending.summary.interrupted:
         raise KeyboardInterrupt

@@ -91,7 +91,7 @@ def _checked(kind: str, given: dict[str, Any], where: str, earlier: dict[str, An
     try:
         schema = getattr(importlib.import_module("hydra_plugins.hydra_submitit_launcher.config"), _SCHEMAS[kind])
     except ImportError:
-        raise InputError("a launcher needs hydra-submitit-launcher: pip install 'gemmexp[slurm]'") from None
+        raise InputError("a launcher needs hydra-submitit-launcher: in the clone, pip install '.[slurm]'") from None
     config, names = OmegaConf.merge(OmegaConf.structured(schema), earlier), []
     for key, value in given.items():
         head, dot, rest = key.partition(".")

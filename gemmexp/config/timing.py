@@ -21,12 +21,12 @@ class TimingPolicy(BaseModel):
     warmup_calls: int = Field(default=1, ge=0)
     warmup_s: float = Field(default=0.0, ge=0)
     calls_per_sample: int = Field(default=1, ge=1)
-    min_sample_s: float = Field(default=0.0, ge=0, description="more calls go into a sample until it lasts this long")
-    samples_per_turn: int = Field(default=1, ge=1, description="taken in a row, without waiting for the device")
+    min_sample_s: float = Field(default=0.0, ge=0)
+    samples_per_turn: int = Field(default=1, ge=1)
     min_samples: int = Field(default=10, ge=1)
     max_samples: int = Field(default=200, ge=1)
-    precision: float = Field(default=0.005, ge=0, description="standard error of a provider's samples over their mean")
-    max_time_s: float = Field(default=0.25, gt=0, description="for each provider, once it has min_samples")
+    precision: float = Field(default=0.005, ge=0)
+    max_time_s: float = Field(default=0.25, gt=0)
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:

@@ -65,6 +65,13 @@ class Bench:
             self._allocating_for(willing, lambda: self._call(willing, request.case))
         return [entrant.outcome for entrant in entrants]
 
+    def screen(self, provider: ProviderSpec, case: Case, watch: Watch) -> Outcome:
+        """Only asks the provider whether it would take the case."""
+        entrant = Entrant(provider, case, self.device, watch)
+        with contextlib.suppress(Dropped), entrant.turn():
+            entrant.load()
+        return entrant.outcome
+
     def occupancy(self) -> Occupancy:
         free_bytes = torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else None
         return Occupancy(free_bytes, self._sampler.telemetry.processes())

@@ -7,7 +7,6 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 
@@ -28,8 +27,6 @@ def synchronize(device: torch.device) -> None:
 
 
 class Timer(ABC):
-    name: ClassVar[str]
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -43,8 +40,6 @@ class Timer(ABC):
 
 
 class WallClock(Timer):
-    name = "wall_clock"
-
     @contextlib.contextmanager
     def window(self) -> Iterator[list[Reading]]:
         self._readings: list[Reading] = []
@@ -59,8 +54,6 @@ class WallClock(Timer):
 
 
 class Events(Timer):
-    name = "events"
-
     @contextlib.contextmanager
     def window(self) -> Iterator[list[Reading]]:
         self._pairs: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
@@ -84,7 +77,6 @@ class Cupti(Timer):
     A sample's kernels are those between two marks: launches of a kernel that no matrix product has a use for.
     """
 
-    name = "cupti"
     _MARK = "heaviside"
 
     def __init__(self, device: torch.device) -> None:

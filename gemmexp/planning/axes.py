@@ -76,9 +76,9 @@ def _variants(job: Job, op: str) -> tuple[str, ...]:
     names = job.settings.variant or ()
     if "op" in job.typed and "variant" not in job.typed:
         # The experiment's variants may be those of the op that the command line displaced.
-        names = tuple(name for name in names if _op_with(name) in (op, None))
+        names = tuple(name for name in names if not _other_op(name, op))
     for name in names:
-        if (owner := _op_with(name)) not in (op, None):
+        if owner := _other_op(name, op):
             raise job.refusal(
                 "variant", f"{name} is a variant of op={owner}; set that, or choose from {', '.join(OPS[op])}"
             )
@@ -86,8 +86,10 @@ def _variants(job: Job, op: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(chosen or [next(iter(OPS[op]))]))
 
 
-def _op_with(variant: str) -> str | None:
-    return next((op for op, variants in OPS.items() if fold(variant) in variants), None)
+def _other_op(variant: str, op: str) -> str | None:
+    """The op that has `variant`, unless that is `op` itself."""
+    owners = [owner for owner, variants in OPS.items() if fold(variant) in variants]
+    return None if op in owners else next(iter(owners), None)
 
 
 def _m_and_routings(job: Job, op: str) -> tuple[tuple[int, ...], tuple[str | None, ...]]:

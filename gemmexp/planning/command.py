@@ -6,14 +6,13 @@ from gemmexp.config.job import Job, key_of
 from gemmexp.config.overrides import literal, quote
 from gemmexp.measure.messages import BASELINE
 from gemmexp.planning.case import Case
-from gemmexp.planning.ops import OPS
-from gemmexp.planning.plan import ON_EXPERTS, Label, PlannedCase
+from gemmexp.planning.ops import ON_TOKENS, OPS
+from gemmexp.planning.plan import Label, PlannedCase
 
 _NARROWED = (
     *("op", "variant", "shapes", "layers", "m", "tp", "ep", "groups", "routing", "splits", "microbatches"),
     *("provider", "cpu_only", "resume"),
 )
-_ON_TOKENS = {grouped: dense for dense, grouped in ON_EXPERTS.items()}
 
 
 def rerun_command(job: Job, planned: PlannedCase, label: Label, provider: str) -> str:
@@ -32,7 +31,7 @@ def _in_the_model(case: Case, label: Label) -> list[str]:
     overrides = [f"layers=[{literal(shard.layer)}]", f"tp={shard.tp}"]
     overrides.append(f"ep={shard.ep}" if shard.ep else f"groups={case.groups}")
     if label.tokens and case.splits:
-        variant = _ON_TOKENS[case.variant]
+        variant = ON_TOKENS[case.variant]
         return ["op=gemm", f"variant={variant}", *overrides, f"m={label.tokens}", f"routing={label.routing}"]
     return [f"op={case.op}", f"variant={case.variant}", *overrides, *_rows(case, label)]
 

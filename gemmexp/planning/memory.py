@@ -4,8 +4,9 @@ from gemmexp.planning.case import Case
 from gemmexp.planning.ops import nbytes
 
 _RESULTS = {
-    **{"dgrad": "dx", "wgrad": "dw", "layer_step": "y dx dw", "plain": "q", "ring": "q", "dual": "q q"},
-    **{"up_dgrad": "dx", "down_fwd": "dx", "up_wgrad": "dw", "down_wgrad": "dw", "route": "dx dx"},
+    "grouped": {"dgrad": "dx", "wgrad": "dw", "layer_step": "y dx dw"},
+    "block_sparse": {"up_dgrad": "dx", "down_fwd": "dx", "up_wgrad": "dw", "down_wgrad": "dw", "route": "dx dx"},
+    "quantize": {"plain": "q", "ring": "q", "dual": "q q"},
 }
 """The shapes of a variant's results, where they are not y's."""
 
@@ -17,4 +18,5 @@ def least_memory(case: Case) -> int:
     """
     m, n, k = case.m, case.n, case.k
     elements = {"y": m * n, "dx": m * k, "dw": case.groups * n * k, "q": n * k}
-    return nbytes(case) + 2 * 4 * sum(elements[name] for name in _RESULTS.get(case.variant, "y").split())
+    results = _RESULTS.get(case.op, {}).get(case.variant, "y").split()
+    return nbytes(case) + 2 * 4 * sum(elements[name] for name in results)

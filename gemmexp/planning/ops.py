@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from gemmexp.planning.case import Case
 from gemmexp_kernels import Format, Recipe
 
+ON_EXPERTS = {"matmul": "fwd", "layer": "layer_fwd"}
+"""The grouped variant that does a dense variant's work for routed experts."""
+ON_TOKENS = {grouped: dense for dense, grouped in ON_EXPERTS.items()}
+
 _WIDE = Format("bf16")
 _BASELINE_FORMATS = Recipe(_WIDE, _WIDE, _WIDE)
 _GRADIENT_BYTES = {"fp32": 4, "bf16": 2, None: 0}

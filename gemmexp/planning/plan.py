@@ -13,13 +13,10 @@ from gemmexp.config.yaml_file import read_yaml
 from gemmexp.planning.axes import Axes, axes_of
 from gemmexp.planning.case import Case
 from gemmexp.planning.identity import canonical_json, case_id, recipe_options
-from gemmexp.planning.ops import OPS, WITH_EXPERTS
+from gemmexp.planning.ops import ON_EXPERTS, OPS, WITH_EXPERTS
 from gemmexp.planning.routing import route
 from gemmexp.planning.sharding import Shard
 from gemmexp.planning.sizes import Sizes, shrink, shrink_m, shrink_warning, typed_sizes
-
-ON_EXPERTS = {"matmul": "fwd", "layer": "layer_fwd"}
-"""The grouped variant that does a dense variant's work for routed experts."""
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ def _layers(job: Job) -> Mapping[str, Layer]:
     settings = job.settings
     layers = settings.model.layers
     if settings.shapes:
-        layers = {shape.name: Layer(n=shape.n, k=shape.k) for shape in settings.shapes}
+        layers = {shape.name: Layer(n=shape.n, k=shape.k, count=None) for shape in settings.shapes}
     if settings.layers is None:
         return layers
     return {name: layers[name] for name in (job.choose("layers", "layer", name, layers) for name in settings.layers)}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from gemmexp.config.values import LARGEST_SIZE
+from gemmexp_kernels.formats import BLOCK
 
 SHRUNK = "no GPU in use, so sizes were shrunk"
 """How the warning on a shrunk row begins."""
@@ -13,7 +14,6 @@ SHRUNK = "no GPU in use, so sizes were shrunk"
 _MOST_M, _MOST_N, _MOST_K = 1024, 512, 1024
 _MOST_MICROBATCHES = 2
 _MOST_GROUPS = 8
-_BLOCK = 128
 
 # The command-line keys that fix each size.
 _SET_BY = {
@@ -45,7 +45,7 @@ def shrink_m(values: Collection[int]) -> dict[int, int]:
     shrunk: dict[int, int] = {}
     above = LARGEST_SIZE
     for rank, m in reversed(list(enumerate(sorted(values), start=1))):
-        alignment = math.gcd(m, _BLOCK)
+        alignment = math.gcd(m, BLOCK)
         above = shrunk[m] = max(min(_halved(m, _MOST_M), (above - 1) // alignment * alignment), min(rank, m))
     return shrunk
 
@@ -71,7 +71,7 @@ def shrink_warning(asked: Sizes, ran: Sizes) -> str:
 
 def _halved(size: int, limit: int) -> int:
     """The result is as aligned as `size` was, up to a block, so that the same kernels take it."""
-    alignment = math.gcd(size, _BLOCK)
+    alignment = math.gcd(size, BLOCK)
     while size > limit:
         size = math.ceil(size / 2 / alignment) * alignment
     return size

@@ -9,6 +9,7 @@ from gemmexp.planning.case import Case
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
 from gemmexp.providers.pytorch import add_bias
+from gemmexp.providers.requirements import needs
 from gemmexp_kernels import Format, Quantized, backends
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.quantized import DTYPES, allocate
@@ -30,7 +31,7 @@ class DeepGemm(PeerLayer, DensePeer):
         missing = [] if backends.capability(device) == (9, 0) else ["a GPU of compute capability 9.0"]
         if importlib.util.find_spec("deep_gemm") is None:
             missing.append('DeepGEMM: in the gemmexp folder, pip install ".[deepgemm]"')
-        return "needs " + ", and ".join(missing) if missing else None
+        return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
         formats = [format for format in (case.recipe.x, case.recipe.w, case.recipe.dy) if format is not None]

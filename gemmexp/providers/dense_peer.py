@@ -11,6 +11,7 @@ from gemmexp.ops.gemm import LayerInputs, MatmulInputs
 from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
 from gemmexp_kernels import DelayedScaling, Quantized, Recipe, quantize
+from gemmexp_kernels.quantized import copy_into
 from gemmexp_kernels.quantizers.api import quantize_into
 
 
@@ -46,12 +47,6 @@ def activation_quantizer(recipe: Recipe, device: torch.device, backend: Any = "a
         options = {"amax_history": recipe.amax_history, "margin": recipe.margin}
         return DelayedScaling(recipe.x, **options, backend=backend, device=device)
     return lambda x: quantize(x, recipe.x, backend=backend)
-
-
-def copy_into(source: Quantized, to: Quantized) -> None:
-    for name in ("codes", "scales", "tensor_scale"):
-        if (tensor := getattr(to, name)) is not None:
-            tensor.copy_(getattr(source, name))
 
 
 def prepare_matmul(product: Product, x: Quantized) -> Prepared:

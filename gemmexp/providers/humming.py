@@ -12,6 +12,7 @@ from gemmexp.ops.grouped import FwdInputs, LayerFwdInputs
 from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.dense_peer import DensePeer, Product, prepare_layer, prepare_matmul
+from gemmexp.providers.requirements import needs
 from gemmexp_kernels import Format, Quantized, backends, quantize
 from gemmexp_kernels.formats import BLOCK
 
@@ -28,7 +29,7 @@ class Humming(DensePeer):
         missing = [] if backends.capability(device) == (9, 0) else ["a GPU of compute capability 9.0"]
         if importlib.util.find_spec("humming") is None:
             missing.append('Humming: in the gemmexp folder, pip install ".[humming]"')
-        return "needs " + ", and ".join(missing) if missing else None
+        return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
         x, w = case.recipe.x, case.recipe.w

@@ -8,7 +8,7 @@ import torch
 from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.eager_quantizers import EagerQuantizers
-from gemmexp_kernels import backends
+from gemmexp.providers.requirements import why_no_triton
 
 
 class Inductor(EagerQuantizers):
@@ -18,7 +18,7 @@ class Inductor(EagerQuantizers):
         return torch.__version__
 
     def why_unavailable(self, case: Case, device: torch.device) -> str | None:
-        return "needs an NVIDIA GPU" if device.type != "cuda" else backends.why_not("triton", device, case.recipe.x)
+        return why_no_triton(device, case.recipe.x)
 
     def wrap(self, call: Callable[[], Any]) -> Prepared:
         # Every case compiles the same few functions for sizes of its own, which would soon pass the usual limit.

@@ -13,6 +13,7 @@ from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
 from gemmexp.providers.block_sparse import OwnBlockSparse
 from gemmexp.providers.dense_peer import activation_quantizer
+from gemmexp.providers.requirements import why_no_triton
 from gemmexp_kernels import (
     DelayedScaling,
     GroupedLinear,
@@ -131,7 +132,7 @@ class Triton(Gemmexp):
     backend = "triton"
 
     def why_unavailable(self, case: Case, device: torch.device) -> str | None:
-        return "needs an NVIDIA GPU" if device.type != "cuda" else backends.why_not("triton", device, case.recipe.x)
+        return why_no_triton(device, case.recipe.x)
 
 
 class Reference(Gemmexp):

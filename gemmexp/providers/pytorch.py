@@ -15,6 +15,7 @@ from gemmexp.providers.eager_quantizers import EagerQuantizers
 from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
 from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_weights, column_scaled_zeros
 from gemmexp.providers.pytorch_experts import TorchBlockSparse, has_grouped_kernel
+from gemmexp.providers.requirements import cublas_scales_blocks
 from gemmexp_kernels import Format, Quantized, backends
 
 _ANY = (99, 0)
@@ -40,7 +41,7 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
         if not least <= capability <= most:
             wanted = "{}.{}".format(*least) + ("" if least == most else " or more")
             return f"PyTorch's product in this format needs a GPU of compute capability {wanted}"
-        if scheme == "block" and tuple(map(int, str(torch.version.cuda).split("."))) < (12, 9):
+        if scheme == "block" and not cublas_scales_blocks():
             return "PyTorch's block-scaled FP8 product needs a build for CUDA 12.9 or later"
         return None
 

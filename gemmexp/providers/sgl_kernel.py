@@ -7,6 +7,7 @@ import torch
 from gemmexp.planning.case import Case
 from gemmexp.providers.cutlass import cutlass_products
 from gemmexp.providers.dense_peer import DensePeer, Product
+from gemmexp.providers.requirements import needs
 from gemmexp_kernels import Quantized, backends
 from gemmexp_kernels.formats import BLOCK
 
@@ -26,7 +27,7 @@ class SglKernel(DensePeer):
         else:
             if (name := _FUNCTIONS.get(case.recipe.x.scheme)) and not hasattr(library, name):
                 missing.append(f"a version of sgl_kernel that has {name}: docs/peers.md lists them")
-        return "needs " + ", and ".join(missing) if missing else None
+        return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
         x, w = case.recipe.x, case.recipe.w

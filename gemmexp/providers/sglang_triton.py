@@ -7,6 +7,7 @@ import torch
 
 from gemmexp.planning.case import Case
 from gemmexp.providers.dense_peer import DensePeer, Product
+from gemmexp.providers.requirements import needs
 from gemmexp_kernels import Quantized, backends
 from gemmexp_kernels.formats import BLOCK
 
@@ -25,7 +26,7 @@ class SglangTriton(DensePeer):
             _matmul()
         except (ImportError, AttributeError) as error:
             missing.append(f"SGLang: pip install sglang, which brings its own version of torch ({error})")
-        return "needs " + ", and ".join(missing) if missing else None
+        return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
         x, w = case.recipe.x, case.recipe.w

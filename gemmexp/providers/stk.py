@@ -10,6 +10,7 @@ import torch
 from gemmexp.ops.block_sparse import HiddenInputs, TokensInputs, WeightsInputs, padded
 from gemmexp.planning.case import Case
 from gemmexp.providers.base import Provider
+from gemmexp.providers.requirements import needs
 from gemmexp_kernels import backends
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.sparse import Topology
@@ -33,7 +34,7 @@ class Stk(Provider):
         )
         if self.version() is None:
             missing.append('stk: in the gemmexp folder, pip install ".[stk]"')
-        return "needs " + ", and ".join(missing) if missing else None
+        return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
         multiple = _SDD_STEP if case.variant in ("up_fwd", "down_dgrad") else BLOCK

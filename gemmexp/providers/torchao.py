@@ -7,6 +7,7 @@ import torch
 
 from gemmexp.planning.case import Case
 from gemmexp.providers.dense_peer import DensePeer, Product
+from gemmexp.providers.requirements import needs
 from gemmexp_kernels import Quantized, backends
 
 _FUNCTIONS = {"int8": "rowwise_scaled_linear_cutlass_s8s4", "int4": "rowwise_scaled_linear_cutlass_s4s4"}
@@ -21,7 +22,7 @@ class Torchao(DensePeer):
         missing = [] if (backends.capability(device) or (0, 0))[0] == 8 else ["a GPU of compute capability 8.x"]
         if not _has_kernels():
             missing.append(f"torchao 0.15, compiled for this torch: {_CURE}")
-        return "needs " + ", and ".join(missing) if missing else None
+        return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
         if case.recipe.w.element != "int4":

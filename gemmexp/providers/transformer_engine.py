@@ -11,6 +11,7 @@ import torch
 from gemmexp.ops.grouped import LayerFwdInputs, LayerStepInputs
 from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
+from gemmexp.providers.requirements import cublas_scales_blocks, needs
 from gemmexp.providers.transformer_engine_recipes import NEEDS, matching_recipe, why_no_recipe
 from gemmexp_kernels import backends
 from gemmexp_kernels.formats import BLOCK
@@ -35,7 +36,7 @@ class TransformerEngine(Provider):
         else:
             if not has_autocast:
                 missing.append(f"Transformer Engine 2.10 or later: {_CURE} --upgrade")
-        return "needs " + ", and ".join(missing) if missing else None
+        return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
         recipe = case.recipe.formats
@@ -88,7 +89,7 @@ def _missing_hardware(case: Case, capability: tuple[int, int]) -> list[str]:
         return ["a GPU of compute capability below 12.0 for MXFP8"]
     if format.scheme == "block" and format.scale == "fp32" and capability >= (10, 0):
         return ["a GPU of compute capability 9.0 for block scales that are not powers of two"]
-    if format.scheme == "block" and tuple(map(int, str(torch.version.cuda).split("."))) < (12, 9):
+    if format.scheme == "block" and not cublas_scales_blocks():
         return ["a PyTorch built for CUDA 12.9 or later"]
     return []
 

@@ -8,6 +8,7 @@ from torch.torch_version import TorchVersion
 from gemmexp.planning.case import Case
 from gemmexp.providers.cutlass import cutlass_products
 from gemmexp.providers.dense_peer import DensePeer, Product
+from gemmexp.providers.requirements import needs
 from gemmexp_kernels import Quantized, backends
 from gemmexp_kernels.formats import BLOCK
 
@@ -22,7 +23,7 @@ class Vllm(DensePeer):
             importlib.import_module("vllm._custom_ops")
         except ImportError as error:
             missing.append(f"vLLM: pip install vllm, which brings its own version of torch ({error})")
-        return "needs " + ", and ".join(missing) if missing else None
+        return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
         x, w = case.recipe.x, case.recipe.w

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from gemmexp.config.errors import InputError
 from gemmexp.results.change import Change, Timing, baseline_ratio, cpu_drift, judge
-from gemmexp.results.columns import extra_is, flags, group_ids, json_object, least
+from gemmexp.results.columns import distinct_rows, extra_is, flags, group_ids, json_object, least
+from gemmexp.results.data_names import with_copies_named_alike
 from gemmexp.results.ranking import standing_rows, usable_times
 from gemmexp.results.schema import Row
 
@@ -69,7 +70,7 @@ class Comparison:
 
 def compare(before: pa.Table, after: pa.Table, allow_mixed: bool = False) -> Comparison:
     """Layers of equal shape count once, and of repeated measurements the latest. Profiled rows are left out."""
-    sides = [table.filter(~extra_is(table, "profiled")) for table in _apart(before, after)]
+    sides = [table.filter(~extra_is(table, "profiled")) for table in with_copies_named_alike(*_apart(before, after))]
     if not all(map(len, sides)):
         raise InputError(f"RUN_{'B' if len(sides[0]) else 'A'} has only profiled rows, whose times do not count")
     key = _join_key(sides[0], sides[1], allow_mixed)
@@ -117,7 +118,7 @@ def _join_key(before: pa.Table, after: pa.Table, allow_mixed: bool) -> list[str]
     """Where one side merely has more cards, policies or data than the other, like is joined with like."""
     key: list[str] = []
     for what, names in _UNMIXABLE.items():
-        old, new = ({tuple(row.values()) for row in _distinct(table, names)} for table in (before, after))
+        old, new = ({tuple(row.values()) for row in distinct_rows(table, names)} for table in (before, after))
         if old <= new or new <= old:
             key += names
             continue
@@ -134,7 +135,7 @@ def _swept(sides: Sequence[pa.Table]) -> set[str]:
     """The providers that one side ran with several options. For the others, new options are the change to judge."""
     swept = set()
     for table in sides:
-        names = [row["provider"] for row in _distinct(table, ("provider", "provider_options"))]
+        names = [row["provider"] for row in distinct_rows(table, ("provider", "provider_options"))]
         swept |= {name for name in names if names.count(name) > 1}
     return swept
 
@@ -164,11 +165,11 @@ def _differences(before: pa.Table, after: pa.Table) -> list[Difference]:
 
 
 def _environment(table: pa.Table) -> dict[str, set[str]]:
-    facts = [(name, row[name]) for row in _distinct(table, _ENVIRONMENT) for name in _ENVIRONMENT]
-    for row in _distinct(table, ["timing_options"]):
+    facts = [(name, row[name]) for row in distinct_rows(table, _ENVIRONMENT) for name in _ENVIRONMENT]
+    for row in distinct_rows(table, ["timing_options"]):
         options = json_object(row["timing_options"], "timing_options")
         facts += [(f"timing.{name}", value) for name, value in options.items()]
-    for row in _distinct(
+    for row in distinct_rows(
         table.filter(~flags(table, "is_baseline")), ("provider", "provider_version", "provider_options")
     ):
         options = json_object(row["provider_options"], "provider_options")
@@ -179,8 +180,3 @@ def _environment(table: pa.Table) -> dict[str, set[str]]:
         if value is not None:
             found.setdefault(name, set()).add(str(value))
     return found
-
-
-def _distinct(table: pa.Table, names: Sequence[str]) -> list[Row]:
-    rows: list[Row] = table.group_by(list(names), use_threads=False).aggregate([]).to_pylist()
-    return rows

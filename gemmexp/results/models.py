@@ -4,6 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gemmexp.config.values import SYNTHETIC_DATA
+from gemmexp.planning.ops import ON_TOKENS
 from gemmexp.results.cases import failed
 from gemmexp.results.catalogs import never_run
 from gemmexp.results.columns import (
@@ -23,12 +25,6 @@ from gemmexp.results.columns import (
 )
 from gemmexp.results.ranking import SETTING
 
-SYNTHETIC = ("normal", "uniform", "outliers", "zeros")
-"""Any other `data` is a file of real tensors."""
-
-_DENSE_TWIN = {"fwd": "matmul", "layer_fwd": "layer"}
-"""The variant of `op=gemm` that a model's routed experts were measured for."""
-
 _QUESTION = (*SETTING, "model", "variant", "tp", "bias", "seed", "tokens")
 _RECIPE = ("recipe", "recipe_options", "out_dtype")
 _EXPERTS = ("ep", "groups", "routing")
@@ -37,7 +33,7 @@ _EXPERTS = ("ep", "groups", "routing")
 def by_tokens(table: pa.Table) -> pa.Table:
     """`tokens` falls back on m, and routed experts are labelled like their model's dense layers."""
     routed = among(table, "op", "grouped") & ~np.isnan(numbers(table, "tokens"))
-    twins = mapped(table["variant"], lambda name: _DENSE_TWIN.get(name, name))
+    twins = mapped(table["variant"], lambda name: ON_TOKENS.get(name, name))
     changed = {
         "variant": pc.if_else(routed, twins.cast(pa.string()), table["variant"].cast(pa.string())),
         "tokens": pc.coalesce(table["tokens"], table["m"]),
@@ -77,7 +73,7 @@ def model_totals(best: pa.Table, results: pa.Table) -> pa.Table:
         pick(parts, (*_QUESTION, *_RECIPE), heads)
         | pick(layers, _EXPERTS, experts[heads])
         | {"time_us": time_us, **speedups, "format_rel_l2": largest(ids, numbers(parts, "format_rel_l2"))}
-        | {"synthetic": among(parts, "data", *SYNTHETIC)[heads]}
+        | {"synthetic": among(parts, "data", *SYNTHETIC_DATA)[heads]}
         | _errors_on_other_data(best, parts.take(heads))
         | {"layers": listed(ids[timed], parts["layer"].filter(timed), len(heads)), "missing": missing}
         | {"partial_us": np.where(whole, np.nan, total(spent_us))}
@@ -128,7 +124,7 @@ def _errors_on_other_data(best: pa.Table, sums: pa.Table) -> dict[str, Floats]:
     both = pa.concat_tables([best.select(keys), sums.select(keys)])
     own, any_model = group_ids(both, keys), group_ids(both, keys[:2])
     products = ~among(best, "op", "quantize") & ~flags(best, "keeps_16_bits")
-    real = ~among(best, "data", *SYNTHETIC) & best["data"].is_valid().to_numpy()
+    real = ~among(best, "data", *SYNTHETIC_DATA) & best["data"].is_valid().to_numpy()
     columns = {}
     for name, data in {"outliers_rel_l2": among(best, "data", "outliers"), "real_rel_l2": real}.items():
         errors = np.append(np.where(products & data, numbers(best, "format_rel_l2"), np.nan), [np.nan] * len(sums))

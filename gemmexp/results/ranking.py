@@ -27,6 +27,7 @@ from gemmexp.results.columns import (
     mapped,
     numbers,
 )
+from gemmexp.results.data_names import with_copies_named_alike
 from gemmexp.results.schema import FAILURES
 from gemmexp.results.statistics import DRIFT, clearly_faster
 from gemmexp.results.store import load_compact, stream_samples
@@ -58,7 +59,7 @@ def best(table: pa.Table) -> pa.Table:
 
     A provider's latest attempt at a case stands, so one that has since failed is out.
     """
-    contests = group_ids(table, ("case_id", *SETTING))
+    contests = group_ids(with_copies_named_alike(table)[0], ("case_id", *SETTING))
     entries, places = group_ids(table, _ENTRY, contests), group_ids(table, LABELS, contests)
     times_us = np.where(flags(table, "is_baseline"), np.nan, usable_times(table))
     still_right = ~np.isnan(times_us[standing_rows(table, entries)[entries]])
@@ -117,6 +118,7 @@ class Standings:
 
     def __init__(self, table: pa.Table, samples_us: Iterable[pa.Array]) -> None:
         """`samples_us` is that column in pieces, which `table` then need not have."""
+        (table,) = with_copies_named_alike(table)
         self.table = table = with_namesakes_told_apart(_with_given_splits_named(table))
         self.contest = group_ids(table, ("case_id", *SETTING))
         self.run = group_ids(table, ["run_id"])

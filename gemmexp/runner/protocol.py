@@ -6,7 +6,7 @@ which is a class of torch's) can make the supervisor import a module.
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
@@ -65,7 +65,7 @@ class Raised:
 
 Reply = Ready | NoDevice | Running | Measured | Lost | Raised | Occupancy
 
-_KINDS = {kind.__name__: kind for kind in (Ready, NoDevice, Running, Measured, Lost, Raised, Occupancy)}
+_KINDS = {kind.__name__: kind for kind in get_args(Reply)}
 _READERS: dict[str, TypeAdapter[Any]] = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
 
 

@@ -33,7 +33,7 @@ def resumed_runs(jobs: Sequence[Job]) -> list[Run]:
         if not manifests:
             raise InputError(f"resume={job.settings.resume} has {len(runs)} job(s), but this command has {len(jobs)}")
         work = describe(job)
-        manifest = next((found for found in manifests if found.work == work), None)
+        manifest = next((found for found in manifests if not any(_differences(found.work, work))), None)
         if manifest is None:
             raise _refusal(manifests, work)
         manifests.remove(manifest)

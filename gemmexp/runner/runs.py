@@ -33,7 +33,7 @@ class Manifest(BaseModel):
     started: datetime
     overrides: tuple[str, ...]
     config_dir: Path | None
-    working_dir: Path | None = None
+    working_dir: Path
     devices: tuple[str, ...]
     work: dict[str, Any]
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from gemmexp.measure.messages import DeviceError, DeviceLost, Outcome, ProviderSpec, Request
+from gemmexp.measure.messages import DeviceError, DeviceLost, ProviderSpec, Request
 from gemmexp.runner.protocol import (
     Census,
     Compiling,
@@ -31,7 +31,7 @@ from gemmexp.runner.protocol import (
 )
 
 if TYPE_CHECKING:
-    from gemmexp.measure.bench import Bench
+    pass
 
 
 class _Server:
@@ -58,7 +58,7 @@ class _Server:
                 self._import(provider)
             self._watch(None)
             if isinstance(request, Screening):
-                self.send(Measured([self._screen(bench, provider, request) for provider in request.providers]))
+                self.send(Measured([bench.screen(each, request.case, self._watch) for each in request.providers]))
             elif isinstance(request, Compiling):
                 self.send(Measured(bench.compile(request, self._watch)))
             else:
@@ -69,14 +69,6 @@ class _Server:
 
     def _watch(self, provider: str | None) -> None:
         self.send(Running(provider, time.monotonic()))
-
-    def _screen(self, bench: "Bench", provider: ProviderSpec, request: Request) -> Outcome:
-        from gemmexp.measure.entrant import Dropped, Entrant
-
-        entrant = Entrant(provider, request.case, bench.device, self._watch)
-        with contextlib.suppress(Dropped), entrant.turn():
-            entrant.load()
-        return entrant.outcome
 
     def _import(self, provider: ProviderSpec) -> None:
         """Import apart from any case, so that a module that hangs or crashes is tried once a job, not once a case."""

@@ -129,6 +129,12 @@ def decode(codes: torch.Tensor, format: Format) -> torch.Tensor:
     return ((nibbles & 7) << 2 | (nibbles & 8) << 4).view(torch.float8_e4m3fn).float().mul_(64)
 
 
+def copy_into(source: Quantized, to: Quantized) -> None:
+    for name in ("codes", "scales", "tensor_scale"):
+        if (tensor := getattr(to, name)) is not None:
+            tensor.copy_(getattr(source, name))
+
+
 def describe(value: object) -> str:
     """An argument, for an error message."""
     if isinstance(value, torch.Tensor):

@@ -8,6 +8,7 @@ import sys
 import pytest
 import yaml
 
+import gemmexp
 from gemmexp.cli import main
 from gemmexp.config.job import Settings
 from gemmexp.results.schema import SCHEMA
@@ -49,6 +50,12 @@ def test_plan_as_json_has_the_case_columns_at_full_size(tmp_path, capsys):
     assert list(cases[0])[: len(columns)] == columns
     assert len({case["case_id"] for case in cases}) == 16
     assert {(case["m"], case["n"], case["k"], case["layer_count"]) for case in cases} == {(65536, 2048, 7168, 58)}
+    assert not list(tmp_path.iterdir())
+
+
+def test_run_in_python_refuses_the_flag_that_only_prints(tmp_path):
+    with pytest.raises(ValueError, match="--cfg"):
+        gemmexp.run("--cfg", "job")
     assert not list(tmp_path.iterdir())
 
 

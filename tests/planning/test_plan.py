@@ -6,7 +6,7 @@ from gemmexp.config.compose import Composer
 from gemmexp.config.errors import InputError
 from gemmexp.planning.command import rerun_command
 from gemmexp.planning.memory import least_memory
-from gemmexp.planning.ops import flops, nbytes
+from gemmexp.planning.ops import OPS, flops, nbytes
 from gemmexp.planning.plan import plan
 from gemmexp.planning.sizes import shrink_m
 
@@ -41,6 +41,18 @@ def test_ranks_that_repeat_whole_experts_are_warned_of():
 def test_flops_count_the_rows_of_given_splits():
     (case,) = _cases("op=grouped", "splits=[162,0,2577,446,0,83]", "variant=wgrad", "shapes=w:256:512")
     assert (case.m, case.groups, flops(case)) == (3268, 6, 2 * 3268 * 256 * 512)
+
+
+def test_a_typed_shape_is_in_no_model():
+    (planned,) = plan(_job("shapes=w:256:512"))
+    columns = planned.columns(planned.labels[0])
+    assert (columns["model"], columns["layer_count"]) == (None, None)
+
+
+def test_ops_may_share_a_variants_name(monkeypatch):
+    monkeypatch.setitem(OPS["quantize"], "matmul", OPS["quantize"]["plain"])
+    (case,) = _cases("op=quantize", "variant=matmul", "shapes=w:256:512")
+    assert (case.op, case.variant) == ("quantize", "matmul")
 
 
 def test_case_ids_never_change():

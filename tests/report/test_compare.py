@@ -98,6 +98,14 @@ def test_changes_in_the_environment_are_listed_as_text(results):
     assert all(line in out for line in [*changes, "1 same"])
 
 
+def test_a_file_of_data_may_have_moved(results):
+    case = results.case({"gemmexp": 10, "baseline": 20})
+    results.run("a", case, data="/old/x.safetensors#1f")
+    results.run("b", case, data="/new/y.safetensors#1f")
+    assert _compare(results, "--fail-above", 5)[0] == 0
+    assert results.section("best", "data") == [("/new/y.safetensors#1f",)]
+
+
 def test_swept_options_are_joined_like_with_like(results):
     for run_id, times in (("a", (100, 200)), ("b", (100, 300))):
         options = zip(('{"tile":64}', '{"tile":128}'), times, strict=True)

@@ -6,6 +6,12 @@ import gemmexp
 from gemmexp.results.ranking import Standings
 from gemmexp.results.schema import SCHEMA
 
+DATA_FILES = [
+    ("here", 2, "/a/x.safetensors#1f"),
+    ("there", 1, "/b/x.safetensors#1f"),
+    ("other", 3, "/a/x.safetensors#2e"),
+]
+
 
 def _row(provider, median_us, **columns):
     times = {"median_us": median_us, "samples_us": [median_us] * 10}
@@ -21,6 +27,13 @@ def test_best_never_counts_a_baseline_a_failure_or_a_profiled_row():
     losers.append(_row("under_ncu", 3, extra='{"profiled":true}'))
     assert _best(*losers, _row("slow", 9), _row("fast", 5)) == ["fast"]
     assert _best(*losers) == []
+
+
+def test_one_file_of_data_is_the_same_in_any_folder():
+    here, there, other = (_row(name, us, data=data) for name, us, data in DATA_FILES)
+    assert _best(here, there, other) == ["there", "other"]
+    assert gemmexp.best(pa.Table.from_pylist([here, there], SCHEMA))["data"].to_pylist() == ["/b/x.safetensors#1f"]
+    assert Standings.of_table(pa.Table.from_pylist([here, there, other], SCHEMA)).contest.tolist() == [0, 0, 1]
 
 
 def test_best_ranks_across_runs_but_not_across_cases_devices_or_timing():

@@ -1,6 +1,7 @@
 """However a run ends, its finished rows stay and the rest can be measured."""
 
 import errno
+import json
 import math
 import os
 import signal
@@ -133,6 +134,15 @@ def test_resume_takes_another_card_of_the_same_model_and_nothing_else(lab):
     assert lab.main(resume) == 2
     assert "provider.p.target was" in lab.err
     assert lab.rows() == before
+
+
+def test_resume_takes_a_run_from_before_an_unset_key_existed(lab):
+    assert lab.main(*lab.providers(p={}), "m=8") == 0
+    (file,) = lab.folder.glob("**/run.json")
+    manifest = json.loads(file.read_text())
+    assert manifest["work"].pop("splits") is None
+    file.write_text(json.dumps(manifest))
+    assert lab.main("resume=last") == 0
 
 
 def test_a_moved_output_folder_is_resumed_where_it_is(lab):

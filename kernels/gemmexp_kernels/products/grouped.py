@@ -52,7 +52,7 @@ def grouped_wgrad(
     dispatch.check_operands(dy, x, "dy and x")
     if reason := _why_not_summed(dy.format, x.format):
         raise ValueError(reason)
-    splits = checked_splits(x, checked_splits(dy, splits, None), None)
+    splits = checked_splits(x, checked_splits(dy, splits))
     if dy.shape[0] != x.shape[0]:
         raise ValueError(f"dy and x must come from the same rows, but are {list(dy.shape)} and {list(x.shape)}")
     dispatch.check_float(out, "out", (len(splits), dy.shape[1], x.shape[1]), x.device)

@@ -109,7 +109,7 @@ def quantize_grouped_into(
 
 def quantize_into(
     x: torch.Tensor,
-    rowwise: Quantized | None,
+    rowwise: Quantized,
     transposed: Quantized | None,
     backend: Backend = "auto",
     seed: torch.Tensor | None = None,
@@ -118,7 +118,7 @@ def quantize_into(
     destinations = [to for to in (rowwise, transposed) if to is not None]
     if x.numel():
         with backends.on(x.device):
-            fill = implementation(backend, x.device, destinations[0].format).fill
+            fill = implementation(backend, x.device, rowwise.format).fill
             fill(x, rowwise, transposed, *(() if seed is None else (seed,)))
     else:
         for scales in (each for to in destinations for each in (to.scales, to.tensor_scale) if each is not None):

@@ -50,15 +50,14 @@ def gemmexp_quantize_blocks(
     if SQUARE:
         by_row = multiplier_for(tl.reduce(tl.reduce(tl.abs(values), 1, larger), 0, larger), LARGEST, CEILING, POW2)
         by_column = unshared(by_row, x)
-    if codes is not None:
-        scales += batch * scales_strides[0] + across * scales_strides[2]
-        if SQUARE:
-            tl.store(scales + down * scales_strides[1], tl.div_rn(1.0, by_row))
-        else:
-            by_row = multiplier_for(tl.reduce(tl.abs(values), 1, larger), LARGEST, CEILING, POW2)[:, None]
-            tl.store(scales + row[:, None] * scales_strides[1], tl.div_rn(1.0, by_row), mask=real_row[:, None])
-        codes += batch * codes_strides[0] + row[:, None] * codes_strides[1] + column[None, :]
-        tl.store(codes, (values * by_row).to(codes.dtype.element_ty), mask=inside)
+    scales += batch * scales_strides[0] + across * scales_strides[2]
+    if SQUARE:
+        tl.store(scales + down * scales_strides[1], tl.div_rn(1.0, by_row))
+    else:
+        by_row = multiplier_for(tl.reduce(tl.abs(values), 1, larger), LARGEST, CEILING, POW2)[:, None]
+        tl.store(scales + row[:, None] * scales_strides[1], tl.div_rn(1.0, by_row), mask=real_row[:, None])
+    codes += batch * codes_strides[0] + row[:, None] * codes_strides[1] + column[None, :]
+    tl.store(codes, (values * by_row).to(codes.dtype.element_ty), mask=inside)
     if codes_t is not None:
         scales_t += batch * scales_t_strides[0] + down * scales_t_strides[1]
         if SQUARE:
@@ -74,7 +73,7 @@ def gemmexp_quantize_blocks(
         tl.store(codes_t, (values * by_column).to(codes_t.dtype.element_ty), mask=written)
 
 
-def fill(x: torch.Tensor, rowwise: Quantized | None, transposed: Quantized | None) -> None:
+def fill(x: torch.Tensor, rowwise: Quantized, transposed: Quantized | None) -> None:
     """Quantizes x [rows, columns] or [batch, rows, columns] into `rowwise`, and its transpose into `transposed`."""
     strides_t = None
     if transposed is not None and transposed.scales is not None:
@@ -97,14 +96,12 @@ def _launch(
     x: torch.Tensor,
     splits: torch.Tensor | None,
     tiles_down: int,
-    rowwise: Quantized | None,
+    rowwise: Quantized,
     transposed: Quantized | None,
     strides_t: tuple[tuple[int, ...], tuple[int, ...]] | None,
 ) -> None:
-    either = rowwise or transposed
-    assert either is not None
-    format, groups = either.format, 1 if splits is None else len(splits)
-    codes, scales = (rowwise.codes, rowwise.scales) if rowwise else (None, None)
+    format, groups, codes, scales = rowwise.format, 1 if splits is None else len(splits), rowwise.codes, rowwise.scales
+    assert scales is not None
     grid = (tiles_down * triton.cdiv(x.shape[-1], BLOCK), len(x) if x.ndim == 3 else 1)
     gemmexp_quantize_blocks[grid](
         x,
@@ -115,8 +112,8 @@ def _launch(
         groups,
         *x.shape[-2:],
         batch_strides(x),
-        None if codes is None else batch_strides(codes)[:2],
-        None if scales is None else batch_strides(scales),
+        batch_strides(codes)[:2],
+        batch_strides(scales),
         *(strides_t or (None, None)),
         LARGEST=format.largest,
         CEILING=torch.finfo(x.dtype).max,

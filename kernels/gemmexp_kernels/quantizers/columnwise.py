@@ -28,7 +28,7 @@ def split_columnwise(columnwise: Quantized, splits: Splits) -> list[Quantized]:
 
     In NVFP4 the rows are padded to a multiple of 16, over which a Hadamard transform may have spread them.
     """
-    ranges, format = split_rules.row_ranges(checked_splits(columnwise, splits, None)), columnwise.format
+    ranges, format = split_rules.row_ranges(checked_splits(columnwise, splits)), columnwise.format
     if columnwise.scales is None:
         return [Quantized(columnwise.codes[rows].T, None, format) for rows in ranges]
     parts, first = [], 0
@@ -66,16 +66,16 @@ def group_factors(columnwise: Quantized, counts: torch.Tensor) -> torch.Tensor |
     return torch.where(counts[:, None] > 0, distinct[last], 0).expand(-1, factors.shape[1])
 
 
-def checked_splits(columnwise: Quantized, splits: Splits, groups: int | None) -> Splits:
+def checked_splits(columnwise: Quantized, splits: Splits) -> Splits:
     """Checks that `columnwise` is such a copy, and that it can be one of rows divided by `splits`."""
     shape = list(columnwise.shape)
     if columnwise.format.bits == 16:
         if len(shape) != 2:
             raise ValueError(f"a 16-bit columnwise copy is a matrix [rows, columns], not {shape}")
-        return split_rules.checked(splits, groups, shape[0])
+        return split_rules.checked(splits, None, shape[0])
     if len(shape) != 3 or shape[2] != BLOCK:
         raise ValueError(f"expected a columnwise copy [blocks, columns, {BLOCK}] from quantize_grouped, not {shape}")
-    counts = split_rules.checked(splits, groups, None)
+    counts = split_rules.checked(splits, None, None)
     if isinstance(counts, list) and split_rules.most_tiles(sum(counts), len(counts), BLOCK) != shape[0]:
         raise ValueError(f"this columnwise copy was not made with {len(counts)} splits that sum to {sum(counts)}")
     return counts

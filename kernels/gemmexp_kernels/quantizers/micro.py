@@ -149,9 +149,7 @@ def hadamard(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def fill(
-    x: torch.Tensor, rowwise: Quantized | None, transposed: Quantized | None, seed: torch.Tensor | None = None
-) -> None:
+def fill(x: torch.Tensor, rowwise: Quantized, transposed: Quantized | None, seed: torch.Tensor | None = None) -> None:
     amax = None
     for source, to in ((x, rowwise), (x.mT, transposed)):
         if to is None or to.scales is None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmexp_kernels.formats import BLOCK, Format
-from gemmexp_kernels.quantized import DTYPES, Quantized
+from gemmexp_kernels.quantized import DTYPES, Quantized, copy_into
 from gemmexp_kernels.splits import Splits, row_ranges
 
 FP32_MAX = torch.finfo(torch.float32).max
@@ -40,14 +40,14 @@ class Rounding(NamedTuple):
     """For FP8 with a given scale: each group's multiplier, and an amax for it to raise."""
 
 
-def fill(x: Tensor, rowwise: Quantized | None, transposed: Quantized | None, seed: Tensor | None = None) -> None:
+def fill(x: Tensor, rowwise: Quantized, transposed: Quantized | None, seed: Tensor | None = None) -> None:
     """Quantizes x [..., rows, columns] into `rowwise`, and its transpose into `transposed`."""
     for source, to in ((x, rowwise), (x.mT, transposed)):
         if to is not None and x.ndim == 2:
-            _store(quantize(source, to.format, _random(seed, 0, source)), to)
+            copy_into(quantize(source, to.format, _random(seed, 0, source)), to)
         elif to is not None:
             for i, matrix in enumerate(source):
-                _store(quantize(matrix, to.format, _random(seed, i * len(matrix), matrix)), to[i])
+                copy_into(quantize(matrix, to.format, _random(seed, i * len(matrix), matrix)), to[i])
 
 
 def fill_grouped(
@@ -65,7 +65,7 @@ def fill_grouped(
         part, seed = x[rows], None if rounding.seed is None else rounding.seed + group
         if not len(part):
             continue
-        _store(rounded(part, group, seed), rowwise[rows])
+        copy_into(rounded(part, group, seed), rowwise[rows])
         if columnwise is not None:
             padded, count = F.pad(part, (0, 0, 0, -len(part) % BLOCK)).T, -(-len(part) // BLOCK)
             whole = rounded(hadamard(padded) if rounding.hadamard else padded, group, None if seed is None else ~seed)
@@ -79,9 +79,9 @@ def fill_scaled(
     """Casts each matrix with its `multiplier`. Its amax raises `to`, or enters the ring and renews the multiplier."""
     amax = torch.zeros_like(multiplier) if isinstance(to, Ring) else to
     cast = _cast(x, rowwise.format, multiplier, amax)
-    _store(cast, rowwise)
+    copy_into(cast, rowwise)
     if transposed is not None:
-        _store(Quantized(cast.codes.mT, cast.scales, cast.format), transposed)
+        copy_into(Quantized(cast.codes.mT, cast.scales, cast.format), transposed)
     if isinstance(to, Ring):
         update_rings(to, multiplier, amax, cast.format)
 
@@ -205,12 +205,6 @@ def _mix(bits: Tensor) -> Tensor:
     for _ in range(2):
         bits = (bits ^ bits >> 16) * 0x45D9F3B & 0xFFFFFFFF
     return bits ^ bits >> 16
-
-
-def _store(source: Quantized, to: Quantized) -> None:
-    for name in ("codes", "scales", "tensor_scale"):
-        if (tensor := getattr(to, name)) is not None:
-            tensor.copy_(getattr(source, name))
 
 
 def _store_in_blocks(source: Quantized, to: Quantized) -> None:

@@ -52,7 +52,7 @@ def gemmexp_quantize_rows(
         store_tile(codes, codes_strides, down, across, rows, code_columns, tile)
 
 
-def fill(x: torch.Tensor, rowwise: Quantized | None, transposed: Quantized | None) -> None:
+def fill(x: torch.Tensor, rowwise: Quantized, transposed: Quantized | None) -> None:
     for source, to in ((x, rowwise), (x.mT, transposed)):
         if to is None or to.scales is None:
             continue

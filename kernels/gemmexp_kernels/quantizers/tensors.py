@@ -160,10 +160,9 @@ def largest_magnitudes(x: torch.Tensor) -> torch.Tensor:
     return amax
 
 
-def fill(x: torch.Tensor, rowwise: Quantized | None, transposed: Quantized | None) -> None:
-    either = rowwise or transposed
-    assert either is not None
-    _launch(x, rowwise, transposed, None, largest_magnitudes(x), None, either.format.largest, torch.finfo(x.dtype).max)
+def fill(x: torch.Tensor, rowwise: Quantized, transposed: Quantized | None) -> None:
+    target, ceiling = rowwise.format.largest, torch.finfo(x.dtype).max
+    _launch(x, rowwise, transposed, None, largest_magnitudes(x), None, target, ceiling)
 
 
 def fill_scaled(
