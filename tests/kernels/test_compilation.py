@@ -23,12 +23,14 @@ from gemmexp_kernels.sparse import on_hopper as sparse
 KERNELS = Path(__file__).parents[2] / "kernels"
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 BF16, ROWS, TENSOR, INT8 = (NAMED[name] for name in ("bf16", "e4m3/1x128/fp32", "e4m3/tensor/fp32", "int8/row/fp32"))
+INT4 = NAMED["int4/row/fp32"]
 # A bias only adds to the registers needed.
 KINDS = {
     "block": Kind(ROWS, NAMED["e4m3/128x128/fp32"], bias=torch.bfloat16),
     "tensor": Kind(TENSOR, TENSOR, torch.float16, torch.float16, factors=True),
     "int8": Kind(INT8, INT8, bias=torch.float32, factors=True),
-    "int4": Kind(INT8, NAMED["int4/row/fp32"], bias=torch.bfloat16, factors=True),
+    "int4": Kind(INT8, INT4, bias=torch.bfloat16, factors=True),
+    "int4_tokens": Kind(INT4, INT4, bias=torch.bfloat16, factors=True),
     "bf16": Kind(BF16, BF16, bias=torch.bfloat16, factors=True),
     "bf16_transposed": Kind(BF16, BF16, torch.float32, w_transposed=True),
 }

@@ -150,6 +150,22 @@ def test_wrong_splits_on_the_device_stay_inside_the_tensors(assert_near, backend
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("groups", [9, 32, 33, 65, 256, 1500])
+@pytest.mark.parametrize("busy", [0.01, 0.3, 1])
+def test_hundreds_of_groups_of_which_few_or_all_have_rows(assert_near, groups, busy):
+    pick = random.Random(groups)
+    splits = [pick.choice([1, 2, 17, 70]) * (pick.random() < busy) for _ in range(groups)]
+    splits[pick.choice([0, 31 % groups, -1])] += 1
+    x = quantize(torch.randn(sum(splits), 128, device="cuda"), ROWS)
+    w = quantize(torch.randn(groups, 328, 128, device="cuda"), SQUARES)
+    expected = product(x, w, splits)
+    assert_near(grouped_gemm(x, w, splits), expected)
+    last = max(group for group, rows in enumerate(splits) if rows)
+    wrong = [rows or -3 for rows in splits[:last]] + [2**31 - 1] * (groups - last)
+    assert_near(grouped_gemm(x, w, torch.tensor(wrong, device="cuda")), expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 def test_offsets_past_two_to_the_31(assert_near, backend):
     w = torch.zeros(64, 14336, 4096, dtype=torch.bfloat16, device="cuda")

@@ -17,6 +17,8 @@ FORMATS = {
     "row": ("e4m3/row/fp32", "e4m3/row/fp32"),
     "int4": ("int8/row/fp32", "int4/row/fp32"),
 }
+OUT = 8
+"""Where the result's address is among the kernel's arguments."""
 
 
 def operands(name, m=16, device="cpu"):
@@ -35,8 +37,8 @@ def launches(monkeypatch):
 
     def launch(kernel, maps, arguments, tiles):
         fields = on_hopper.ARGUMENTS.unpack(arguments)
-        assert kernel.config.tiling.swapped or maps[2].address == fields[2]
-        return lambda: made.append((kernel.config, maps[:2], fields[:2] + fields[3:], tiles))
+        assert kernel.config.tiling.swapped or maps[2].address == fields[OUT]
+        return lambda: made.append((kernel.config, maps[:2], fields[:OUT] + fields[OUT + 1 :], tiles))
 
     monkeypatch.setattr(backends, "why_not", lambda *_: None)
     monkeypatch.setattr(repeats, "_known", {})
@@ -55,6 +57,13 @@ def test_a_repeat_launches_what_a_first_call_would(launches, name, m):
     repeats._known.clear()
     gemm(*second, bias=bias[1])
     assert launches[0] != launches[1] == launches[2]
+
+
+@pytest.mark.parametrize(("m", "tokens"), [(128, "int4"), (129, "int8")])
+def test_only_few_int4_tokens_are_widened_by_the_main_loop(launches, m, tokens):
+    x, w = operands("int4", m)
+    gemm(quantize(x.dequantize(), w.format), w)
+    assert launches[0][0].b == tokens and bool(repeats._known) == (tokens == "int4")
 
 
 def test_a_call_that_needed_a_copy_is_not_remembered(launches):

@@ -70,24 +70,23 @@ def test_any_topology_in_any_orientation(target, assert_near, product, a_t, b_t)
 
 @pytest.mark.parametrize("target", [pytest.param("hopper-cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize(("a_t", "b_t"), [(False, False), (False, True), (True, False)])
-@pytest.mark.parametrize(
-    ("product", "strip"), [(name, strip) for name in ("sdd", "dsd", "dds") for strip in range(4 + (name != "sdd"))]
-)
-def test_every_tile_on_hopper(target, assert_near, monkeypatch, strip, product, a_t, b_t):
+@pytest.mark.parametrize("product", ["sdd", "dsd", "dds"])
+def test_every_tile_on_hopper(target, assert_near, monkeypatch, product, a_t, b_t):
     """Several tiles for each CTA, empty rows and columns among them, and lines of more blocks than a warp has lanes.
 
     Neighbouring lines agree wholly, in their first blocks, or not at all, and the last has no neighbour.
     """
     from gemmexp_kernels.sparse import on_hopper
 
-    monkeypatch.setattr(on_hopper, "fastest", lambda *_: on_hopper.STRIPS[strip])
     mask = random_mask(67, 69, 0.1, target.device)
     mask[5], mask[:, 7] = True, True
     mask[20:22, 30:], mask[30:, 20:22] = True, True
     mask[20:22, :30], mask[:30, 20:22], mask[21, 50], mask[50, 21] = False, False, False, False
     mask[3], mask[:, 3] = mask[2], mask[:, 2]
     mask[::9], mask[:, ::11] = False, False
-    check_product(target, assert_near, product, mask, 328 if product == "sdd" else 1160, a_t, b_t)
+    for strip in on_hopper.SDD_STRIPS if product == "sdd" else on_hopper.STRIPS:
+        monkeypatch.setattr(on_hopper, "fastest", lambda *_, only=strip: only)
+        check_product(target, assert_near, product, mask, 328 if product == "sdd" else 1160, a_t, b_t)
 
 
 def test_sdd_takes_a_transposed_topology(target, assert_near):

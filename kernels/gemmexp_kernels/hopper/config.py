@@ -9,11 +9,14 @@ from gemmexp_kernels.formats import Element, Float
 SHARED_LIMIT_BYTES = 227 * 1024
 EDGE_ROWS = 16
 """A group's last tokens are loaded this many at a time."""
+BAND = 8
+"""Tiles are taken in bands of this many rows of them."""
 Scaling = Literal["none", "block", "row"]
 Schedule = Literal["rows", "sum", "sdd", "dsd", "dds"]
 """What groups divide (scheduler.cuh), or which of out, a and b is sparse (sparse_scheduler.cuh)."""
 
 _CHUNK_BYTES, _QUEUE_BYTES, _MOST_STAGES = 2048, 512, 14
+_INTEGERS = ("int8", "int4")
 _PTX_TYPES = {"fp16": "f16", "int8": "s8", "int4": "s8"}
 
 
@@ -51,11 +54,6 @@ class Tiling:
     def consumer_warps(self) -> int:
         return 8 if self.tile_m == 256 else self.tile_m // 16
 
-    @property
-    def threads(self) -> int:
-        """Two producer warps, which must be a whole warpgroup where they give their registers to the consumers."""
-        return 384 if self.consumer_warps == 8 and self.ctas_per_sm == 1 else 32 * self.consumer_warps + 64
-
 
 @dataclass(frozen=True)
 class KernelConfig:
@@ -92,6 +90,25 @@ class KernelConfig:
         return {"bf16": 64, "fp16": 64, "int4": 256}.get(self.a, 128)
 
     @property
+    def wideners(self) -> int:
+        """The warps that widen int4 tokens."""
+        return 3 if self.b == "int4" else 0
+
+    @property
+    def threads(self) -> int:
+        """The producer warps must be a whole warpgroup where they give their registers to the consumers."""
+        consumers = self.tiling.consumer_warps
+        return 384 if consumers == 8 and self.tiling.ctas_per_sm == 1 else 32 * (consumers + 1 + max(1, self.wideners))
+
+    @property
+    def head_steps(self) -> int:
+        """The steps whose weights head_start.cuh loads. The other warps wait for it, so larger tiles get fewer."""
+        if self.schedule != "rows":
+            return 0
+        area = self.tiling.tile_m * self.tiling.tile_n
+        return min(4 if area <= 64 * 32 else 2 if area <= 64 * 64 else 1, self.shared["stages"])
+
+    @property
     def looks_ahead(self) -> bool:
         """The largest promoted tile waits for each stage a step early, which pays only with a fourth stage."""
         return self.promote and (self.tiling.tile_m, self.tiling.tile_n) == (256, 128) and self.b_scaling != "row"
@@ -104,7 +121,8 @@ class KernelConfig:
             {"none": 0, "block": 16, "row": 4 * rows}[scaling]
             for scaling, rows in ((self.a_scaling, t.tile_m), (self.b_scaling, t.tile_n))
         )
-        stage = 128 * (t.tile_m + t.tile_n * (2 if self.a == "int4" else 1)) + a_scales + b_scales + 16
+        barriers = 24 if self.wideners else 16
+        stage = 128 * (t.tile_m + t.tile_n * (2 if self.a == "int4" else 1)) + a_scales + b_scales + barriers
         inbox = -(-warps // t.split) * (t.split - 1) * 4 * t.tile_m * t.tile_n // warps
         room = (SHARED_LIMIT_BYTES + 1024) // t.ctas_per_sm - 1024 - inbox - _QUEUE_BYTES - 8
         # More slots let more of the output leave under the next tile, but not at the price of a short pipeline.
@@ -115,16 +133,18 @@ class KernelConfig:
             for count in range(1, 2 if (t.swapped and not t.pooled) or t.split > 1 else 5)
             if count == 1 or (chunks % count == 0 and room - warps * count * _CHUNK_BYTES >= enough * stage)
         )
-        stages = min(_MOST_STAGES, (room - warps * slots * _CHUNK_BYTES) // stage)
-        total = stages * stage + warps * slots * _CHUNK_BYTES + inbox + _QUEUE_BYTES + 8
+        staging = 0 if t.split > 1 else warps * slots * _CHUNK_BYTES
+        stages = min(_MOST_STAGES, (room - staging) // stage)
+        total = stages * stage + staging + inbox + _QUEUE_BYTES + 8
         sizes = {"a_scale_bytes": a_scales, "b_scale_bytes": b_scales, "inbox_bytes": inbox, "shared_bytes": total}
         return sizes | {"stages": stages, "chunk_slots": slots}
 
     def header(self) -> str:
         """The text of config.cuh."""
         tiling = self.tiling
-        derived = {name: getattr(tiling, name) for name in ("consumer_warps", "threads", "pooled")}
-        derived |= {"step": self.step, "edge_rows": EDGE_ROWS}
+        derived = {name: getattr(tiling, name) for name in ("consumer_warps", "pooled")}
+        derived |= {"step": self.step, "edge_rows": EDGE_ROWS, "band": BAND}
+        derived |= {"threads": self.threads, "wideners": self.wideners, "head_steps": self.head_steps}
         flags = ("promote", "looks_ahead", "factors", "a_transposed", "b_transposed", "accumulate")
         numbers = vars(tiling) | derived | self.shared | {name: getattr(self, name) for name in flags}
         lines = [
@@ -133,7 +153,7 @@ class KernelConfig:
             "enum class Type { NONE, BF16, FP16, FP32 };",
             "enum class Schedule { ROWS, SUM, SDD, DSD, DDS };",
             "enum class Scaling { NONE, BLOCK, ROW };",
-            f"using Sum = {'int' if self.b == 'int8' else 'float'};",
+            f"using Sum = {'int' if self.b in _INTEGERS else 'float'};",
             f"constexpr bool NIBBLES = {self.a == 'int4':d};",
             f"constexpr Type OUT = Type::{self.out.upper()}, BIAS = Type::{str(self.bias).upper()};",
             f"constexpr Schedule SCHEDULE = Schedule::{self.schedule.upper()};",
@@ -146,7 +166,7 @@ class KernelConfig:
 
     def _wgmma(self) -> str:
         """Inline PTX names each accumulator register, so this one function is generated."""
-        count, integer, wide = self.tiling.tile_n // 2, self.b == "int8", self.step == 64
+        count, integer, wide = self.tiling.tile_n // 2, self.b in _INTEGERS, self.step == 64
         types = ".".join(("s32" if integer else "f32", *(_PTX_TYPES.get(name, name) for name in (self.a, self.b))))
         options = "" if integer else ", 1, 1" + (f", {self.a_transposed:d}, {self.b_transposed:d}" if wide else "")
         sums = ", ".join(f'"+{"r" if integer else "f"}"(d[{i}])' for i in range(count))

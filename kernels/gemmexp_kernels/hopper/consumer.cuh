@@ -7,7 +7,7 @@
 // The launch gives each such cluster a single tile, so the inbox is used once.
 DEVICE bool gather_split_sum(Accumulator (&total)[PARTS], int warp) {
   const int rank = blockIdx.x % SPLIT, owner = owner_of(warp);
-  const u32 inbox = Shared::at(Shared::INBOX) + warp / SPLIT * (SPLIT - 1) * SHARE_BYTES + lane() * 16;
+  const u32 inbox = inbox_of(warp) + lane() * 16;
   const u32 delivered = Shared::at(Shared::DELIVERED);
   Sum* const sums = &total[0][0];
   cluster_wait();
@@ -38,17 +38,18 @@ template <class D = Accumulator> DEVICE void consume(int warp, const TensorMap& 
   // With the wait at the head of this loop, ptxas takes the warp to diverge and gives up the uniform registers.
   ring.wait_full();
   for (int steps; (steps = tiles.field(0)) >= 0; ring.wait_full()) {
-    if constexpr (FACTORS) prefetch_factors(tiles.front(), args);
+    const FactorsAndBias numbers(warp, tiles, args);
     D total[PARTS] = {};
     if (steps == 0) ring.release(), ring.advance();
     else if constexpr (PROMOTE) sum_promoted(total, ring, warp, steps, B_SCALING == Scaling::BLOCK ? tiles.field(4) : 0);
-    else if constexpr (NIBBLES) sum_nibbles(total, ring, warp, steps);
+    else if constexpr (WIDENERS) sum_nibbles<CodesByNibble>(total, ring, warp, steps);
+    else if constexpr (NIBBLES) sum_nibbles<CodesInOrder>(total, ring, warp, steps);
     else sum_in_place(total, ring, warp, steps);
     if constexpr (SPLIT > 1) {
-      if (gather_split_sum(total, warp)) finish_tile(total, warp, tiles.pop(), out, args);
+      if (gather_split_sum(total, warp)) finish_tile(total, numbers, warp, tiles.pop(), out, args);
       break;
     }
-    finish_tile(total, warp, tiles.pop(), out, args);
+    finish_tile(total, numbers, warp, tiles.pop(), out, args);
   }
   tma_store_wait<0>();
 }

@@ -1,58 +1,9 @@
 // From sums to memory. Each warp stages and stores its own rows, so no warp waits for another, unless POOLED.
 #pragma once
-#include "sums.cuh"
+#include "row_numbers.cuh"
 
-using Values = float[PARTS][TILE_N / 2];
 constexpr int OUT_BYTES = OUT == Type::FP32 ? 4 : 2, CHUNK_COLUMNS = 128 / OUT_BYTES;
 static_assert(!SWAPPED || OUT_BYTES == 2);
-
-DEVICE const float* factor_at(const Scales& scales, const Tile& tile, int row) {
-  return scales.first + tile.group * scales.group_stride + (i64)row * scales.row_stride;
-}
-
-DEVICE void prefetch_factors(const Tile& tile, const Arguments& args) {
-  const int i = threadIdx.x;
-  if (i < min(TILE_M, tile.rows)) prefetch(factor_at(args.a_scales, tile, tile.row + i));
-  if (i * 2 < min(TILE_N, tile.columns)) prefetch(factor_at(args.b_scales, tile, tile.column + i * 2));
-}
-
-DEVICE float load_bias(const void* bias, i64 index) {
-  if constexpr (BIAS == Type::FP32) return __ldg((const float*)bias + index);
-  const unsigned short bits = __ldg((const unsigned short*)bias + index);
-  if constexpr (BIAS == Type::BF16) return __uint_as_float((u32)bits << 16);
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-
-// Combines each value with a number that belongs to its row of a, or to its row of b.
-template <bool OF_A, class Load, class Combine>
-DEVICE void apply(Values& values, int warp, const Tile& tile, Load load, Combine combine) {
-  const auto number_of = [&](int row) { return row < (OF_A ? tile.rows : tile.columns) ? load((OF_A ? tile.row : tile.column) + row) : 0.f; };
-  // A thread needs a quarter of b's numbers, too many to load at once. The warp loads each once and passes them round.
-  float held[(TILE_N + 31) / 32];
-  if constexpr (!OF_A) {
-#pragma unroll
-    for (int i = 0; i < TILE_N; i += 32) held[i / 32] = number_of(i + lane());
-  }
-#pragma unroll
-  for (int i = 0; i < (OF_A ? PARTS * 2 : TILE_N / 4); i++) {
-    float number;
-    if constexpr (OF_A) number = number_of(warp_row(warp, i / 2) + lane() / 4 + i % 2 * 8);
-    else number = __shfl_sync(~0u, held[i / 8], i % 8 / 2 * 8 + lane() % 4 * 2 + i % 2);
-#pragma unroll
-    for (int j = 0; j < (OF_A ? TILE_N / 4 : PARTS * 2); j++) {
-      const int down = OF_A ? i : j, across = OF_A ? j : i;
-      float& value = values[down / 2][across / 2 * 4 + down % 2 * 2 + across % 2];
-      value = combine(value, number);
-    }
-  }
-}
-
-template <bool OF_A> DEVICE void apply_factors(Values& values, int warp, const Tile& tile, const Arguments& args) {
-  const auto load = [&](int row) { return __ldg(factor_at(OF_A ? args.a_scales : args.b_scales, tile, row)); };
-  apply<OF_A>(values, warp, tile, load, [](float value, float factor) { return __fmul_rn(value, factor); });
-}
 
 DEVICE u32 narrow(const float* v) {
   u32 pair;
@@ -66,6 +17,12 @@ DEVICE u32 narrow(const float* v) {
 constexpr bool NARROW_CHUNKS = SWAPPED && !POOLED;
 constexpr int PIECES = NARROW_CHUNKS ? 2 : 8;
 DEVICE u32 piece_at(u32 chunk, int row, int piece) { return chunk + (row * PIECES + (piece ^ row * PIECES / 8 % PIECES)) * 16; }
+
+// A warp that finishes a split sum has emptied its inbox, which takes a chunk's place and leaves more room for stages.
+DEVICE u32 chunk_of(int warp, int slot) {
+  static_assert(SPLIT == 1 || (SHARE_BYTES % 1024 == 0 && (SWAPPED || SHARE_BYTES >= CHUNK_BYTES)));
+  return SPLIT > 1 ? inbox_of(warp) : Shared::at(Shared::CHUNKS) + (warp * CHUNK_SLOTS + slot) * CHUNK_BYTES;
+}
 
 DEVICE void stage_chunk(u32 chunk, const float* v, int columns, int warp) {
 #pragma unroll
@@ -120,13 +77,13 @@ DEVICE void store_tile(const Values& values, int warp, const Tile& tile, const T
     const int row = tile.row + warp_row(warp, part), rows = min(16, tile.rows - warp_row(warp, part));
 #pragma unroll
     for (int i = 0; i < CHUNKS; i++) {
-      const u32 chunk = Shared::at(Shared::CHUNKS) + (warp * CHUNK_SLOTS + (part * CHUNKS + i) % CHUNK_SLOTS) * CHUNK_BYTES;
+      const u32 chunk = chunk_of(warp, (part * CHUNKS + i) % CHUNK_SLOTS);
       const int skipped = i * CHUNK_COLUMNS, width = min(CHUNK_COLUMNS, TILE_N - skipped);
       const int column = tile.column + skipped, columns = min(width, tile.columns - skipped);
       if constexpr (!NARROW_CHUNKS) tma_store_wait<CHUNK_SLOTS - 1>();
       meet_chunk_writers(warp);
       stage_chunk(chunk, values[part] + skipped / 2, width, warp);
-      if constexpr (!NARROW_CHUNKS) publish_to_tma();
+      if constexpr (!NARROW_CHUNKS) publish_writes();
       meet_chunk_writers(warp);
       if constexpr (NARROW_CHUNKS) {
         copy_chunk(chunk, column, columns, row, rows, args);
@@ -143,21 +100,14 @@ DEVICE void store_tile(const Values& values, int warp, const Tile& tile, const T
   }
 }
 
-// out = (sum * the token's factor) * the weight row's factor + bias
-DEVICE void finish_tile(const Accumulator (&total)[PARTS], int warp, const Tile& tile, const TensorMap& out, const Arguments& args) {
+DEVICE void finish_tile(const Accumulator (&total)[PARTS], const FactorsAndBias& numbers, int warp, const Tile& tile,
+                        const TensorMap& out, const Arguments& args) {
   Values values;
 #pragma unroll
   for (int i = 0; i < PARTS * TILE_N / 2; i++) {
     const Sum sum = total[i / (TILE_N / 2)][i % (TILE_N / 2)];
-    values[i / (TILE_N / 2)][i % (TILE_N / 2)] = NIBBLES ? (int)sum >> 4 : sum;
+    values[i / (TILE_N / 2)][i % (TILE_N / 2)] = NIBBLES ? (int)sum >> (WIDENERS ? 8 : 4) : sum;
   }
-  if constexpr (FACTORS) {
-    apply_factors<!SWAPPED>(values, warp, tile, args);
-    apply_factors<SWAPPED>(values, warp, tile, args);
-  }
-  if constexpr (BIAS != Type::NONE) {
-    const auto load = [&](int row) { return load_bias(args.bias, (i64)tile.group * args.n + row); };
-    apply<SWAPPED>(values, warp, tile, load, [](float value, float bias) { return value + bias; });
-  }
+  numbers.apply(values);
   store_tile(values, warp, tile, out, args);
 }

@@ -9,16 +9,17 @@ import torch
 from cuda.bindings import driver
 
 from gemmexp_kernels.hopper.compiler import cached_cubin
-from gemmexp_kernels.hopper.config import KernelConfig
+from gemmexp_kernels.hopper.config import BAND, KernelConfig
 from gemmexp_kernels.hopper.cuda_calls import checked
 from gemmexp_kernels.hopper.tensor_maps import TensorMap, encode
-from gemmexp_kernels.hopper.tile_choice import Card
+from gemmexp_kernels.hopper.tile_choice import Card, Problem
 
-ARGUMENTS = struct.Struct("PPP" + "Piiq" * 2 + "iiii")
+ARGUMENTS = struct.Struct("PIIiiiiPP" + "Piiq" * 2)
 """`Arguments` in pipeline.cuh, up to the topology."""
 TOPOLOGY = struct.Struct("PPPPii")
 """`Topology` in pipeline.cuh. It follows the other arguments, and only a sparse schedule needs it."""
 
+_MOST_AHEAD = (1 << 16) // BAND
 _Pointers = ctypes.c_void_p * 2
 
 
@@ -31,13 +32,29 @@ class Scales(NamedTuple):
     group_stride: int = 0
 
 
+class HeadStart(NamedTuple):
+    """What head_start.cuh needs to find a tile of the first band, in a dense product."""
+
+    clusters: int = 0
+    per_band_row: int = 0
+    """One over the band's height, in 16-bit fixed point. It divides exactly up to `_MOST_AHEAD`."""
+
+
+def head_start(config: KernelConfig, problem: Problem) -> HeadStart:
+    if -(-problem.k // config.step) < config.head_steps * config.tiling.split:
+        return HeadStart()
+    down, across = config.tiling.spans
+    height = min(BAND, -(-problem.m // down))
+    return HeadStart(min(height * -(-problem.n // across), _MOST_AHEAD), -(-(1 << 16) // height))
+
+
 class Kernel:
     """One configuration of the main loop, loaded on one device."""
 
     def __init__(self, config: KernelConfig, device_index: int) -> None:
         self.config, self.device_index, tiling = config, device_index, config.tiling
         self.context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
-        self.shape = (1, 1, tiling.threads, 1, 1, config.shared["shared_bytes"])
+        self.shape = (1, 1, config.threads, 1, 1, config.shared["shared_bytes"])
         cubin, shape = cached_cubin(config), driver.CUlaunchConfig()
         shape.gridDimX = tiling.cluster
         shape.gridDimY, shape.gridDimZ, shape.blockDimX, shape.blockDimY, shape.blockDimZ = self.shape[:5]
@@ -71,7 +88,7 @@ class Launch:
         finally:
             driver.cuCtxPopCurrent()
         packed = ctypes.create_string_buffer(arguments, ARGUMENTS.size + TOPOLOGY.size)
-        pointers = _Pointers(ctypes.addressof(encoded), ctypes.addressof(packed))
+        pointers = _Pointers(ctypes.addressof(packed), ctypes.addressof(encoded))
         self._pointed_at, self._pointers = (encoded, packed, pointers), ctypes.addressof(pointers)
         self._launch = functools.partial(
             driver.cuLaunchKernel, kernel.function, clusters * tiling.cluster, *kernel.shape

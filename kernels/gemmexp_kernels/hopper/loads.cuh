@@ -15,17 +15,20 @@ DEVICE void load_operand(u32 to, const TensorMap& map, Box box, u32 barrier) {
   }
 }
 
+constexpr int TOKEN_CTAS = SWAPPED ? CLUSTER_M : CLUSTER_N, WEIGHT_BYTES = SWAPPED ? A_BYTES : B_BYTES;
+
 // The tokens of a tile in the ROWS schedule. TMA is several times slower over rows that do not exist than over those
 // that do, so a partial tile is loaded through the edge map. Its other rows stay stale, and reach no stored output.
 // The edge's box has just the rows that whole boxes leave over or, where groups end anywhere, EDGE_ROWS.
 class TokenBoxes {
-  static constexpr int ROWS = SWAPPED ? TILE_N : TILE_M, CTAS = SWAPPED ? CLUSTER_M : CLUSTER_N, SHARE = ROWS / CTAS;
+  static constexpr int ROWS = SWAPPED ? TILE_N : TILE_M, SHARE = ROWS / TOKEN_CTAS;
+  static constexpr int ACROSS = WIDENERS ? 1 : B_BOXES;  // packed tokens land in the last of b's boxes
   static_assert(SCHEDULE != Schedule::ROWS || SHARE % EDGE_ROWS == 0);
   const TensorMap* map;
   int first, skipped, loaded, boxes;
 
  public:
-  DEVICE TokenBoxes(const Maps& maps, const Tile& tile, bool grouped) : skipped(blockIdx.x % CTAS * SHARE) {
+  DEVICE TokenBoxes(const Maps& maps, const Tile& tile, bool grouped) : skipped(blockIdx.x % TOKEN_CTAS * SHARE) {
     first = (SWAPPED ? tile.column : tile.row) + skipped;
     loaded = min(max(SWAPPED ? tile.columns : tile.rows, 0), ROWS);
     if (grouped) loaded = (loaded + EDGE_ROWS - 1) & -EDGE_ROWS;
@@ -34,15 +37,17 @@ class TokenBoxes {
     boxes = mine <= 0 ? 0 : grouped && mine < SHARE ? mine / EDGE_ROWS : 1;
   }
 
-  DEVICE int bytes() const { return loaded * B_BOXES * 128; }
+  DEVICE int bytes() const { return loaded * ACROSS * 128; }
   DEVICE bool in_one_box() const { return boxes == 1; }
 
-  template <bool ONE_BOX> DEVICE void load(const Ring& ring, int at) const {
-    const u32 to = (SWAPPED ? ring.b() : ring.a()) + skipped * 128;
+  template <bool ONE_BOX> DEVICE void load(const Ring& ring, const Tile& tile, int step) const {
+    const u32 to = (SWAPPED ? ring.b() : ring.a()) + ((B_BOXES - ACROSS) * ROWS + skipped) * 128;
+    const int at = (tile.first + step) * (WIDENERS ? STEP / 2 : STEP);
 #pragma unroll 1
     for (int row = 0; row < (ONE_BOX ? 1 : boxes) * EDGE_ROWS; row += EDGE_ROWS) {
 #pragma unroll
-      for (int i = 0; i < B_BOXES; i++) tma_load<CTAS>(to + (i * ROWS + row) * 128, *map, {at + i * 128, first + row, 0}, ring.full());
+      for (int i = 0; i < ACROSS; i++)
+        tma_load<TOKEN_CTAS>(to + (i * ROWS + row) * 128, *map, {at + i * 128, first + row, 0}, ring.landed());
     }
   }
 };
@@ -50,35 +55,33 @@ class TokenBoxes {
 // Tiles of 64 rows are for few tokens, where reading the weights is all the work. Only they gain by a cache hint.
 constexpr bool STREAMS = TILE_M == 64 && MULTICAST == 1 && !B_TRANSPOSED;
 
-template <bool ONCE, bool ONE_BOX>
-DEVICE void load_rows_step(const Ring& ring, const Maps& maps, const Tile& tile, const TokenBoxes& tokens, int step) {
-  const int at = (tile.first + step) * STEP;
-  const Box weights = {SWAPPED ? tile.row : tile.column, NIBBLES ? at / 2 : at, tile.group};
-  barrier_arrive_expecting(ring.full(), (SWAPPED ? A_BYTES : B_BYTES) + tokens.bytes());
-  if constexpr (ONCE) tma_load_once(SWAPPED ? ring.a() : ring.b(), SWAPPED ? maps.a : maps.b, {weights.at, weights.row, weights.outer}, ring.full());
-  else if constexpr (SWAPPED) load_operand<false, TILE_M, CLUSTER_N>(ring.a(), maps.a, weights, ring.full());
-  else load_operand<B_TRANSPOSED, TILE_N, CLUSTER_M>(ring.b(), maps.b, weights, ring.full());
-  tokens.load<ONE_BOX>(ring, at);
+template <bool ONCE, bool APART = false> DEVICE void load_weights(const Ring& ring, const Maps& maps, const Tile& tile, int step) {
+  constexpr int ROWS = WEIGHT_BYTES / 128, CTAS = MULTICAST / TOKEN_CTAS;
+  const Box box = {SWAPPED ? tile.row : tile.column, (tile.first + step) * (NIBBLES ? STEP / 2 : STEP), tile.group};
+  const TensorMap& map = SWAPPED ? maps.a : maps.b;
+  const u32 to = SWAPPED ? ring.a() : ring.b();
+  if constexpr (ONCE) tma_load_once(to, map, {box.at, box.row, box.outer}, ring.landed());
+  else load_operand<B_TRANSPOSED, ROWS, APART ? 1 : CTAS, ROWS / CTAS>(to, map, box, ring.landed());
 }
 
 // A window map (tensor_maps.py) reads zeros before its first row. Starting early ends the box with the group.
 DEVICE void load_sum_step(const Ring& ring, const Maps& maps, const Tile& tile, int step) {
   const int at = BLOCKED ? 0 : min(0, tile.length - (step + 1) * STEP), outer = tile.first + step * (BLOCKED ? 1 : STEP);
-  barrier_arrive_expecting(ring.full(), A_BYTES + B_BYTES);
-  load_operand<A_TRANSPOSED, TILE_M, CLUSTER_N>(ring.a(), maps.a, {tile.row, at, outer}, ring.full());
-  load_operand<B_TRANSPOSED, TILE_N, CLUSTER_M>(ring.b(), maps.b, {tile.column, at, outer}, ring.full());
+  barrier_arrive_expecting(ring.landed(), A_BYTES + B_BYTES);
+  load_operand<A_TRANSPOSED, TILE_M, CLUSTER_N>(ring.a(), maps.a, {tile.row, at, outer}, ring.landed());
+  load_operand<B_TRANSPOSED, TILE_N, CLUSTER_M>(ring.b(), maps.b, {tile.column, at, outer}, ring.landed());
 }
 
 DEVICE void load_sparse_step(const Ring& ring, const Maps& maps, const SparseStep& step) {
-  barrier_arrive_expecting(ring.full(), A_BYTES + B_BYTES);
+  barrier_arrive_expecting(ring.landed(), A_BYTES + B_BYTES);
   if (PAIRED && step.apart) {
-    load_operand<A_TRANSPOSED, TILE_M, 1, TILE_M / CLUSTER_N>(ring.a(), maps.a, step.a, ring.full());
-    load_operand<B_TRANSPOSED, TILE_N, 1, TILE_N / CLUSTER_M>(ring.b(), maps.b, step.b, ring.full());
+    load_operand<A_TRANSPOSED, TILE_M, 1, TILE_M / CLUSTER_N>(ring.a(), maps.a, step.a, ring.landed());
+    load_operand<B_TRANSPOSED, TILE_N, 1, TILE_N / CLUSTER_M>(ring.b(), maps.b, step.b, ring.landed());
     return;
   }
   constexpr int B_ROWS = SCHEDULE == Schedule::SDD ? BLOCK : TILE_N;
-  load_operand<A_TRANSPOSED, TILE_M, CLUSTER_N>(ring.a(), maps.a, step.a, ring.full());
+  load_operand<A_TRANSPOSED, TILE_M, CLUSTER_N>(ring.a(), maps.a, step.a, ring.landed());
 #pragma unroll
   for (int i = 0; i < TILE_N; i += B_ROWS)
-    load_operand<B_TRANSPOSED, B_ROWS, CLUSTER_M>(ring.b() + i * 128, maps.b, {i ? step.second_row : step.b.row, step.b.at, step.b.outer}, ring.full());
+    load_operand<B_TRANSPOSED, B_ROWS, CLUSTER_M>(ring.b() + i * 128, maps.b, {i ? step.second_row : step.b.row, step.b.at, step.b.outer}, ring.landed());
 }

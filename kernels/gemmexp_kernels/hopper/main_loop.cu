@@ -1,6 +1,7 @@
-// The one Hopper GEMM: persistent CTAs, each with one to three consumer warpgroups and two producer warps.
+// The one Hopper GEMM: persistent CTAs, each with one to three consumer warpgroups and two to four producer warps.
 #include "consumer.cuh"
 #include "producer.cuh"
+#include "widener.cuh"
 
 // Three warpgroups share 504 registers a thread. A scale for each of b's rows needs the most that can be had.
 constexpr bool SHARES_REGISTERS = THREADS == 384;
@@ -13,11 +14,12 @@ DEVICE void prefetch_maps(const Maps& maps) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) __cluster_dims__(CLUSTER, 1, 1)
-KERNEL_NAME(const __grid_constant__ Maps maps, const __grid_constant__ Arguments args) {
+KERNEL_NAME(const __grid_constant__ Arguments args, const __grid_constant__ Maps maps) {
   const int warp = uniform(threadIdx.x / 32);
+  if (HEAD_STEPS && warp == 0 && elected()) start_ahead(maps, args);
   if (warp < CONSUMER_WARPS) {
-    if (warp == 0 && elected()) init_barriers();
     if (warp == 1 && elected()) prefetch_maps(maps);
+    if (warp == 2 && elected()) init_barriers();
     await_barriers();
     if constexpr (SHARES_REGISTERS) take_registers<CONSUMER_REGISTERS>();
     consume(warp, maps.out, args);
@@ -28,6 +30,7 @@ KERNEL_NAME(const __grid_constant__ Maps maps, const __grid_constant__ Arguments
     } else {
       await_barriers();
       if (SCALED && warp == CONSUMER_WARPS + 1) produce_scales(args);
+      if constexpr (WIDENERS) widen_tokens();
     }
   }
 }

@@ -17,16 +17,20 @@ struct Topology {
   int blocks, mean_row_blocks;  // spare ones included; the mean is rounded up
 };
 
+// The same as HeadStart in launch.py.
+struct HeadStart { u32 clusters, per_band_row; };
+
 // The same fields as ARGUMENTS in launch.py, and then the topology. Without splits there is one group.
 struct Arguments {
   const int* splits;
+  HeadStart head_start;
+  int m, n, k, groups;
   const void* bias;
   char* out;
   Scales a_scales, b_scales;
-  int m, n, k, groups;
   Topology topology;
 };
-static_assert(sizeof(Arguments) == 128);
+static_assert(sizeof(Arguments) == 136);
 
 // Only the ROWS schedule has an edge: see TokenBoxes in loads.cuh.
 struct Maps { TensorMap a, b, out, edge; };
@@ -55,9 +59,10 @@ static_assert(STAGES >= 2 && STAGES + 2 <= QUEUE);
 struct Shared {
   static constexpr int SCALE_BYTES = A_SCALE_BYTES + B_SCALE_BYTES;
   static constexpr int A = 0, B = A + STAGES * A_BYTES, CHUNKS = B + STAGES * B_BYTES;
-  static constexpr int INBOX = CHUNKS + CONSUMER_WARPS * CHUNK_SLOTS * CHUNK_BYTES, SCALES = INBOX + INBOX_BYTES;
+  static constexpr int INBOX = CHUNKS + (SPLIT > 1 ? 0 : CONSUMER_WARPS * CHUNK_SLOTS * CHUNK_BYTES), SCALES = INBOX + INBOX_BYTES;
   static constexpr int TILES = SCALES + STAGES * SCALE_BYTES, FULL = TILES + QUEUE * QUEUE_ENTRY_BYTES;
-  static constexpr int EMPTY = FULL + STAGES * 8, DELIVERED = EMPTY + STAGES * 8, END = DELIVERED + 8;
+  static constexpr int EMPTY = FULL + STAGES * 8, LANDED = EMPTY + STAGES * 8;
+  static constexpr int DELIVERED = LANDED + (WIDENERS ? STAGES * 8 : 0), END = DELIVERED + 8;
   static_assert(END == SHARED_BYTES, "config.py and pipeline.cuh disagree about shared memory");
 
   DEVICE static u32 at(int offset) {
@@ -70,6 +75,9 @@ enum NamedBarrier { EVERYONE, PRODUCERS, FIRST_WARPGROUP };
 
 DEVICE int lane() { return threadIdx.x % 32; }
 
+// Hopper has no int4 product, but a nibble in the top half of a byte is an int8 of 16 times its value.
+DEVICE u32 nibbles(u32 packed, bool high) { return (high ? packed : packed << 4) & 0xF0F0F0F0; }
+
 // A position in the ring. Every warp walks the same sequence of stages with a Ring of its own.
 struct Ring {
   u32 stage = 0, phase = 0;
@@ -79,9 +87,11 @@ struct Ring {
   DEVICE u32 a_scales() const { return Shared::at(Shared::SCALES) + stage * Shared::SCALE_BYTES; }
   DEVICE u32 b_scales() const { return a_scales() + A_SCALE_BYTES; }
   DEVICE u32 full() const { return Shared::at(Shared::FULL) + stage * 8; }
+  DEVICE u32 landed() const { return WIDENERS ? Shared::at(Shared::LANDED) + stage * 8 : full(); }  // what TMA completes
   DEVICE u32 empty() const { return Shared::at(Shared::EMPTY) + stage * 8; }
 
   DEVICE void wait_empty() const { barrier_wait(empty(), phase ^ 1); }
+  DEVICE void wait_landed() const { barrier_wait(landed(), phase); }
   DEVICE void wait_full() const { barrier_wait(full(), phase); }
 
   // Called by each consumer warp. Both CTAs of a multicast write into a stage, so both must hear that it is free.
@@ -122,11 +132,19 @@ struct TileQueue {
 // The CTAs that share a sum deal out the consumer warps, and each finishes the rows of those it is dealt.
 DEVICE int owner_of(int warp) { return warp % SPLIT; }
 constexpr int SHARE_BYTES = PARTS * 16 * TILE_N * 4;
+DEVICE u32 inbox_of(int warp) { return Shared::at(Shared::INBOX) + warp / SPLIT * (SPLIT - 1) * SHARE_BYTES; }
 
+DEVICE void init_landed(u32 from, u32 to) {
+#pragma unroll
+  for (u32 stage = from; stage < to; stage++) barrier_init(Ring{stage}.landed(), SCALED ? 1 + 32 : 1);
+}
+
+// All but those that the head start needs first.
 DEVICE void init_barriers() {
+  init_landed(HEAD_STEPS, STAGES);
 #pragma unroll
   for (u32 stage = 0; stage < STAGES; stage++) {
-    barrier_init(Ring{stage}.full(), SCALED ? 1 + 32 : 1);
+    if constexpr (WIDENERS) barrier_init(Ring{stage}.full(), 32 * WIDENERS);
     barrier_init(Ring{stage}.empty(), CONSUMER_WARPS * MULTICAST);
   }
   if constexpr (SPLIT > 1) {

@@ -1,7 +1,7 @@
 // The producers fill the ring: one warp schedules and loads the operands by TMA, and another copies their scales.
 // A tile with no steps, and the end of the work, each take one stage that carries no data.
 #pragma once
-#include "loads.cuh"
+#include "head_start.cuh"
 
 template <class Load> DEVICE void fill_stages(Ring& ring, int steps, Load load) {
 #pragma unroll 1
@@ -11,11 +11,16 @@ template <class Load> DEVICE void fill_stages(Ring& ring, int steps, Load load) 
   }
 }
 
-// With small tiles the pace of this warp is the kernel's, so the common cases get loops with nothing to decide.
-template <bool ONCE> DEVICE void fill_rows(Ring& ring, const Maps& maps, const Tile& tile, bool grouped) {
+// With small tiles the pace of this warp is the kernel's, so the common cases get loops with little to decide.
+// The weights of the first `started` steps are on their way already.
+template <bool ONCE> DEVICE void fill_rows(Ring& ring, const Maps& maps, const Tile& tile, bool grouped, int started) {
   const TokenBoxes tokens(maps, tile, grouped);
-  if (tokens.in_one_box()) fill_stages(ring, tile.steps, [&](int step) { load_rows_step<ONCE, true>(ring, maps, tile, tokens, step); });
-  else fill_stages(ring, tile.steps, [&](int step) { load_rows_step<ONCE, false>(ring, maps, tile, tokens, step); });
+  const auto load_weights_of = [&](int step) {
+    barrier_arrive_expecting(ring.landed(), WEIGHT_BYTES + tokens.bytes());
+    if (step >= started) load_weights<ONCE>(ring, maps, tile, step);
+  };
+  if (tokens.in_one_box()) fill_stages(ring, tile.steps, [&](int step) { load_weights_of(step), tokens.load<true>(ring, tile, step); });
+  else fill_stages(ring, tile.steps, [&](int step) { load_weights_of(step), tokens.load<false>(ring, tile, step); });
 }
 
 DEVICE auto make_scheduler(const Arguments& args) {
@@ -43,13 +48,14 @@ DEVICE void produce_operands(const Maps& maps, const Arguments& args) {
     meet();
     if (tile.steps <= 0) {
       ring.wait_empty();
-      if (elected()) barrier_arrive(ring.full());
+      if (elected()) barrier_arrive(ring.landed());
       ring.advance();
       if (tile.steps < 0) break;
     }
     if constexpr (SCHEDULE == Schedule::ROWS) {
-      if (STREAMS && tile.alone) fill_rows<STREAMS>(ring, maps, tile, args.splits);
-      else fill_rows<false>(ring, maps, tile, args.splits);
+      const int started = tiles.count == 1 ? head_steps(args) : 0;
+      if (STREAMS && tile.alone) fill_rows<STREAMS>(ring, maps, tile, args.splits, started);
+      else fill_rows<false>(ring, maps, tile, args.splits, started);
     } else if constexpr (SCHEDULE == Schedule::SUM) {
       fill_stages(ring, tile.steps, [&](int step) { load_sum_step(ring, maps, tile, step); });
     } else {
@@ -96,7 +102,7 @@ DEVICE void produce_scales(const Arguments& args) {
   Ring ring;
   TileQueue tiles;
   const auto finish_stage = [&] {
-    barrier_arrive_after_copies(ring.full());
+    barrier_arrive_after_copies(ring.landed());
     ring.advance();
   };
 

@@ -60,6 +60,14 @@ DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 
 DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
 
+// Stays where it is written, so that it can start long before its value is needed.
+template <int BYTES> DEVICE u32 load_global(const void* array, i64 index) {
+  u32 v;
+  if constexpr (BYTES == 4) asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(v) : "l"((const char*)array + index * 4));
+  else asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(v) : "l"((const char*)array + index * 2));
+  return v;
+}
+
 DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
 
 // With CTAS > 1, the box lands at the same address, and on the same barrier, in every CTA of the cluster.
@@ -97,7 +105,8 @@ DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: 
 // Waits until all but the latest PENDING of this thread's stores have read their source.
 template <int PENDING> DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory"); }
 
-DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's writes to shared memory before what TMA and wgmma do there.
+DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Shared memory
 
@@ -124,8 +133,16 @@ template <class Word> DEVICE void load_words4(Word* words, u32 at) {
 
 DEVICE void store_word(u32 at, u32 v) { asm volatile("st.shared.b32 [%0], %1;" :: "r"(at), "r"(v) : "memory"); }
 
+DEVICE void store_words4(u32 at, const u32* v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" :: "r"(at), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
+}
+
 DEVICE void store_floats2(u32 at, const float* v) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" :: "r"(at), "f"(v[0]), "f"(v[1]) : "memory");
+}
+
+DEVICE void load_matrices4(u32* v, u32 at) {
+  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(at) : "memory");
 }
 
 template <bool TRANSPOSE> DEVICE void store_matrices4(u32 at, u32 a, u32 b, u32 c, u32 d) {

@@ -9,20 +9,28 @@
 // There `first` is a block.
 constexpr bool BLOCKED = SCHEDULE == Schedule::SUM && !A_TRANSPOSED;
 
+constexpr u32 SPAN_A = TILE_M * CLUSTER_M, SPAN_B = TILE_N * CLUSTER_N;
+
+// Of a cluster's tile, within its group.
 struct Place { u32 down, right; };
+
+// This CTA's first row of a, and of b.
+DEVICE int first_of_a(Place place) { return (SWAPPED ? place.right : place.down) * SPAN_A + blockIdx.x % CLUSTER_M * TILE_M; }
+DEVICE int first_of_b(Place place) { return (SWAPPED ? place.down : place.right) * SPAN_B + blockIdx.x / CLUSTER_M % CLUSTER_N * TILE_N; }
+
+DEVICE int first_step(const Arguments& args, u32 share) { return share * ((args.k + STEP - 1) / STEP) / SPLIT; }
 
 // Tiles go down bands of BAND rows, so that those in flight form a square and share their operands in L2.
 DEVICE Place in_bands(u32 index, u32 down, u32 across) {
-  constexpr u32 BAND = 8;
   const u32 band = index / (BAND * across) * BAND, within = index - band * across;
-  const u32 height = min(BAND, down - band);
+  const u32 height = min((u32)BAND, down - band);
   return {band + within % height, within / height};
 }
 
 // Clusters take the tiles of all groups in turn. A cursor follows them through the groups.
 class GroupScheduler {
-  static constexpr u32 SPAN_A = TILE_M * CLUSTER_M, SPAN_B = TILE_N * CLUSTER_N;
   static constexpr u32 SPAN_DOWN = SWAPPED ? SPAN_B : SPAN_A, SPAN_ACROSS = SWAPPED ? SPAN_A : SPAN_B;
+  static constexpr int FEW_GROUPS = 8;
   u32 index = blockIdx.x / CLUSTER;  // counted from the current group's first tile
   int group = -1, first = 0, size = 0;
 
@@ -38,27 +46,42 @@ class GroupScheduler {
     size = args.splits ? min(max(__ldg(args.splits + group), 0), left) : left;
   }
 
+  // Passes over the groups before the one that has this cluster's next tile, 32 at a time. Where most of hundreds of
+  // groups are empty, entering each would take longer than the product.
+  DEVICE void skip_groups(const Arguments& args, u32 across) {
+    if (group == 0 && lane() * 32 < args.groups) prefetch(args.splits + lane() * 32);
+    for (int skipped = 32; skipped == 32; group += skipped) {
+      const bool exists = group + lane() < args.groups - 1;  // the last group is always entered
+      const u32 left = args.m - first - size, rows = exists ? min((u32)max(__ldg(args.splits + group + lane()), 0), left) : 0;
+      const u32 tiles = (rows + SPAN_DOWN - 1) / SPAN_DOWN * across;
+      u32 end = tiles;
+#pragma unroll
+      for (int i = 1; i < 32; i *= 2) {
+        const u32 earlier = __shfl_up_sync(~0u, end, i);
+        if (lane() >= i) end += earlier;
+      }
+      const bool passed = exists && end <= index;
+      skipped = __popc(__ballot_sync(~0u, passed));
+      index -= __reduce_add_sync(~0u, passed ? tiles : 0);
+      first += min(__reduce_add_sync(~0u, passed ? rows : 0), left);
+    }
+  }
+
  public:
   DEVICE Tile next(const Arguments& args) {
     const u32 across = (args.n + SPAN_ACROSS - 1) / SPAN_ACROSS;
     while (index >= tiles_down(args) * across) {
       index -= tiles_down(args) * across;
       if (++group >= args.groups) return {-1};
+      if (SCHEDULE == Schedule::ROWS && args.groups - group > FEW_GROUPS) skip_groups(args, across);
       enter_next_group(args);
     }
-    u32 down = 0, right = index;
-    if (tiles_down(args) > 1) {
-      const Place place = in_bands(index, tiles_down(args), across);
-      down = place.down, right = place.right;
-    }
-    index += gridDim.x / CLUSTER;
-    const u32 rank = blockIdx.x % CLUSTER;
-    const int row = (SWAPPED ? right : down) * SPAN_A + rank % CLUSTER_M * TILE_M;
-    const int column = (SWAPPED ? down : right) * SPAN_B + rank / CLUSTER_M % CLUSTER_N * TILE_N;
-    if (SCHEDULE == Schedule::SUM) return {(size + STEP - 1) / STEP, group, row, args.m - row, column, args.n - column, first, size};
-    const u32 all = (args.k + STEP - 1) / STEP;
-    const int from = rank % SPLIT * all / SPLIT, steps = (rank % SPLIT + 1) * all / SPLIT - from;
     const bool alone = tiles_down(args) == 1;
+    const Place place = alone ? Place{0, index} : in_bands(index, tiles_down(args), across);
+    index += gridDim.x / CLUSTER;
+    const int row = first_of_a(place), column = first_of_b(place);
+    if (SCHEDULE == Schedule::SUM) return {(size + STEP - 1) / STEP, group, row, args.m - row, column, args.n - column, first, size};
+    const int from = first_step(args, blockIdx.x % SPLIT), steps = first_step(args, blockIdx.x % SPLIT + 1) - from;
     if (SWAPPED) return {steps, group, row, args.n - row, first + column, size - column, from, 0, alone};
     return {steps, group, first + row, size - row, column, args.n - column, from, 0, alone};
   }

@@ -52,43 +52,68 @@ template <class D> DEVICE void sum_in_place(D (&total)[PARTS], Ring& ring, int w
   finish_sum(total, previous);
 }
 
-// Hopper has no int4 product. A nibble in the top half of a byte is an int8 of 16 times its value, so the weights go to
-// wgmma through registers, in fragments of a few wgmmas each. The parts of a tile take turns, a fragment at a time.
-// Issuing a wgmma waits for the one before, so where those are long, shorter fragments overlap more of the widening.
+// int4 weights go to wgmma through registers, in fragments of a few wgmmas each. The parts of a tile take turns, a
+// fragment at a time. Issuing a wgmma waits for the one before, so where those are long, shorter fragments overlap more
+// of the widening.
 constexpr int FRAGMENT_WGMMAS = CONSUMER_WARPS > 4 && TILE_N > 64 ? 2 : 4, FRAGMENTS = PARTS * 8 / FRAGMENT_WGMMAS;
 using Fragment = u32[FRAGMENT_WGMMAS * 4];
 
-// A thread needs, of every 32 codes in two rows, 4 (lane % 4) to 3 more, and those + 16: half of each of these words.
-DEVICE void load_nibbles(Fragment& words, const Ring& ring, int warp, int fragment) {
-  const u32 start = ring.a() + (warp_row(warp, fragment % PARTS) + lane() / 4) * 128 + lane() % 4 / 2 * 4;
+// Against int8 tokens, a thread needs, of every 32 codes in two rows, 4 (lane % 4) to 3 more, and those + 16: half of
+// each of the words that it loads.
+class CodesInOrder {
+  u32 words[FRAGMENT_WGMMAS * 4];
+
+ public:
+  DEVICE void load(u32 rows, int first_wgmma) {
+    const u32 start = rows + lane() / 4 * 128 + lane() % 4 / 2 * 4;
 #pragma unroll
-  for (int i = 0; i < FRAGMENT_WGMMAS * 4; i++)
-    words[i] = load_word(start + i % 2 * 8 * 128 + i / 2 % 2 * 8 + (fragment / PARTS * FRAGMENT_WGMMAS + i / 4 ^ lane() / 4) * 16);
-}
+    for (int i = 0; i < FRAGMENT_WGMMAS * 4; i++)
+      words[i] = load_word(start + i % 2 * 8 * 128 + i / 2 % 2 * 8 + (first_wgmma + i / 4 ^ lane() / 4) * 16);
+  }
+
+  DEVICE u32 widened(int i) const { return __byte_perm(words[i] << 4, words[i], lane() % 2 ? 0x7362 : 0x5140) & 0xF0F0F0F0; }
+  DEVICE static u64 tokens(const Ring& ring, int wgmma) { return b_descriptor(ring, wgmma / 4, wgmma % 4); }
+};
+
+// Against int4 tokens, one wgmma takes the low nibbles of 32 bytes and the next the high ones.
+class CodesByNibble {
+  u32 words[FRAGMENT_WGMMAS * 2];
+
+ public:
+  DEVICE void load(u32 rows, int first_wgmma) {
+#pragma unroll
+    for (int i = 0; i < FRAGMENT_WGMMAS; i += 2)
+      load_matrices4(words + i * 2, rows + lane() % 16 * 128 + (first_wgmma + i ^ lane() / 16 ^ lane() % 8) * 16);
+  }
+
+  DEVICE u32 widened(int i) const { return nibbles(words[i / 8 * 4 + i % 4], i / 4 % 2); }
+  DEVICE static u64 tokens(const Ring& ring, int wgmma) { return b_descriptor(ring, wgmma % 2, wgmma / 2); }
+};
 
 // While the tensor cores read one fragment, the next is widened and the one after it is loaded.
-template <class D> DEVICE void sum_nibbles(D (&total)[PARTS], Ring& ring, int warp, int steps) {
-  const u32 my_half = lane() % 2 ? 0x7362 : 0x5140;
+template <class Codes, class D> DEVICE void sum_nibbles(D (&total)[PARTS], Ring& ring, int warp, int steps) {
   Ring previous;
-  Fragment words, widened[2];
-  load_nibbles(words, ring, warp, 0);
+  Codes codes;
+  Fragment widened[2];
+  const auto load = [&](const Ring& from, int fragment) {
+    codes.load(from.a() + warp_row(warp, fragment % PARTS) * 128, fragment / PARTS * FRAGMENT_WGMMAS);
+  };
+  load(ring, 0);
 #pragma unroll 1
   for (int step = 0; step < steps; step++, previous = ring, ring.advance()) {
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
       Fragment& a = widened[fragment % 2];
 #pragma unroll
-      for (int i = 0; i < FRAGMENT_WGMMAS * 4; i++) a[i] = __byte_perm(words[i] << 4, words[i], my_half) & 0xF0F0F0F0;
+      for (int i = 0; i < FRAGMENT_WGMMAS * 4; i++) a[i] = codes.widened(i);
       pin(a);
       const bool last = fragment == FRAGMENTS - 1;
       if (last && step + 1 < steps) ring.next().wait_full();
-      load_nibbles(words, last ? ring.next() : ring, warp, (fragment + 1) % FRAGMENTS);
+      load(last ? ring.next() : ring, (fragment + 1) % FRAGMENTS);
       wgmma_begin();
 #pragma unroll
-      for (int i = 0; i < FRAGMENT_WGMMAS; i++) {
-        const int quarter = fragment / PARTS * FRAGMENT_WGMMAS + i;
-        wgmma(&total[fragment % PARTS][0], a + i * 4, b_descriptor(ring, quarter / 4, quarter % 4), true);
-      }
+      for (int i = 0; i < FRAGMENT_WGMMAS; i++)
+        wgmma(&total[fragment % PARTS][0], a + i * 4, Codes::tokens(ring, fragment / PARTS * FRAGMENT_WGMMAS + i), true);
       wgmma_commit();
       wgmma_wait<1>();
       if (fragment == 0 && step > 0) previous.release();

@@ -9,6 +9,9 @@ from cuda.bindings import driver
 
 from gemmexp_kernels.hopper.cuda_calls import checked
 
+TRANSPOSED_BOX, OUT_BOX = 64, 16
+"""The rows in a box of a transposed operand, and of the output."""
+
 _MAP_BYTES = 128
 _KINDS = driver.CUtensorMapDataType
 _KIND_OF = {

@@ -44,6 +44,8 @@ class Costs:
     output: float = 8.6e-05
     ragged_output: float = 0.17
     """Of the columns that TMA cannot store."""
+    pooled: float = 0.15
+    """What swapping adds to the products of a wide tile, as a share. Ragged groups make up for it."""
     tall_tile: float = 0.55
     tall_step: float = 0.0
     exposed: float = 1.0
@@ -51,6 +53,8 @@ class Costs:
     split: float = 0.584
     split_output: float = 0.000116
     multicast: float = 0.255
+    widened_byte: float = 0.0
+    """Of int4 tokens."""
     sharpness: float = 4.4
     """Limits that are close to each other overlap imperfectly: the time is their norm of this order."""
 
@@ -68,11 +72,13 @@ NIBBLE_COSTS = Costs(
     tile=3.13,
     output=0.000131,
     ragged_output=0.0,
+    pooled=0.0,
     tall_tile=0.0,
     tall_step=0.0576,
     exposed=0.738,
     split=0.0747,
     split_output=7.91e-06,
+    widened_byte=1.5e-05,
     sharpness=1.77,
 )
 
@@ -88,6 +94,7 @@ _WIDE = [
     *(Tiling(128, n, cluster_m=cluster) for n in (64, 96, 112, 128, 144, 176, 192, 256) for cluster in (1, 2)),
     *(Tiling(m, n, cluster_n=2) for m, n in ((128, 128), (128, 192), (256, 112), (256, 128))),
     Tiling(128, 160),
+    Tiling(128, 160, True),
 ]
 _NIBBLES = [
     *(Tiling(64, n, True, split=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 4)),
@@ -95,6 +102,7 @@ _NIBBLES = [
     Tiling(64, 32, True, split=2, ctas_per_sm=2),
     *(Tiling(m, n, True, split=split) for m, n in ((64, 64), (64, 128), (128, 128)) for split in (1, 2)),
     Tiling(64, 64, True, split=4),
+    *(Tiling(m, n, True, split=2) for m, n in ((128, 64), (192, 128), (256, 64))),
     *(Tiling(m, n, True) for m, n in ((128, 64), (128, 96), (128, 176), (192, 96), (192, 128), (256, 64), (256, 128))),
 ]
 
@@ -120,8 +128,7 @@ def predicted_us(config: KernelConfig, problem: Problem, card: Card) -> float:
     t, (m, n, k, groups), nibbles = config.tiling, problem, config.a == "int4"
     costs = NIBBLE_COSTS if nibbles else COSTS
     down, across = t.spans
-    # The splits are on the device, so suppose that each group leaves its last tile half empty.
-    tiles_down = math.ceil(m / down) if groups == 1 else max(min(groups, m), m / down + groups / 2)
+    tiles_down = math.ceil(m / down) if groups == 1 else min(m, groups * _tiles_in_a_group(m / groups / down))
     ctas = tiles_down * math.ceil(n / across) * t.cluster
     # Larger clusters leave some SMs of each GPC unused.
     sms = card.sms if t.cluster <= 2 else card.sms * 10 // 11
@@ -131,10 +138,12 @@ def predicted_us(config: KernelConfig, problem: Problem, card: Card) -> float:
     # Rows past the last token are not fetched.
     used = min(1, m / (tiles_down * down))
     fetched = a_bytes / t.cluster_n * (1 if t.swapped else used) + b_bytes / t.cluster_m * (used if t.swapped else 1)
-    product, tall = area * (256 if nibbles else 128) * costs.product, t.tile_m == 256
+    product = area * (256 if nibbles else 128) * costs.product * (1 + (t.pooled and groups == 1) * costs.pooled)
+    tall = t.tile_m == 256
     alone = t.tile_m == 64 and (rounds == 1 or t.ctas_per_sm == 1)
     step = product + costs.step + (a_bytes + b_bytes) * costs.shared_byte
-    step = _slowest(costs, step + alone * costs.latency + tall * costs.tall_step, fetched * costs.sm_byte)
+    widening = bool(config.wideners) * b_bytes * used * costs.widened_byte
+    step = _slowest(costs, step + alone * costs.latency + tall * costs.tall_step, fetched * costs.sm_byte, widening)
     finish = costs.tile + area * costs.output + tall * costs.tall_tile + bool(t.tile_n % 64) * costs.ragged_output
     if t.split > 1:
         finish += costs.split + area * costs.split_output * (t.split - 1) / t.split
@@ -150,6 +159,15 @@ def predicted_us(config: KernelConfig, problem: Problem, card: Card) -> float:
         math.ceil(rounds / t.ctas_per_sm) * steps * costs.round_trip / config.shared["stages"],
     )
     return _slowest(costs, *limits) + finish + (t.cluster > t.split) * costs.multicast
+
+
+def _tiles_in_a_group(mean: float) -> float:
+    """The splits are on the device, so suppose that they are spread evenly from half their mean to one and a half."""
+
+    def integral_of_ceiling(x: float) -> float:
+        return math.ceil(x) * (x - (math.ceil(x) - 1) / 2)
+
+    return (integral_of_ceiling(1.5 * mean) - integral_of_ceiling(0.5 * mean)) / mean
 
 
 def _slowest(costs: Costs, *times: float) -> float:

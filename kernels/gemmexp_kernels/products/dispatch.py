@@ -1,6 +1,7 @@
 """Checks a product's arguments, and hands it to a backend in a form that the backend has an instruction for."""
 
 import functools
+import math
 from importlib import import_module
 from typing import Any
 
@@ -16,6 +17,8 @@ from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe, row_fact
 from gemmexp_kernels.splits import Splits
 
 LONGEST_INTEGER_SUM = 2**31 // 128**2 - 1
+_FEW_ROWS = 128
+"""With more of them in a group, widening int4 activations once beats widening them in each of Hopper's tiles."""
 _MODULES = {"hopper": "on_hopper", "triton": "portable"}
 
 
@@ -51,18 +54,26 @@ def multiply(
     options = Options(bias, pair(row_factors(x), row_factors(w)), fast)
     with backends.on(device):
         if is_widened(x.format):
-            from gemmexp_kernels.products.widen import widen
-
-            x, w = widen(x), w if w.format.element == "int4" else widen(w)
+            x, w = _widened(x), _widened(w)
+        elif x.format.element == "int4" and x_shape[0] > _FEW_ROWS * math.prod(w_shape[:-2]):
+            x = _widened(x)
         chosen = backends.choose(backend, device, x.format, hopper_fit.why_not_gemm(x, w, out))
+        if x.format.element == "int4" and chosen == "triton":
+            x = _widened(x)
         if launched := implementation(chosen).gemm(x, w, splits, options, out):
             repeats.remember(*call, launched, out)
     return out
 
 
 def is_widened(activations: Format) -> bool:
-    """We have no instruction for these. Each code times its block's scale is exact in bf16, as int4 is in int8."""
-    return activations.bits == 4 or activations.scale == "e8m0"
+    """We have no instruction for these. Each code times its block's scale is exact in bf16."""
+    return activations.element == "e2m1" or activations.scale == "e8m0"
+
+
+def _widened(operand: Quantized) -> Quantized:
+    from gemmexp_kernels.products.widen import widen
+
+    return widen(operand)
 
 
 @functools.cache

@@ -10,8 +10,8 @@ from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.formats import BLOCK, FP8, Format
 from gemmexp_kernels.hopper import tile_choice
 from gemmexp_kernels.hopper.config import EDGE_ROWS, KernelConfig, Tiling
-from gemmexp_kernels.hopper.launch import ARGUMENTS, Kernel, Launch, Scales, card, load
-from gemmexp_kernels.hopper.tensor_maps import TensorMap, batched_map, window_map
+from gemmexp_kernels.hopper.launch import ARGUMENTS, HeadStart, Kernel, Launch, Scales, card, head_start, load
+from gemmexp_kernels.hopper.tensor_maps import OUT_BOX, TRANSPOSED_BOX, TensorMap, batched_map, window_map
 from gemmexp_kernels.hopper.tile_choice import Problem
 from gemmexp_kernels.products.hopper_fit import is_transposed
 from gemmexp_kernels.products.options import Factors, Options
@@ -19,7 +19,6 @@ from gemmexp_kernels.products.repeats import Addresses, Launched
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized
 from gemmexp_kernels.splits import Splits
 
-_TRANSPOSED_BOX, _OUT_BOX = 64, 16
 WGRAD_TILINGS = {
     16: (Tiling(128, 256, cluster_m=2), Tiling(128, 128)),
     8: (Tiling(256, 128, cluster_m=2), Tiling(128, 128)),
@@ -70,6 +69,7 @@ class Gemm:
     kernel: Kernel
     most_tiles: int
     problem: Problem
+    ahead: HeadStart
     maps: tuple[TensorMap, TensorMap, TensorMap]
     scales: tuple[Scales, Scales]
 
@@ -80,7 +80,7 @@ class Gemm:
         a_scales, b_scales = (x_scales, *self.scales[0][1:]), (w_scales, *self.scales[1][1:])
         if self.kernel.config.tiling.swapped:
             a, b, a_scales, b_scales = b, a, b_scales, a_scales
-        arguments = ARGUMENTS.pack(counts, bias, out, *a_scales, *b_scales, *self.problem)
+        arguments = ARGUMENTS.pack(counts, *self.ahead, *self.problem, bias, out, *a_scales, *b_scales)
         return Launch(self.kernel, (a, b, to, edge), arguments, self.most_tiles)
 
 
@@ -100,11 +100,12 @@ def gemm(x: Quantized, w: Quantized, splits: Splits | None, options: Options, ou
         scales = Scales(x_scales.data_ptr(), x_scales.stride(1)), Scales(w.scales.data_ptr(), step, row, *group)
     else:
         scales = Scales(), Scales()
-    w_map = batched_map(w.codes.mT, _TRANSPOSED_BOX) if transposed else batched_map(w.codes, w_box)
-    maps = batched_map(x.codes, x_box), w_map, batched_map(out, _OUT_BOX)
+    w_map = batched_map(w.codes.mT, TRANSPOSED_BOX) if transposed else batched_map(w.codes, w_box)
+    maps = batched_map(x.codes, x_box), w_map, batched_map(out, OUT_BOX)
     counts = None if splits is None else split_rules.on_device(splits, x.device)
     addresses = maps[0].address, scales[0].first, w_map.address, scales[1].first, _address(counts), _address(bias)
-    product = Gemm(kernel, tiles, problem, maps, scales)
+    ahead = head_start(kernel.config, problem) if counts is None else HeadStart()
+    product = Gemm(kernel, tiles, problem, ahead, maps, scales)
     product.at(addresses, out.data_ptr())()
     return Launched(product.at, addresses)
 
@@ -135,14 +136,15 @@ def wgrad(
     large, small = WGRAD_TILINGS[x.format.bits]
     tiling = large if groups * n * k >= card(x.device.index).sms * large.tile_m * large.tile_n else small
     maps = (
-        window_map(dy.codes, _TRANSPOSED_BOX) if wide else batched_map(dy.codes, tiling.tile_m // tiling.cluster_n),
-        window_map(x.codes, _TRANSPOSED_BOX) if wide else batched_map(x.codes, tiling.tile_n // tiling.cluster_m),
-        batched_map(out, _OUT_BOX),
+        window_map(dy.codes, TRANSPOSED_BOX) if wide else batched_map(dy.codes, tiling.tile_m // tiling.cluster_n),
+        window_map(x.codes, TRANSPOSED_BOX) if wide else batched_map(x.codes, tiling.tile_n // tiling.cluster_m),
+        batched_map(out, OUT_BOX),
     )
     by_row = _by_row(dy), _by_row(x)
     by_block = (Scales() if scales is None else Scales(scales.data_ptr(), scales.stride(0)) for scales in by_row)
     a, b = map(_whole_sum_scales, factors) if factors else by_block
-    arguments = ARGUMENTS.pack(counts.data_ptr(), 0, 0, *a, *b, n, k, x.shape[0] * (1 if wide else BLOCK), groups)
+    problem = Problem(n, k, x.shape[0] * (1 if wide else BLOCK), groups)
+    arguments = ARGUMENTS.pack(counts.data_ptr(), *HeadStart(), *problem, 0, 0, *a, *b)
     tiles = -(-n // tiling.spans[0]) * -(-k // tiling.spans[1])
     kernel = load(wgrad_config(dy.format, x.format, out.dtype, accumulate, tiling, factors is not None), x.device.index)
     kernel.launch(maps, arguments, groups * tiles)

@@ -50,9 +50,11 @@ def remember(
     if addresses == launched.addresses:
         if len(_known) >= _MOST_REMEMBERED:
             _known.clear()
-        _known[kind] = _Known(
-            launched.bind, functools.partial(torch.empty, out.shape, dtype=out.dtype, device=out.device)
+        # `torch.empty` takes twice as long to parse its arguments.
+        allocate = functools.partial(
+            torch.empty_strided, (*out.shape,), out.stride(), dtype=out.dtype, device=out.device
         )
+        _known[kind] = _Known(launched.bind, allocate)
 
 
 @functools.lru_cache(maxsize=_MOST_REMEMBERED)

@@ -7,12 +7,10 @@ import torch
 
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.hopper.config import KernelConfig, Schedule, Tiling
-from gemmexp_kernels.hopper.launch import ARGUMENTS, TOPOLOGY, Scales, card, load
-from gemmexp_kernels.hopper.tensor_maps import TensorMap, batched_map
+from gemmexp_kernels.hopper.launch import ARGUMENTS, TOPOLOGY, HeadStart, Scales, card, load
+from gemmexp_kernels.hopper.tensor_maps import OUT_BOX, TRANSPOSED_BOX, TensorMap, batched_map
 from gemmexp_kernels.sparse.matrix import Matrix, Topology
 from gemmexp_kernels.sparse.products import is_transposed
-
-_TRANSPOSED_BOX, _OUT_BOX = 64, 16
 
 
 class Strip(NamedTuple):
@@ -96,10 +94,10 @@ def _launch(
     b_map, b_t = _operand(b, BLOCK if schedule == "sdd" else tiling.tile_n // tiling.cluster_m)
     arrays = (offsets, topology.indices.row_indices, columns, numbers)
     pointers = (0 if array is None else array.data_ptr() for array in arrays)
-    arguments = ARGUMENTS.pack(0, 0, out.data_ptr(), *Scales(), *Scales(), m, n, k, 1)
+    arguments = ARGUMENTS.pack(0, *HeadStart(), m, n, k, 1, 0, out.data_ptr(), *Scales(), *Scales())
     arguments += TOPOLOGY.pack(*pointers, topology.blocks, row_blocks)
     kernel = load(config(schedule, out.dtype, strip, a_t, b_t), out.device.index)
-    kernel.launch((a_map, b_map, batched_map(out, _OUT_BOX)), arguments, counts[strip])
+    kernel.launch((a_map, b_map, batched_map(out, OUT_BOX)), arguments, counts[strip])
 
 
 def _operand(operand: torch.Tensor | Matrix, box_rows: int) -> tuple[TensorMap, bool]:
@@ -109,4 +107,4 @@ def _operand(operand: torch.Tensor | Matrix, box_rows: int) -> tuple[TensorMap, 
     else:
         transposed = is_transposed(operand)
         stored = operand.T if transposed else operand
-    return batched_map(stored, _TRANSPOSED_BOX if transposed else box_rows), transposed
+    return batched_map(stored, TRANSPOSED_BOX if transposed else box_rows), transposed
