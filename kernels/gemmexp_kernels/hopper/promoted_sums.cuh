@@ -102,7 +102,7 @@ template <class D> DEVICE void sum_promoted(D (&total)[PARTS], Ring& ring, int w
   D partial;
   if constexpr (LOOKS_AHEAD) {
     start_partial(partial, ring, part_row(warp, 0));
-#pragma unroll 4
+#pragma unroll 2
     for (; steps > 1; steps--) add_started_step<false>(total, partial, scales, ring, warp);
     add_started_step<true>(total, partial, scales, ring, warp);
   } else {

@@ -36,7 +36,7 @@ class Costs:
     """Of a step that nothing overlaps."""
     l2_byte: float = 2.83e-08
     sm_byte: float = 9.27e-06
-    round_trip: float = 0.928
+    round_trip: float = 1.1
     """From a stage's release until it is full again."""
     reread: float = 0.131
     """What each further CTA adds to the cost of weights that are still on their way from DRAM, as a share."""
@@ -44,13 +44,13 @@ class Costs:
     output: float = 8.6e-05
     ragged_output: float = 0.17
     """Of the columns that TMA cannot store."""
-    pooled: float = 0.15
+    pooled: float = 0.3
     """What swapping adds to the products of a wide tile, as a share. Ragged groups make up for it."""
     tall_tile: float = 0.55
     tall_step: float = 0.0
     exposed: float = 1.0
     """The share of a tile's finish that is left for each further CTA on its SM."""
-    split: float = 0.584
+    split: float = 0.4
     split_output: float = 0.000116
     multicast: float = 0.255
     widened_byte: float = 0.0

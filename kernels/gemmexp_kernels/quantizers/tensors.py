@@ -30,8 +30,6 @@ def _read_ring(
 @triton.jit
 def _update_ring(
     amax_bits: tl.tensor,
-    older: tl.tensor,
-    index: tl.tensor,
     multiplier: tl.tensor,
     history: tl.tensor,
     position: tl.tensor,
@@ -50,6 +48,7 @@ def _update_ring(
     if tl.program_id(0) < last:
         tl.atomic_xchg(mailboxes + tl.program_id(0), tl.minimum(amax_bits, MISSING - 1) ^ MISSING, sem="relaxed")
     else:
+        older, index = _read_ring(history, position, length, MAILBOXES)
         sender, following = tl.arange(0, MAILBOXES), (index + 1) % length
         found = tl.full((), MISSING, tl.int32)
         # The update is inside the loop, masked, so that its code has been fetched by the time that it is due.
@@ -98,10 +97,7 @@ def gemmexp_quantize_tensor(
     if history is not None:
         # The last program casts nothing, so that it has read the history by the time that the others have finished.
         stride -= 1
-        older, index = 0.0, 0
-        if first == stride:
-            first = tl.cast(tiles, tl.int32)
-            older, index = _read_ring(history, position, length, MAILBOXES)
+        first = tl.where(first == stride, tl.cast(tiles, tl.int32), first)
     peaks = tl.zeros((TILE_ROWS, TILE_COLUMNS // 16), tl.float32)
     for tile in range(first, tiles, stride):
         down, across = (0, tile) if TILE_ROWS == 1 else (tile // tiles_across, tile % tiles_across)
@@ -119,7 +115,7 @@ def gemmexp_quantize_tensor(
     # As integers, magnitudes keep their order, and NaN is the largest.
     peak = tl.max(peaks.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
     if history is not None:
-        _update_ring(peak, older, index, multiplier, history, position, mailboxes, length, TARGET, CEILING, MAILBOXES)
+        _update_ring(peak, multiplier, history, position, mailboxes, length, TARGET, CEILING, MAILBOXES)
     elif multiplier is not None or not CASTS:
         tl.atomic_max(amax.to(tl.pointer_type(tl.int32), bitcast=True) + matrix, peak, sem="relaxed")
 
