@@ -102,7 +102,8 @@ template <class D> DEVICE void sum_promoted(D (&total)[PARTS], Ring& ring, int w
   D partial;
   if constexpr (LOOKS_AHEAD) {
     start_partial(partial, ring, part_row(warp, 0));
-#pragma unroll 2
+    // Two is faster, but with no scales ptxas then spills and serializes the wgmmas.
+#pragma unroll(SCALED ? 2 : 4)
     for (; steps > 1; steps--) add_started_step<false>(total, partial, scales, ring, warp);
     add_started_step<true>(total, partial, scales, ring, warp);
   } else {
