@@ -12,6 +12,8 @@ from gemmexp_kernels import Quantized
 
 def why_not_native(case: Case) -> str | None:
     x, w = case.recipe.x, case.recipe.w
+    if x.scheme not in ("mx", "nvfp4"):
+        return "the native block-scaled product is for MXFP8 and NVFP4"
     if "e5m2" in (x.element, w.element):
         return "PyTorch's MXFP8 product takes only e4m3"
     return "cuBLASLt needs N to be a multiple of 16, and K of 32" if case.n % 16 or case.k % 32 else None

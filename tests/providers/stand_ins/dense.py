@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from tests.providers.stand_ins.operands import E4M3, blocks, dense, fields, finish, install_module
 
+REAL_SCALED_MM = F.scaled_mm
 NEW_SGLANG, OLD_SGLANG = "sglang.kernels.ops.gemm.fp8_kernel", "sglang.srt.layers.quantization.fp8_kernel"
 
 
@@ -67,13 +68,16 @@ def torchao_linear(bits):
 
 
 def scaled_mm(a, b, scale_a, recipe_a, scale_b, recipe_b, swizzle_a=None, swizzle_b=None, bias=None, output_dtype=None):
-    """PyTorch's own checks of a call, then the product. The scales are found by cuBLASLt's formula for offsets."""
-    numbers = [[each.value for each in enums] for enums in (recipe_a, recipe_b, swizzle_a, swizzle_b)]
+    """PyTorch's own checks of a call, then the product. The scales are found by cuBLASLt's formula for offsets.
+
+    From torch 2.14, those checks leave out the scales.
+    """
+    a_only, b_only = (torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in (a, b))
+    of_a, of_b = ([each.to("meta") for each in scales] for scales in (scale_a, scale_b))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch._meta_registrations, "device_hint", lambda tensor: "cuda")
-        torch._meta_registrations._check_scaled_mm_sizes_v2(
-            a, b, scale_a, numbers[0], scale_b, numbers[1], bias, output_dtype, *numbers[2:]
-        )
+        rest = swizzle_a, swizzle_b, None if bias is None else bias.to("meta"), output_dtype
+        REAL_SCALED_MM(a_only, b_only, of_a, recipe_a, of_b, recipe_b, *rest)
 
     def values(codes, scales):
         if codes.dtype == torch.float4_e2m1fn_x2:
