@@ -13,7 +13,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gemmexp.measure.messages import DeviceError, DeviceLost, ProviderSpec, Request
 from gemmexp.runner.protocol import (
@@ -29,9 +29,6 @@ from gemmexp.runner.protocol import (
     Screening,
     encode,
 )
-
-if TYPE_CHECKING:
-    pass
 
 
 class _Server:
