@@ -17,11 +17,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gemmexp.config.catalog import Catalog, Layer
 from gemmexp.config.compose import Composer
-from gemmexp.planning.identity import canonical_json, recipe_options
+from gemmexp.models.catalog import Catalog, Layer
 from gemmexp.results.catalogs import catalog_mark
 from gemmexp.results.schema import SCHEMA
+from gemmexp.spec.identity import canonical_json, recipe_options
 
 RECIPES = ("bf16", "fp8_tensor", "fp8_rowwise", "fp8_block", "s8s8", "s8s4")
 PROVIDERS = np.array(["gemmexp", "torch", "deepgemm", "baseline"])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from gemmexp.cli.arguments import parse
-from gemmexp.config.errors import InputError
+from gemmexp.spec.errors import InputError
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from gemmexp import __version__
-from gemmexp.config.errors import InputError, choose
 from gemmexp.config.library import GROUPS, Library
+from gemmexp.spec.errors import InputError, choose
 
 _EXAMPLES = """\
 other commands (each has its own --help):

@@ -4,10 +4,10 @@ import sys
 from argparse import Namespace
 
 from gemmexp.cli import EXIT_FAILED
-from gemmexp.config.errors import InputError
 from gemmexp.report.changes import comparison_markdown
 from gemmexp.results.comparison import compare
 from gemmexp.results.store import load
+from gemmexp.spec.errors import InputError
 
 
 def execute(options: Namespace) -> int:

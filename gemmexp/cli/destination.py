@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from gemmexp.config.errors import InputError
+from gemmexp.spec.errors import InputError
 
 
 def check_destination(path: Path, sources: Sequence[Path], is_folder: bool) -> None:

@@ -9,16 +9,16 @@ from rich.table import Table
 
 from gemmexp.cli import EXIT_FAILED
 from gemmexp.config.compose import Composer
-from gemmexp.config.errors import InputError
 from gemmexp.config.job import Settings
 from gemmexp.config.library import Library
-from gemmexp.config.timing import TimingPolicy
 from gemmexp.measure.bench import Bench
-from gemmexp.measure.messages import DeviceError, Outcome, ProviderSpec, Request
 from gemmexp.measure.planted import FAULTS
-from gemmexp.planning.case import Case
 from gemmexp.report.text import make_console, plain
 from gemmexp.results.statistics import NOISE_FLOOR, speedup
+from gemmexp.spec.case import Case
+from gemmexp.spec.errors import InputError
+from gemmexp.spec.messages import DeviceError, Outcome, ProviderSpec, Request
+from gemmexp.spec.timing import TimingPolicy
 from gemmexp_kernels.disk_cache import cache_dir
 
 _PLANTED, _TORCH = "gemmexp.measure.planted.Planted", "gemmexp.providers.pytorch.Torch"

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gemmexp.cli.run import jobs_of
-from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
 from gemmexp.planning.memory import least_memory
 from gemmexp.planning.ops import flops, nbytes
 from gemmexp.planning.plan import Label, PlannedCase, plan
+from gemmexp.spec.errors import InputError
 
 if TYPE_CHECKING:
     from gemmexp.results.schema import Row

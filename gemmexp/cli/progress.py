@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Column
 
-from gemmexp.measure.messages import Outcome
 from gemmexp.planning.plan import PlannedCase
 from gemmexp.report.text import make_console, plain, setting, work
 from gemmexp.results.schema import FAILURES
 from gemmexp.runner.runs import Run
+from gemmexp.spec.messages import Outcome
 
 
 class ProgressDisplay:

@@ -10,7 +10,6 @@ from rich.console import Console
 
 from gemmexp.cli.arguments import REPORT_FORMATS, REPORT_SECTIONS
 from gemmexp.cli.destination import check_destination, writing
-from gemmexp.config.errors import InputError
 from gemmexp.report.document import chapters, preface
 from gemmexp.report.exports import write_csv, write_json
 from gemmexp.report.markdown import markdown
@@ -21,6 +20,7 @@ from gemmexp.report.text import make_console, plain
 from gemmexp.results.layout import unfinished
 from gemmexp.results.ranking import Standings
 from gemmexp.results.store import find
+from gemmexp.spec.errors import InputError
 
 MOST_ROWS_LISTED = 50_000
 

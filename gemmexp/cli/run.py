@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from gemmexp.cli import EXIT_FAILED, EXIT_INTERRUPTED
 from gemmexp.cli.arguments import parse
 from gemmexp.config.compose import Composer
-from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
 from gemmexp.config.launcher import Launcher, split_launcher
 from gemmexp.planning.plan import checked
 from gemmexp.runner.interrupts import stop_before_requeue
+from gemmexp.spec.errors import InputError
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -16,15 +16,15 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from gemmexp.config.data_files import with_files_read
-from gemmexp.config.errors import InputError, explain, unknown
 from gemmexp.config.job import Job, Settings, key_of
 from gemmexp.config.library import GROUPS, Library
 from gemmexp.config.overrides import expand, integer_list, literal
 from gemmexp.config.providers import selected_providers
-from gemmexp.config.recipe import RecipeConfig
 from gemmexp.config.source import PRIMARY, SET_BY, LibrarySource
 from gemmexp.config.yaml_file import read_yaml
+from gemmexp.models.data_files import with_files_read
+from gemmexp.spec.errors import InputError, explain, unknown
+from gemmexp.spec.recipe import RecipeConfig
 
 # A key typed on the command line displaces the keys in files that would otherwise overrule it.
 _DISPLACES = {

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, JsonValue, field_validator, model_validator
 
-from gemmexp.config.catalog import Catalog, Shape
-from gemmexp.config.errors import InputError, choose, fold
-from gemmexp.config.recipe import RecipeConfig
-from gemmexp.config.timing import TimingPolicy
-from gemmexp.config.values import (
+from gemmexp.models.catalog import Catalog, Shape
+from gemmexp.spec.errors import InputError, choose, fold
+from gemmexp.spec.messages import BASELINE
+from gemmexp.spec.recipe import RecipeConfig
+from gemmexp.spec.timing import TimingPolicy
+from gemmexp.spec.values import (
     LARGEST_SIZE,
     MOST_GROUPS,
     SYNTHETIC_DATA,
@@ -27,7 +28,6 @@ from gemmexp.config.values import (
     Size,
     one_of,
 )
-from gemmexp.measure.messages import BASELINE
 
 
 class ProviderConfig(BaseModel):

@@ -10,11 +10,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gemmexp.config.errors import InputError, choose, fold
 from gemmexp.config.job import key_of
 from gemmexp.config.library import Library
 from gemmexp.config.overrides import parse_override
 from gemmexp.config.yaml_file import read_yaml
+from gemmexp.spec.errors import InputError, choose, fold
 
 SLURM, LOCAL = "submitit_slurm", "submitit_local"
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from gemmexp.config.errors import InputError, choose, fold
+from gemmexp.spec.errors import InputError, choose, fold
 
 GROUPS = ("experiment", "model", "recipe", "provider", "timing")
 SUFFIXES = (".yaml", ".yml")

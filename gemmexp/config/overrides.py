@@ -11,10 +11,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from gemmexp.config.errors import InputError, choose, fold
 from gemmexp.config.job import Settings, key_of
 from gemmexp.config.library import GROUPS, Library
 from gemmexp.config.source import provider_named, select
+from gemmexp.spec.errors import InputError, choose, fold
 
 MOST_JOBS = 1000
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gemmexp.config.errors import InputError, unknown
 from gemmexp.config.job import key_of
 from gemmexp.config.library import Library
 from gemmexp.config.source import FILES, defined_providers
+from gemmexp.spec.errors import InputError, unknown
 
 
 def selected_providers(

@@ -9,10 +9,10 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gemmexp.config.errors import InputError, choose, fold, unknown
 from gemmexp.config.library import GROUPS, SHIPPED, Library
-from gemmexp.config.values import fold_keys
 from gemmexp.config.yaml_file import read_yaml
+from gemmexp.spec.errors import InputError, choose, fold, unknown
+from gemmexp.spec.values import fold_keys
 
 PRIMARY = "config"
 _GLOBAL = "_global_"

@@ -7,8 +7,8 @@ from typing import Any, cast
 
 import yaml
 
-from gemmexp.config.errors import InputError
-from gemmexp.config.text_file import read_text
+from gemmexp.spec.errors import InputError
+from gemmexp.spec.text_file import read_text
 
 MOST_VALUES = 50_000
 """Keys and values in one file, with its aliases written out."""

@@ -14,14 +14,14 @@ from gemmexp.measure.ceilings import IMPLAUSIBLE, Ceilings, load_ceilings
 from gemmexp.measure.entrant import Dropped, Entrant, Watch, status_of
 from gemmexp.measure.gate import CHECKED_STEPS, Gate, start
 from gemmexp.measure.machine import describe_machine, memory_bytes, open_device
-from gemmexp.measure.messages import BASELINE, Occupancy, Outcome, ProviderSpec, Request
 from gemmexp.measure.race import Race
 from gemmexp.measure.sampling import Sampler
 from gemmexp.measure.telemetry import Telemetry
 from gemmexp.ops.data import PROBE
 from gemmexp.ops.registry import baseline_of, workload_for
-from gemmexp.planning.case import Case
 from gemmexp.planning.memory import least_memory
+from gemmexp.spec.case import Case
+from gemmexp.spec.messages import BASELINE, Occupancy, Outcome, ProviderSpec, Request
 from gemmexp_kernels.disk_cache import cache_dir
 
 _CACHES = {"TRITON_CACHE_DIR": "triton", "DG_JIT_CACHE_DIR": "deep_gemm", "HUMMING_CACHE_DIR": "humming"}

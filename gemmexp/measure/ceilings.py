@@ -9,14 +9,14 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from gemmexp.config.timing import TimingPolicy
 from gemmexp.measure.launcher import Launcher
-from gemmexp.measure.messages import Machine
 from gemmexp.measure.sampling import Contestant, Sampler
 from gemmexp.measure.timers import Events
-from gemmexp.planning.case import Case
-from gemmexp.planning.identity import digest
 from gemmexp.planning.ops import flops, nbytes
+from gemmexp.spec.case import Case
+from gemmexp.spec.identity import digest
+from gemmexp.spec.messages import Machine
+from gemmexp.spec.timing import TimingPolicy
 from gemmexp_kernels import backends, disk_cache
 
 IMPLAUSIBLE = 1.15

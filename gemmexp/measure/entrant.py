@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from gemmexp.measure.messages import DeviceLost, Outcome, ProviderSpec, Status
 from gemmexp.measure.switches import Switches
 from gemmexp.measure.timers import synchronize
 from gemmexp.ops.registry import workload_for
 from gemmexp.ops.workload import Wrong
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
+from gemmexp.spec.case import Case
+from gemmexp.spec.messages import DeviceLost, Outcome, ProviderSpec, Status
 
 Watch = Callable[[str | None], None]
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from gemmexp.measure.distance import Distance, distance
-from gemmexp.measure.messages import Accuracy
 from gemmexp.measure.operands import Operands
 from gemmexp.ops.workload import Result, Tensors, Workload, Wrong, decoded, unquantized
 from gemmexp.providers.base import Prepared
+from gemmexp.spec.messages import Accuracy
 from gemmexp_kernels.quantized import Quantized, describe
 
 Prepare = Callable[[Any], Mapping[str, Prepared]]

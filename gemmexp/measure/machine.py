@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from gemmexp.measure.messages import DeviceError, Machine
 from gemmexp.measure.telemetry import Telemetry, installed_gpus
+from gemmexp.spec.messages import DeviceError, Machine
 
 
 def open_device(name: str) -> torch.device:

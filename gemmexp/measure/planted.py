@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from gemmexp.ops.gemm import MatmulInputs
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Provider
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized
 
 FAULTS = {

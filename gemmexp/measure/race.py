@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from gemmexp.config.timing import TimingPolicy
 from gemmexp.measure.entrant import Dropped, Entrant
 from gemmexp.measure.gate import Admitted, Gate, start
 from gemmexp.measure.launcher import Launcher, NotCapturable
 from gemmexp.measure.sampling import Contestant, Sampler, Samples, cache_bytes
 from gemmexp.measure.timers import TIMERS, TimerFailed, synchronize
 from gemmexp.providers.base import Prepared
+from gemmexp.spec.timing import TimingPolicy
 
 _HEAT_SAMPLES = 4
 _MOST_COPIES = 256

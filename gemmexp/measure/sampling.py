@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from gemmexp.config.timing import TimingPolicy
 from gemmexp.measure.launcher import Launcher
 from gemmexp.measure.telemetry import Telemetry
 from gemmexp.measure.timers import Timer, synchronize
+from gemmexp.spec.timing import TimingPolicy
 
 _DIRTY_BYTES = 256 << 20
 _CPU_CACHE_BYTES = 4 << 20

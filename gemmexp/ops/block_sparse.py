@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 
 from gemmexp.ops.workload import Decode, Result, Tensors, Workload, Wrong
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.sparse import Matrix, Topology
 

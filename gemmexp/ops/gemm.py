@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gemmexp.ops.workload import Decode, Result, Tensors, Workload, quantized, with_margin
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, Recipe
 from gemmexp_kernels.products.dispatch import LONGEST_INTEGER_SUM
 

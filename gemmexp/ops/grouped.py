@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from gemmexp.ops.gemm import why_not_summed
 from gemmexp.ops.workload import Decode, Result, Tensors, Workload, quantized, unquantized, with_margin
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, Recipe, quantize_dual, quantize_grouped
 from gemmexp_kernels.quantized import DTYPES
 from gemmexp_kernels.quantizers.reference import hadamard

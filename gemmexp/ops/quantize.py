@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gemmexp.ops.workload import Decode, Result, Tensors, Workload, Wrong, decoded_with, unquantized
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized
 from gemmexp_kernels.quantized import DTYPES, describe
 from gemmexp_kernels.quantizers.reference import hadamard

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from gemmexp.config.recipe import RecipeConfig
 from gemmexp.ops import block_sparse, gemm, grouped, quantize
 from gemmexp.ops.workload import Workload
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
+from gemmexp.spec.recipe import RecipeConfig
 from gemmexp_kernels import Format
 
 _WORKLOADS = {

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 import torch
 
-from gemmexp.measure.messages import Accuracy
 from gemmexp.ops.data import Source
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
+from gemmexp.spec.messages import Accuracy
 from gemmexp_kernels import Format, Quantized, quantize
 from gemmexp_kernels.quantized import DTYPES
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from gemmexp.config.errors import InputError, fold
 from gemmexp.config.job import Job
-from gemmexp.config.values import LARGEST_SIZE, MOST_CASES
 from gemmexp.planning.ops import OPS, WITH_EXPERTS
 from gemmexp.planning.routing import ROUTINGS
 from gemmexp.planning.sharding import Shard, count_shards, shards
+from gemmexp.spec.errors import InputError, fold
+from gemmexp.spec.values import LARGEST_SIZE, MOST_CASES
 
 
 @dataclass(frozen=True)

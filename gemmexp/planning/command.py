@@ -4,10 +4,10 @@ import shlex
 
 from gemmexp.config.job import Job, key_of
 from gemmexp.config.overrides import literal, quote
-from gemmexp.measure.messages import BASELINE
-from gemmexp.planning.case import Case
 from gemmexp.planning.ops import ON_TOKENS, OPS
 from gemmexp.planning.plan import Label, PlannedCase
+from gemmexp.spec.case import Case
+from gemmexp.spec.messages import BASELINE
 
 _NARROWED = (
     *("op", "variant", "shapes", "layers", "m", "tp", "ep", "groups", "routing", "splits", "microbatches"),

@@ -1,7 +1,7 @@
 """How much device memory a case needs."""
 
-from gemmexp.planning.case import Case
 from gemmexp.planning.ops import nbytes
+from gemmexp.spec.case import Case
 
 _RESULTS = {
     "grouped": {"dgrad": "dx", "wgrad": "dw", "layer_step": "y dx dw"},

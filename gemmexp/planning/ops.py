@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Recipe
 
 ON_EXPERTS = {"matmul": "fwd", "layer": "layer_fwd"}

@@ -8,15 +8,15 @@ from typing import Any
 
 from gemmexp.config.job import Job, Settings
 from gemmexp.config.library import SHIPPED
-from gemmexp.config.recipe import RecipeConfig
 from gemmexp.config.yaml_file import read_yaml
 from gemmexp.planning.axes import Axes, axes_of
-from gemmexp.planning.case import Case
-from gemmexp.planning.identity import canonical_json, case_id, recipe_options
 from gemmexp.planning.ops import ON_EXPERTS, OPS, WITH_EXPERTS
 from gemmexp.planning.routing import route
 from gemmexp.planning.sharding import Shard
 from gemmexp.planning.sizes import Sizes, shrink, shrink_m, shrink_warning, typed_sizes
+from gemmexp.spec.case import Case
+from gemmexp.spec.identity import canonical_json, case_id, recipe_options
+from gemmexp.spec.recipe import RecipeConfig
 
 
 @dataclass(frozen=True)

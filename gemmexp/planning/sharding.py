@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from gemmexp.config.catalog import DerivedLayer, Layer
-from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
-from gemmexp.config.values import MOST_GROUPS
+from gemmexp.models.catalog import DerivedLayer, Layer
 from gemmexp.planning.ops import WITH_EXPERTS
+from gemmexp.spec.errors import InputError
+from gemmexp.spec.values import MOST_GROUPS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Set
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from gemmexp.config.values import LARGEST_SIZE
+from gemmexp.spec.values import LARGEST_SIZE
 from gemmexp_kernels.formats import BLOCK
 
 SHRUNK = "no GPU in use, so sizes were shrunk"

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from gemmexp.ops.block_sparse import HiddenInputs, RouteInputs, TokensInputs, WeightsInputs
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared
+from gemmexp.spec.case import Case
 from gemmexp_kernels import backends, sparse
 from gemmexp_kernels.backends import Backend
 

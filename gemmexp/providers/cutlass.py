@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from gemmexp.planning.case import Case
 from gemmexp.providers.dense_peer import Product
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized
 from gemmexp_kernels.formats import BLOCK
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from gemmexp.planning.case import Case
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
 from gemmexp.providers.pytorch import add_bias
 from gemmexp.providers.requirements import needs
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, backends
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.quantized import DTYPES, allocate

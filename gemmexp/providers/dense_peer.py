@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from gemmexp.ops.gemm import LayerInputs, MatmulInputs
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
+from gemmexp.spec.case import Case
 from gemmexp_kernels import DelayedScaling, Quantized, Recipe, quantize
 from gemmexp_kernels.quantized import copy_into
 from gemmexp_kernels.quantizers.api import quantize_into

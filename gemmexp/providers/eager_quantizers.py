@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from gemmexp.ops.quantize import QuantizeInputs, RingInputs
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized
 from gemmexp_kernels.quantized import DTYPES
 from gemmexp_kernels.quantizers import reference

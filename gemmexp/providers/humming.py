@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from gemmexp.ops.grouped import FwdInputs, LayerFwdInputs
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.dense_peer import DensePeer, Product, prepare_layer, prepare_matmul
 from gemmexp.providers.requirements import needs
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, backends, quantize
 from gemmexp_kernels.formats import BLOCK
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.eager_quantizers import EagerQuantizers
 from gemmexp.providers.requirements import why_no_triton
+from gemmexp.spec.case import Case
 
 
 class Inductor(EagerQuantizers):

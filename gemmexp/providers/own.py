@@ -9,11 +9,11 @@ import gemmexp
 from gemmexp.ops.gemm import LayerInputs, MatmulInputs
 from gemmexp.ops.grouped import DgradInputs, FwdInputs, LayerFwdInputs, LayerStepInputs, WgradInputs
 from gemmexp.ops.quantize import QuantizeInputs, RingInputs
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
 from gemmexp.providers.block_sparse import OwnBlockSparse
 from gemmexp.providers.dense_peer import activation_quantizer
 from gemmexp.providers.requirements import why_no_triton
+from gemmexp.spec.case import Case
 from gemmexp_kernels import (
     DelayedScaling,
     GroupedLinear,

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from gemmexp.ops.grouped import DgradInputs, FwdInputs, LayerFwdInputs, LayerStepInputs, WgradInputs
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, quantize, quantize_dual, split_columnwise
 from gemmexp_kernels.quantized import copy_into
 from gemmexp_kernels.quantizers.api import quantize_into

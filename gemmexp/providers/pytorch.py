@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from gemmexp.ops.quantize import CastInputs
-from gemmexp.planning.case import Case
 from gemmexp.providers.blackwell import why_not_native
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.eager_quantizers import EagerQuantizers
@@ -16,6 +15,7 @@ from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
 from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_weights, column_scaled_zeros
 from gemmexp.providers.pytorch_experts import TorchBlockSparse, has_grouped_kernel
 from gemmexp.providers.requirements import cublas_scales_blocks
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, backends
 
 _ANY = (99, 0)

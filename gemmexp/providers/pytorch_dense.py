@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from gemmexp.planning.case import Case
 from gemmexp.providers.blackwell import native_product
 from gemmexp.providers.dense_peer import Product
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.quantized import DTYPES, decode

@@ -17,9 +17,9 @@ from gemmexp.ops.block_sparse import (
     to_blocks,
     token_rows,
 )
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.block_sparse import routing
+from gemmexp.spec.case import Case
 from gemmexp_kernels import backends
 from gemmexp_kernels.quantized import DTYPES
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from gemmexp.planning.case import Case
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.requirements import needs
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, backends
 from gemmexp_kernels.formats import BLOCK
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from gemmexp.ops.block_sparse import HiddenInputs, TokensInputs, WeightsInputs, padded
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Provider
 from gemmexp.providers.requirements import needs
+from gemmexp.spec.case import Case
 from gemmexp_kernels import backends
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.sparse import Topology

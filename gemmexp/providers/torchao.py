@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from gemmexp.planning.case import Case
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.requirements import needs
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, backends
 
 _FUNCTIONS = {"int8": "rowwise_scaled_linear_cutlass_s8s4", "int4": "rowwise_scaled_linear_cutlass_s4s4"}

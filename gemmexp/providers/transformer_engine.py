@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from gemmexp.ops.grouped import LayerFwdInputs, LayerStepInputs
-from gemmexp.planning.case import Case
 from gemmexp.providers.base import Prepared, Provider
 from gemmexp.providers.requirements import cublas_scales_blocks, needs
 from gemmexp.providers.transformer_engine_recipes import NEEDS, matching_recipe, why_no_recipe
+from gemmexp.spec.case import Case
 from gemmexp_kernels import backends
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.splits import row_ranges

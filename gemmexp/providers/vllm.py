@@ -5,10 +5,10 @@ import importlib
 import torch
 from torch.torch_version import TorchVersion
 
-from gemmexp.planning.case import Case
 from gemmexp.providers.cutlass import cutlass_products
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.requirements import needs
+from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, backends
 from gemmexp_kernels.formats import BLOCK
 

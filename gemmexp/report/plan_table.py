@@ -8,11 +8,11 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.padding import Padding
 
-from gemmexp.measure.messages import Machine, Outcome
 from gemmexp.planning.plan import PlannedCase
 from gemmexp.planning.routing import imbalance
 from gemmexp.report.text import DETAILS, counted, figure, plain, work
 from gemmexp.results.schema import Row
+from gemmexp.spec.messages import Machine, Outcome
 
 _IF_PRESENT = ("variant", "layer", "m", "n", "k", "groups")
 _IF_VARYING = ("op", "model", "recipe", "layer_count", "tp", "ep", "routing", "bias", *DETAILS)

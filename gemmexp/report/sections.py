@@ -4,7 +4,6 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from gemmexp.config.errors import choose
 from gemmexp.report.notes import gathered
 from gemmexp.results.cases import best_providers, judged_rows
 from gemmexp.results.columns import distinct, flags
@@ -12,6 +11,7 @@ from gemmexp.results.crossovers import crossovers
 from gemmexp.results.models import model_totals
 from gemmexp.results.providers import provider_summary, versus_cases, versus_summary
 from gemmexp.results.ranking import Standings
+from gemmexp.spec.errors import choose
 
 _OWN_PROVIDER = "gemmexp"
 

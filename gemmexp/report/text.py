@@ -9,10 +9,10 @@ from typing import TextIO
 import pyarrow as pa
 from rich.console import Console
 
-from gemmexp.config.errors import InputError
 from gemmexp.planning.routing import imbalance
 from gemmexp.results.columns import distinct_rows, json_object
 from gemmexp.results.schema import Row
+from gemmexp.spec.errors import InputError
 
 _LOG_WIDTH = 200
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from gemmexp.planning.identity import digest
 from gemmexp.results.columns import distinct_rows, firsts, group_ids, json_object, mentions, rows_of
+from gemmexp.spec.identity import digest
 
 if TYPE_CHECKING:
-    from gemmexp.config.catalog import Catalog
+    from gemmexp.models.catalog import Catalog
 
 _KEY = "model_layers"
 _MOST_NAMED = 20

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gemmexp.config.errors import InputError
 from gemmexp.results.schema import Row
+from gemmexp.spec.errors import InputError
 
 Indices = NDArray[np.intp]
 """Row numbers, with -1 for no row."""

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gemmexp.config.errors import InputError
 from gemmexp.results.change import Change, Timing, baseline_ratio, cpu_drift, judge
 from gemmexp.results.columns import distinct_rows, extra_is, flags, group_ids, json_object, least
 from gemmexp.results.data_names import with_copies_named_alike
 from gemmexp.results.ranking import standing_rows, usable_times
 from gemmexp.results.schema import Row
+from gemmexp.spec.errors import InputError
 
 _UNMIXABLE = {"cards": ("device",), "timing policies": ("timing", "timing_options"), "data": ("data",)}
 _WORK = (

@@ -4,7 +4,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gemmexp.config.values import SYNTHETIC_DATA
 from gemmexp.planning.ops import ON_TOKENS
 from gemmexp.results.cases import failed
 from gemmexp.results.catalogs import never_run
@@ -24,6 +23,7 @@ from gemmexp.results.columns import (
     tabulate,
 )
 from gemmexp.results.ranking import SETTING
+from gemmexp.spec.values import SYNTHETIC_DATA
 
 _QUESTION = (*SETTING, "model", "variant", "tp", "bias", "seed", "tokens")
 _RECIPE = ("recipe", "recipe_options", "out_dtype")

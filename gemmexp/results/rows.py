@@ -9,15 +9,15 @@ from typing import Any
 
 from gemmexp import __version__
 from gemmexp.config.job import Job
-from gemmexp.measure.messages import BASELINE, Machine, Outcome
-from gemmexp.planning.case import Case
 from gemmexp.planning.command import rerun_command
-from gemmexp.planning.identity import canonical_json
 from gemmexp.planning.ops import flops, nbytes
 from gemmexp.planning.plan import Label, PlannedCase
 from gemmexp.results.catalogs import catalog_mark
 from gemmexp.results.schema import SCHEMA, SCHEMA_VERSION, Row
 from gemmexp.results.statistics import speedup, summarize
+from gemmexp.spec.case import Case
+from gemmexp.spec.identity import canonical_json
+from gemmexp.spec.messages import BASELINE, Machine, Outcome
 
 _COLUMNS = frozenset(SCHEMA.names)
 

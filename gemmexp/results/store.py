@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from gemmexp.config.errors import InputError, choose
 from gemmexp.results.layout import begun_after
 from gemmexp.results.schema import SCHEMA, Row
+from gemmexp.spec.errors import InputError, choose
 
 _ROWS_PER_GROUP = 4096
 _READERS = min(4, os.cpu_count() or 1)

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from gemmexp.config.job import Settings
-from gemmexp.measure.messages import DeviceError, Outcome, ProviderSpec
-from gemmexp.planning.case import Case
 from gemmexp.planning.ops import nbytes
 from gemmexp.planning.plan import PlannedCase
 from gemmexp.runner import host
@@ -20,6 +18,8 @@ from gemmexp.runner.forecast import Forecast
 from gemmexp.runner.observer import Observer
 from gemmexp.runner.protocol import Compiling
 from gemmexp.runner.station import Station, Stopped
+from gemmexp.spec.case import Case
+from gemmexp.spec.messages import DeviceError, Outcome, ProviderSpec
 
 _MOST_PROCESSES = 32
 _CASES_PER_PROCESS = 16

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from gemmexp.measure.messages import BASELINE, Outcome, Request
 from gemmexp.runner.station import Fault, Station
+from gemmexp.spec.messages import BASELINE, Outcome, Request
 
 
 def names(request: Request) -> list[str]:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from gemmexp.config.job import Settings
-from gemmexp.measure.messages import DeviceError, Machine, Outcome, ProviderSpec, Request
 from gemmexp.planning.plan import PlannedCase, plan
 from gemmexp.results.layout import UNFINISHED
 from gemmexp.results.rows import RowMaker
@@ -20,6 +19,7 @@ from gemmexp.runner.journal import Journal
 from gemmexp.runner.observer import Observer
 from gemmexp.runner.runs import Run
 from gemmexp.runner.station import Station, Stopped
+from gemmexp.spec.messages import DeviceError, Machine, Outcome, ProviderSpec, Request
 
 _PUBLISH_EVERY_S = 10.0
 _PUBLISH_SHARE = 0.02

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from gemmexp.measure.messages import BASELINE, Outcome
+from gemmexp.spec.messages import BASELINE, Outcome
 
 _COMPILING_S = 0.75
 """Loading a kernel from a cache takes less than this, and compiling one takes more."""

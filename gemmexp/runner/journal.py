@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gemmexp.config.errors import InputError
 from gemmexp.results.schema import Row
+from gemmexp.spec.errors import InputError
 
 
 class Journal:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from gemmexp.measure.messages import Outcome
 from gemmexp.planning.plan import PlannedCase
 from gemmexp.runner.runs import Run
+from gemmexp.spec.messages import Outcome
 
 
 class Observer(Protocol):

@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from gemmexp.measure.messages import Request, Status
 from gemmexp.runner.protocol import Census, Reply, decode
+from gemmexp.spec.messages import Request, Status
 
 _MOST_OUTPUT_BYTES = 2**20
 _EXIT_WAIT_S = 30

@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
-from gemmexp.measure.messages import Machine, Occupancy, Outcome, Request
+from gemmexp.spec.messages import Machine, Occupancy, Outcome, Request
 
 
 class Screening(Request):

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from gemmexp.config.compose import Composer
-from gemmexp.config.errors import InputError, choose
 from gemmexp.config.job import Job, key_of
 from gemmexp.planning.plan import checked
 from gemmexp.results.layout import MANIFEST
 from gemmexp.runner.runs import CONTROLS, Manifest, Run, describe
+from gemmexp.spec.errors import InputError, choose
 
 
 def resumed_runs(jobs: Sequence[Job]) -> list[Run]:

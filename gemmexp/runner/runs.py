@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
 from gemmexp.planning.sizes import typed_sizes
 from gemmexp.results.layout import MANIFEST, UNFINISHED
 from gemmexp.runner.journal import Journal
+from gemmexp.spec.errors import InputError
 
 CONTROLS = frozenset({"device", "timeout_s", "compile_ahead", "output_dir", "resume"})
 """The keys that say how to run and not what to measure. A resume may change them."""

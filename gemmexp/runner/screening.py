@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 from gemmexp.config.job import Job
-from gemmexp.measure.messages import Machine, Outcome
 from gemmexp.planning.plan import PlannedCase
 from gemmexp.runner.blame import settle
 from gemmexp.runner.dispatch import provider_specs
 from gemmexp.runner.protocol import Screening
 from gemmexp.runner.supervisor import open_stations
+from gemmexp.spec.messages import Machine, Outcome
 
 
 def screen(plans: Sequence[tuple[Job, Sequence[PlannedCase]]]) -> Iterator[tuple[Machine, PlannedCase, Outcome]]:

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from gemmexp.measure.messages import DeviceError, Machine, Occupancy, Outcome, Request, Status
 from gemmexp.runner.process import Died, WorkerProcess
 from gemmexp.runner.protocol import Census, Lost, Measured, NoDevice, Raised, Ready, Reply, Running
+from gemmexp.spec.messages import DeviceError, Machine, Occupancy, Outcome, Request, Status
 
 OWN_WORK_S = 600.0
 """The least time allowed for a stretch of the worker's own work, such as loading torch or making inputs."""

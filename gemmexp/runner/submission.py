@@ -24,7 +24,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from submitit.core.utils import FailedJobError, UncompletedJobError
 
-from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
 from gemmexp.config.launcher import LOCAL, SLURM, Launcher
 from gemmexp.config.overrides import literal
@@ -34,6 +33,7 @@ from gemmexp.runner.resume import resumed_runs
 from gemmexp.runner.runs import JOURNAL, Run, check_output, new_runs, record_runs
 from gemmexp.runner.slurm_queue import watching_the_queue
 from gemmexp.runner.supervisor import Summary
+from gemmexp.spec.errors import InputError
 
 _STOP_WAIT_S = 30
 

@@ -6,9 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gemmexp.config.errors import InputError
 from gemmexp.config.job import Job
-from gemmexp.measure.messages import DeviceError
 from gemmexp.runner.dispatch import Dispatcher
 from gemmexp.runner.forecast import Forecast
 from gemmexp.runner.interrupts import stop_on_signal
@@ -17,6 +15,8 @@ from gemmexp.runner.observer import Observer
 from gemmexp.runner.resume import on_devices, resumed_runs
 from gemmexp.runner.runs import JOURNAL, Run, check_output, new_runs, record_runs
 from gemmexp.runner.station import Station, Stopped
+from gemmexp.spec.errors import InputError
+from gemmexp.spec.messages import DeviceError
 
 
 @dataclass

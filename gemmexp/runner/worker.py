@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from gemmexp.measure.messages import DeviceError, DeviceLost, ProviderSpec, Request
 from gemmexp.runner.protocol import (
     Census,
     Compiling,
@@ -29,6 +28,7 @@ from gemmexp.runner.protocol import (
     Screening,
     encode,
 )
+from gemmexp.spec.messages import DeviceError, DeviceLost, ProviderSpec, Request
 
 
 class _Server:

@@ -5,10 +5,10 @@ import shlex
 
 import pytest
 
-from gemmexp.config.csv_model import read_csv
-from gemmexp.config.errors import InputError
+from gemmexp.models.csv_model import read_csv
 from gemmexp.planning.command import rerun_command
 from gemmexp.planning.plan import plan
+from gemmexp.spec.errors import InputError
 
 PLAIN = "name,N,K\ncafé,4096,512\ndown,32000,11008\n"
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gemmexp.config.errors import InputError
+from gemmexp.spec.errors import InputError
 
 BODY = "defaults:\n  - override /recipe: bf16\nm: [16, 32]\nshapes: [café:16:32]\n"
 EXPERIMENT = f"# @package _global_\n{BODY}"

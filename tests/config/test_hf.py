@@ -7,9 +7,9 @@ import shlex
 import pytest
 
 from gemmexp.config.compose import Composer
-from gemmexp.config.errors import InputError
 from gemmexp.planning.command import rerun_command
 from gemmexp.planning.plan import plan
+from gemmexp.spec.errors import InputError
 
 DENSE = {"hidden_size": 64, "num_hidden_layers": 6, "num_attention_heads": 4, "intermediate_size": 96, "vocab_size": 99}
 SPARSE = DENSE | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from gemmexp.config.compose import Composer
-from gemmexp.config.errors import InputError
 from gemmexp.config.library import GROUPS, Library
 from gemmexp.planning.plan import checked, plan
+from gemmexp.spec.errors import InputError
 
 SELF_CONTAINED = [(group, name) for group in GROUPS for name in Library().names(group) if name not in ("hf", "csv")]
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from gemmexp.config.errors import InputError
 from gemmexp.planning.plan import plan
+from gemmexp.spec.errors import InputError
 
 
 def _safetensors(fill=1, dtype="BF16", **shapes):

@@ -5,7 +5,7 @@ import pytest
 import torch
 import yaml
 
-from gemmexp.config.recipe import RecipeConfig
+from gemmexp.spec.recipe import RecipeConfig
 from gemmexp_kernels import (
     DelayedScaling,
     Format,

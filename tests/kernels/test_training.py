@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import yaml
 
-from gemmexp.config.recipe import RecipeConfig
+from gemmexp.spec.recipe import RecipeConfig
 from gemmexp_kernels import GroupedLinear
 
 EXPERTS, TOP_K, WIDTH, HIDDEN, CLASSES, TOKENS, STEPS = 4, 2, 64, 128, 16, 256, 80

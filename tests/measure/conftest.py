@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gemmexp.config.recipe import RecipeConfig
-from gemmexp.config.timing import TimingPolicy
 from gemmexp.measure.bench import Bench
-from gemmexp.measure.messages import ProviderSpec, Request
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
+from gemmexp.spec.messages import ProviderSpec, Request
+from gemmexp.spec.recipe import RecipeConfig
+from gemmexp.spec.timing import TimingPolicy
 
 CONF = Path(__file__).parents[2] / "conf"
 bench_on = functools.cache(Bench)

@@ -5,9 +5,9 @@ import torch
 
 from gemmexp import Provider
 from gemmexp.measure.distance import distance
-from gemmexp.measure.messages import ProviderSpec
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.own import Reference
+from gemmexp.spec.messages import ProviderSpec
 from gemmexp_kernels import Quantized, quantize
 
 SPLITS = (162, 0, 77, 0, 83)

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from gemmexp import Provider
-from gemmexp.config.timing import TimingPolicy
 from gemmexp.measure.launcher import Launcher
 from gemmexp.measure.sampling import Contestant, Sampler
 from gemmexp.measure.telemetry import Telemetry
 from gemmexp.measure.timers import Reading, TimerFailed, WallClock, spans
+from gemmexp.spec.timing import TimingPolicy
 from gemmexp_kernels import gemm
 
 CPU = torch.device("cpu")

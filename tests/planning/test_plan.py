@@ -3,12 +3,12 @@ import shlex
 import pytest
 
 from gemmexp.config.compose import Composer
-from gemmexp.config.errors import InputError
 from gemmexp.planning.command import rerun_command
 from gemmexp.planning.memory import least_memory
 from gemmexp.planning.ops import OPS, flops, nbytes
 from gemmexp.planning.plan import plan
 from gemmexp.planning.sizes import shrink_m
+from gemmexp.spec.errors import InputError
 
 
 def _job(*overrides):

@@ -6,10 +6,10 @@ import torch
 import yaml
 from hydra.utils import instantiate
 
-from gemmexp.config.recipe import RecipeConfig
 from gemmexp.measure.gate import Gate
 from gemmexp.ops.registry import workload_for
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
+from gemmexp.spec.recipe import RecipeConfig
 
 CONF, CPU = Path(__file__).parents[2] / "conf", torch.device("cpu")
 PACKAGES = {

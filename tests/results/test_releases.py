@@ -14,9 +14,9 @@ import pytest
 import gemmexp
 from gemmexp.cli import main
 from gemmexp.config.compose import Composer
-from gemmexp.measure.messages import Machine, Outcome
 from gemmexp.planning.plan import plan
 from gemmexp.results.rows import RowMaker
+from gemmexp.spec.messages import Machine, Outcome
 
 STORED = sorted(Path(__file__).with_name("stored").glob("*.parquet"))
 JOINED_ON = ("case_id", "splits", "recipe_options", "timing", "timing_options", "provider_options", "data")

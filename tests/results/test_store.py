@@ -6,9 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import gemmexp
-from gemmexp.config.errors import InputError
 from gemmexp.results.schema import SCHEMA
 from gemmexp.results.store import find, load_compact, publish, stream_samples
+from gemmexp.spec.errors import InputError
 
 COLUMNS = """
 schema_version run_id sweep_id timestamp experiment command case_id op variant model layer layer_count tokens m n k

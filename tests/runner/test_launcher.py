@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from gemmexp.config.errors import InputError
 from gemmexp.config.launcher import split_launcher
 from gemmexp.config.library import Library
+from gemmexp.spec.errors import InputError
 
 pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
 

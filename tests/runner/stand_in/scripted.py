@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from gemmexp.measure import bench
-from gemmexp.measure.messages import DeviceLost, Outcome
+from gemmexp.spec.messages import DeviceLost, Outcome
 
 
 class Scripted:

@@ -5,7 +5,7 @@ import os
 import pkgutil
 from pathlib import Path
 
-from gemmexp.measure.messages import BASELINE, Accuracy, DeviceError, DeviceLost, Machine, Occupancy, Outcome
+from gemmexp.spec.messages import BASELINE, Accuracy, DeviceError, DeviceLost, Machine, Occupancy, Outcome
 
 ROUNDS = 10
 BASELINE_US = 3000.0

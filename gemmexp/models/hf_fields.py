@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gemmexp.config.errors import InputError, fold
-from gemmexp.config.text_file import read_text
-from gemmexp.config.values import LARGEST_SIZE
+from gemmexp.spec.errors import InputError, fold
+from gemmexp.spec.text_file import read_text
+from gemmexp.spec.values import LARGEST_SIZE
 
 EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gemmexp.config.recipe import RecipeConfig
+from gemmexp.spec.recipe import RecipeConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gemmexp.config.catalog import Catalog, Layer
-from gemmexp.config.csv_numbers import grouping_marks, whole_number
-from gemmexp.config.errors import InputError, fold
-from gemmexp.config.text_file import read_text
-from gemmexp.config.values import MOST_CASES, is_printable
+from gemmexp.models.catalog import Catalog, Layer
+from gemmexp.models.csv_numbers import grouping_marks, whole_number
+from gemmexp.spec.errors import InputError, fold
+from gemmexp.spec.text_file import read_text
+from gemmexp.spec.values import MOST_CASES, is_printable
 
 _DELIMITERS = ",;\t| "
 _LINES_ABOVE_HEADER = 100

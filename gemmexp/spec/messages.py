@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gemmexp.config.timing import TimingPolicy
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
+from gemmexp.spec.timing import TimingPolicy
 
 BASELINE = "baseline"
 """The provider name of PyTorch's 16-bit version of a case."""

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from gemmexp.config.errors import InputError, unknown
+from gemmexp.spec.errors import InputError, unknown
 
 _FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit

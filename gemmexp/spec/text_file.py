@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from gemmexp.config.errors import InputError
+from gemmexp.spec.errors import InputError
 
 # The UTF-32 marks come first, since one of them begins with a UTF-16 mark.
 _MARKS = (

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 
-from gemmexp.config.values import LARGEST_SIZE
+from gemmexp.spec.values import LARGEST_SIZE
 
 _LONGEST = 40
 _ALWAYS_GROUPING = " '\N{RIGHT SINGLE QUOTATION MARK}_"

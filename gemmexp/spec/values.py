@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from gemmexp.config.errors import choose, fold
+from gemmexp.spec.errors import choose, fold
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ import hashlib
 import json
 from typing import Any
 
-from gemmexp.config.recipe import RecipeConfig
-from gemmexp.planning.case import Case
+from gemmexp.spec.case import Case
+from gemmexp.spec.recipe import RecipeConfig
 
 
 def canonical_json(value: Any) -> str:

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from gemmexp.config.catalog import Catalog
-from gemmexp.config.csv_model import read_csv
-from gemmexp.config.errors import InputError, explain, fold
-from gemmexp.config.hf_model import read_hf
-from gemmexp.config.tensor_file import data_name
-from gemmexp.config.values import SYNTHETIC_DATA, Name, one_of
+from gemmexp.models.catalog import Catalog
+from gemmexp.models.csv_model import read_csv
+from gemmexp.models.hf_model import read_hf
+from gemmexp.models.tensor_file import data_name
+from gemmexp.spec.errors import InputError, explain, fold
+from gemmexp.spec.values import SYNTHETIC_DATA, Name, one_of
 
 _READERS = {"hf": read_hf, "csv": read_csv}
 

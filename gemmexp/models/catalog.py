@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from gemmexp.config.values import Axis, Name, Size, fold_keys, one_of
+from gemmexp.spec.values import Axis, Name, Size, fold_keys, one_of
 
 
 class _Entry(BaseModel):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gemmexp.config.catalog import Catalog, DerivedLayer
-from gemmexp.config.hf_fields import EXPERT_COUNTS, Fields, read_fields
-from gemmexp.config.values import LARGEST_SIZE
+from gemmexp.models.catalog import Catalog, DerivedLayer
+from gemmexp.models.hf_fields import EXPERT_COUNTS, Fields, read_fields
+from gemmexp.spec.values import LARGEST_SIZE
 
 _MOST_BLOCKS = 10_000
 _VOCABULARY_PADDING = 64

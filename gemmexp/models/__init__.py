@@ -1,0 +1,1 @@
+"""Where shapes and tensors come from: catalogs, config.json, CSV and checkpoints."""
