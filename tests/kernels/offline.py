@@ -18,7 +18,8 @@ from triton.runtime.jit import JITFunction
 import gemmexp_kernels as library
 from gemmexp_kernels import backends, sparse
 from gemmexp_kernels.formats import NAMED
-from gemmexp_kernels.products import column_sums, portable
+from gemmexp_kernels.nn import column_sums
+from gemmexp_kernels.products import portable
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,3 @@ def wgrad(dy: Quantized, x: Quantized, splits: Splits, out: torch.Tensor, accumu
                 total.zero_()
             if x_t.shape[1]:
                 total.add_(dy_t.dequantize() @ x_t.dequantize().T)
-
-
-def column_sums(x: torch.Tensor, splits: Splits) -> torch.Tensor:
-    return torch.stack([x[rows].sum(0, dtype=torch.float32) for rows in row_ranges(splits)])

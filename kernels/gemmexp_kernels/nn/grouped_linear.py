@@ -7,12 +7,10 @@ from typing import Any, Self, cast
 import torch
 from torch.autograd.function import once_differentiable
 
-from gemmexp_kernels import backends, checkpointing
+from gemmexp_kernels import backends, checkpointing, grouped_gemm, grouped_wgrad
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.formats import Format, Recipe
-from gemmexp_kernels.products import reference
-from gemmexp_kernels.products.grouped import grouped_gemm, grouped_wgrad
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe
 from gemmexp_kernels.quantizers.api import quantize, quantize_dual, quantize_grouped
 from gemmexp_kernels.quantizers.scaled import DelayedScaling
@@ -213,8 +211,8 @@ def _bias_gradient(step: _Step, dy: torch.Tensor) -> torch.Tensor:
     if not len(dy):
         return dy.new_zeros(len(step.splits), dy.shape[1])
     if backends.choose_memory_bound(step.layer.backend, dy.device, step.layer.recipe.x) == "reference":
-        return reference.column_sums(dy, step.splits)
-    from gemmexp_kernels.products.column_sums import column_sums
+        return torch.stack([dy[rows].sum(0, dtype=torch.float32) for rows in split_rules.row_ranges(step.splits)])
+    from gemmexp_kernels.nn.column_sums import column_sums
 
     with backends.on(dy.device):
         return column_sums(dy, step.splits)

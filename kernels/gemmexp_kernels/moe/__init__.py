@@ -1,0 +1,1 @@
+"""The whole mixture-of-experts layer: routing, both projections, the activation and the combine."""

@@ -1,0 +1,5 @@
+"""Modules that multiply in a recipe."""
+
+from gemmexp_kernels.nn.grouped_linear import GroupedLinear
+
+__all__ = ["GroupedLinear"]
