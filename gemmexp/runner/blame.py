@@ -36,7 +36,8 @@ def settle(station: Station, request: Request, timeout_s: float, unimportable: d
             else:
                 culprits = [] if fault.innocent or len(left) == 1 else _failing_alone(station, request, left, timeout_s)
                 settled |= {each.provider: each for each in culprits or [_unblamed(fault, name) for name in left]}
-    return [settled[name] for name in everyone]
+    options = {provider.name: provider.options for provider in request.providers}
+    return [replace(settled[name], options=options.get(name, {})) for name in everyone]
 
 
 def _failing_alone(station: Station, request: Request, suspects: Sequence[str], timeout_s: float) -> list[Outcome]:

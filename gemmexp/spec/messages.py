@@ -86,6 +86,8 @@ class Outcome:
     """
 
     provider: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """All that the provider was constructed with. They tell apart the outcomes of a swept provider."""
     status: Status
     reason: str | None = None
     provider_version: str | None = None
