@@ -23,6 +23,7 @@ out_dtype: null # bf16, or the recipe's own 16-bit type
 grad_dtype: fp32
 data: normal # or uniform, outliers, zeros, or a safetensors file with x and w
 seed: 0
+tag: null # a label for the run's rows
 
 # How to run it.
 baseline: true

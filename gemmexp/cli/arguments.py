@@ -13,6 +13,7 @@ from gemmexp.spec.errors import InputError, choose
 _EXAMPLES = """\
 other commands (each has its own --help):
   gemmexp plan [KEY=VALUE ...]   list the cases without measuring them
+  gemmexp tune [KEY=VALUE ...]   find and store the fastest kernel configs for this GPU
   gemmexp report [RUN ...]       sum up earlier results, as text, data or charts
   gemmexp compare RUN_A RUN_B    say what became faster or slower
   gemmexp doctor                 check this machine and its providers
@@ -26,7 +27,7 @@ examples:
 
 keys: op variant shapes layers m tp ep groups routing splits microbatches bias
   out_dtype grad_dtype data seed baseline cpu_only device timeout_s output_dir
-  compile_ahead profile resume, and these config groups:
+  compile_ahead profile resume tag, and these config groups:
 """
 
 REPORT_FORMATS = ("table", "markdown", "csv", "json", "html", "png", "svg")
@@ -92,6 +93,13 @@ def _plan_parser() -> _Parser:
     return parser
 
 
+def _tune_parser() -> _Parser:
+    parser = _Parser("gemmexp tune", "Measure the candidate kernel configs of the cases, and store the fastest.")
+    parser.add_config_arguments()
+    parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the table, in place of the cache")
+    return parser
+
+
 def _report_parser() -> _Parser:
     parser = _Parser("gemmexp report", "Sum up earlier results. Only their Parquet files are needed.")
     parser.add_argument("runs", nargs="*", metavar="RUN", help=f"{_RUN} (the default)")
@@ -134,6 +142,7 @@ def _percent(text: str) -> float:
 _PARSERS = {
     "run": _run_parser,
     "plan": _plan_parser,
+    "tune": _tune_parser,
     "report": _report_parser,
     "compare": _compare_parser,
     "doctor": _doctor_parser,

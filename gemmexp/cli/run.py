@@ -32,12 +32,7 @@ def run(*overrides: str | os.PathLike[str]) -> "pa.Table":
     options = parse(["run", *map(str, overrides)])
     if options.cfg:
         raise InputError("--cfg prints a config and measures nothing, so it is only for the command line")
-    ending = _measure(*jobs_of(options), options.multirun)
-    if ending.summary.interrupted:
-        raise KeyboardInterrupt
-    if ending.summary.problems:
-        raise OSError("; ".join(ending.summary.problems))
-    return ending.table()
+    return _rows(_measure(*jobs_of(options), options.multirun))
 
 
 def execute(options: Namespace) -> int:
@@ -47,6 +42,29 @@ def execute(options: Namespace) -> int:
         return 0
     ending = _measure(jobs, launcher, options.multirun)
     return EXIT_INTERRUPTED if ending.summary.interrupted else EXIT_FAILED if ending.failed else 0
+
+
+def checked_jobs(options: Namespace) -> list[Job]:
+    """Every job that a subcommand's arguments ask for, validated."""
+    return jobs_of(options)[0]
+
+
+def measure(jobs: list[Job]) -> "pa.Table":
+    """Measure `jobs` from this process, showing progress but no table, and return the rows. Raises as `run` does."""
+    from gemmexp.cli.ending import Ending
+    from gemmexp.cli.progress import showing_progress
+    from gemmexp.runner.supervisor import supervise
+
+    with showing_progress() as observer:
+        return _rows(Ending(supervise(jobs, len(jobs) > 1, observer)))
+
+
+def _rows(ending: "Ending") -> "pa.Table":
+    if ending.summary.interrupted:
+        raise KeyboardInterrupt
+    if ending.summary.problems:
+        raise OSError("; ".join(ending.summary.problems))
+    return ending.table()
 
 
 def jobs_of(options: Namespace) -> tuple[list[Job], Launcher | None]:

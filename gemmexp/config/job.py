@@ -1,5 +1,7 @@
 """One job: its validated settings, and how the user asked for them."""
 
+import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -29,15 +31,21 @@ from gemmexp.spec.values import (
     one_of,
 )
 
+MOST_COMBINATIONS = 256
+
 
 class ProviderConfig(BaseModel):
-    """`file` is the choice in the provider group that brought this entry; one file may hold several."""
+    """`file` is the choice in the provider group that brought this entry; one file may hold several.
+
+    Each combination of the values in `sweep`, the entry's `_sweep_`, is laid over `options` and gets its own row.
+    """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     target: str
     file: str | None
     options: dict[str, JsonValue]
+    sweep: dict[str, list[JsonValue]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -46,7 +54,21 @@ class ProviderConfig(BaseModel):
         target = options.pop("_target_")
         if not isinstance(target, str) or "." not in target or not all(map(str.isidentifier, target.split("."))):
             raise ValueError(f"_target_ should be a class's dotted path, as in my_kernel.Mine, not {target!r}")
-        return {"target": target, "file": options.pop("_file_", None), "options": options}
+        file, sweep = options.pop("_file_", None), options.pop("_sweep_", None)
+        return {"target": target, "file": file, "options": options, "sweep": {} if sweep is None else sweep}
+
+    @field_validator("sweep", mode="before")
+    @classmethod
+    def _distinct_values(cls, sweep: Any) -> Any:
+        if not isinstance(sweep, dict) or not all(isinstance(values, list) and values for values in sweep.values()):
+            raise ValueError("give each option a list of values, as in _sweep_: {tile: [64, 128]}")
+        if (combinations := math.prod(map(len, sweep.values()))) > MOST_COMBINATIONS:
+            raise ValueError(f"{combinations:,} combinations are more than the limit of {MOST_COMBINATIONS}")
+        for option, values in sweep.items():
+            value, count = Counter(json.dumps(each, sort_keys=True, default=str) for each in values).most_common(1)[0]
+            if count > 1:
+                raise ValueError(f"{option} lists {value} twice")
+        return sweep
 
 
 class Settings(BaseModel):
@@ -76,6 +98,7 @@ class Settings(BaseModel):
     data: Name
     """One of `SYNTHETIC_DATA`, or a checked file as PATH#HASH."""
     seed: Seed
+    tag: Name | None = None
 
     baseline: bool
     profile: bool
@@ -97,6 +120,11 @@ class Settings(BaseModel):
             return data if data.startswith("/") else choose("value", data, SYNTHETIC_DATA)
         except InputError as error:
             raise ValueError(f"{error} (or give the path of a .safetensors file)") from None
+
+    @field_validator("tag", mode="before")
+    @classmethod
+    def _any_scalar_is_text(cls, tag: Any) -> Any:
+        return json.dumps(tag) if isinstance(tag, bool | float) else tag
 
     @field_validator("cpu_only", mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """Overrides as people type them, rewritten into the exact ones that Hydra needs for each job."""
 
 import itertools
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -40,6 +41,15 @@ def literal(text: str) -> str:
     if text == "???":  # OmegaConf's missing value has no escape, but names are matched without their spaces.
         return '"??? "'
     return quote(re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+
+
+def spelled(value: Any) -> str:
+    """A JSON value as an override's value."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{spelled(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(spelled, value))}]"
+    return literal(value) if isinstance(value, str) else json.dumps(value)
 
 
 def integer_list(override: str) -> list[int] | None:
@@ -96,8 +106,10 @@ def _with_exact_key(text: str, library: Library) -> str:
         raise InputError(f"{key} needs a value after '='")
     if key in _PATHS and value[0] not in "'\"" and "," not in value:
         value = quote(value)
+    if key == "tag" and value != "null" and not re.search(r"^['\"]|\$\{", value):
+        value = ",".join(map(quote, value.split(",")))  # 1.10 is not 1.1
     # Validation knows the fields that a file may leave out, but not a provider's options: there, `+` keeps its meaning.
-    adding = dot and (head != "provider" or written.startswith("+"))
+    adding = dot and (head != "provider" or written.startswith("+") or "._sweep_" in key)
     return f"{'++' if adding else ''}{key}={value}"
 
 

@@ -25,9 +25,11 @@ def selected_providers(
         if "_target_" in entry:
             selected[name] = _with_file(name, entry, library)
     for override in overrides:
-        group, name, *_ = *key_of(override).split("."), ""
+        group, name, option, *_ = *key_of(override).split("."), "", ""
         if group == "provider" and name and not override.startswith("~") and name not in selected:
             raise InputError(f"{key_of(override)}: {unknown('selected provider', name, selected)}")
+        if group == "provider" and option and isinstance(sweep := selected.get(name, {}).get("_sweep_"), dict):
+            sweep.pop(option, None)  # The command line beats a file's sweep.
     for name in entries.keys() - selected.keys() - {*library.names("provider")}:
         if name not in (defined := defined_providers(library)):
             raise InputError(f"{where}{unknown('provider', name, defined)}")

@@ -1,9 +1,11 @@
 """The shell command that measures one row again."""
 
 import shlex
+from collections.abc import Mapping
+from typing import Any
 
 from gemmexp.config.job import Job, key_of
-from gemmexp.config.overrides import literal, quote
+from gemmexp.config.overrides import literal, quote, spelled
 from gemmexp.planning.ops import ON_TOKENS, OPS
 from gemmexp.planning.plan import Label, PlannedCase
 from gemmexp.spec.case import Case
@@ -15,15 +17,20 @@ _NARROWED = (
 )
 
 
-def rerun_command(job: Job, planned: PlannedCase, label: Label, provider: str) -> str:
-    """The job's own command, narrowed to one case and provider. Its sizes are typed, so they stay as they ran."""
+def rerun_command(
+    job: Job, planned: PlannedCase, label: Label, provider: str, options: Mapping[str, Any] | None = None
+) -> str:
+    """The job's own command, narrowed to one case, one provider and its swept `options`.
+
+    Its sizes are typed, so they stay as they ran.
+    """
     case, shard = planned.case, label.shard
     whole = (case.n, case.k, case.groups or shard.groups) == (shard.n, shard.k, shard.groups)
     overrides = _in_the_model(case, label) if shard.model and whole else _by_hand(case, label)
     narrowed = {*_NARROWED, *map(key_of, overrides)}
     arguments = ["python", "-m", "gemmexp", *(["--config-dir", str(job.config_dir)] if job.config_dir else [])]
     arguments += [override for override in job.overrides if key_of(override).split(".")[0] not in narrowed]
-    return shlex.join([*arguments, *overrides, *_provider_overrides(job, provider)])
+    return shlex.join([*arguments, *overrides, *_provider_overrides(job, provider, options or {})])
 
 
 def _in_the_model(case: Case, label: Label) -> list[str]:
@@ -55,11 +62,13 @@ def _rows(case: Case, label: Label) -> list[str]:
     return overrides
 
 
-def _provider_overrides(job: Job, provider: str) -> list[str]:
+def _provider_overrides(job: Job, provider: str, swept: Mapping[str, Any]) -> list[str]:
     if provider == BASELINE:
         return ["provider=[]"]
     providers = job.settings.provider
     file = providers[provider].file
     options = [line for line in job.overrides if key_of(line).split(".")[:2] == ["provider", provider]]
+    options = [line for line in options if not swept.keys() & key_of(line).split(".")[2:3]]
+    options += [f"++provider.{provider}.{option}={spelled(value)}" for option, value in swept.items()]
     siblings = [f"~provider.{name}" for name, entry in providers.items() if entry.file == file and name != provider]
     return [f"provider=[{quote(file) if file else ''}]", *options, *siblings]

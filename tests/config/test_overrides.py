@@ -1,11 +1,13 @@
 """The command line as people type it."""
 
 import re
+import shlex
 
 import pytest
 
 from gemmexp.config.compose import Composer
 from gemmexp.config.library import GROUPS, Library
+from gemmexp.planning.command import rerun_command
 from gemmexp.planning.plan import checked, plan
 from gemmexp.spec.errors import InputError
 
@@ -41,6 +43,10 @@ def test_every_shipped_file_composes_under_its_own_name(compose, group, name):
         ("provider=[torch,trition]", "did you mean 'triton'?"),
         ("provider.deepgemm.x=1", "unknown selected provider 'deepgemm'"),
         ("provider.torch.fast=1", "write +provider.torch.fast=1"),
+        ("provider.torch._sweep_.a=1", "a list of values"),
+        ("provider.torch._sweep_.a=[]", "a list of values"),
+        ("provider.torch._sweep_={a:[1,2,1]}", "a lists 1 twice"),
+        ("provider.torch._sweep_={" + ",".join(f"{a}:[1,2]" for a in "abcdefghi") + "}", "512 combinations"),
         ("provider=[] baseline=false", "nothing to measure"),
         ("m=0", "m: should be greater than or equal to 1, not 0"),
         ("m=1.5", "m: should be a valid integer"),
@@ -164,3 +170,19 @@ def test_a_shape_that_yaml_takes_for_a_mapping_is_a_shape(compose):
 def test_a_circle_names_its_file(compose, text):
     with pytest.raises(InputError, match=r"experiment/e\.yaml: "):
         compose("experiment=e", files={"experiment/e.yaml": text, "experiment/other.yaml": "defaults: [e]"})
+
+
+@pytest.mark.parametrize("tag", ["7", "1.10", "007", "true", "before the fix", "é(1)"])
+def test_a_tag_is_kept_as_it_was_typed(compose, tag):
+    assert compose(f"tag={tag}").settings.tag == tag
+
+
+def test_a_rows_command_runs_its_own_combination_alone(compose):
+    files = {"provider/mine.yaml": "_target_: a.B\nwarps: 4\n_sweep_: {tile: [[64, 8], {m: '1'}]}"}
+    job = compose("provider=mine", "provider.mine._sweep_.order=[row,col]", files=files)
+    mine, (planned,) = job.settings.provider["mine"], plan(job)
+    assert (mine.options, mine.sweep) == ({"warps": 4}, {"tile": [[64, 8], {"m": "1"}], "order": ["row", "col"]})
+    for tile in mine.sweep["tile"]:
+        command = rerun_command(job, planned, planned.labels[0], "mine", {"tile": tile, "order": "col"})
+        again = compose(*shlex.split(command)[5:]).settings.provider["mine"]
+        assert (again.options, again.sweep) == ({"warps": 4, "tile": tile, "order": "col"}, {})
