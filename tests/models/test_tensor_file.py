@@ -2,8 +2,11 @@ import json
 import math
 import re
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
+from gemmexp.models.tensor_file import data_name
 from gemmexp.planning.plan import plan
 from gemmexp.spec.errors import InputError
 
@@ -27,6 +30,12 @@ def test_a_case_names_its_data_by_path_and_its_id_follows_the_tensors_alone(comp
     assert planned("b.safetensors", _safetensors(fill=2, x=[2, 4], w=[3, 4])).case_id != first.case_id
 
 
+def test_the_hash_is_that_of_the_release_wherever_the_tensors_lie(tmp_path):
+    x, w = np.arange(8, dtype=np.float16).reshape(2, 4), np.arange(12, dtype=np.float32).reshape(3, 4)
+    save_file({"x": x, "w": w, "mask": np.ones(3, dtype=bool), "ids": np.arange(5)}, tmp_path / "a")
+    assert data_name(tmp_path / "a").endswith("#271a507066f6")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -38,8 +47,8 @@ def test_a_case_names_its_data_by_path_and_its_id_follows_the_tensors_alone(comp
         (_safetensors(x=[0, 4], w=[3, 4]), "x is [0, 4]"),
         (_safetensors(x=[2, 4], w=[4, 3]), "with one K"),
         (_safetensors(dtype="I16", x=[2, 4], w=[3, 4]), "x is 'I16'"),
-        (_safetensors(dtype="F32", x=[2, 4], w=[3, 4]), "bytes do not match its shape"),
-        (_safetensors(x=[2, 4], w=[3, 4])[:-1], "ends before its tensors do"),
+        (_safetensors(dtype="F32", x=[2, 4], w=[3, 4]), "not a safetensors file"),
+        (_safetensors(x=[2, 4], w=[3, 4])[:-1], "was not copied whole"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
