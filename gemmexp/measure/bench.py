@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from gemmexp.measure.candidate import Candidate, Dropped, Watch, status_of
 from gemmexp.measure.ceilings import IMPLAUSIBLE, Ceilings, load_ceilings
-from gemmexp.measure.entrant import Dropped, Entrant, Watch, status_of
 from gemmexp.measure.gate import CHECKED_STEPS, Gate, start
+from gemmexp.measure.interleaved import Interleaved
 from gemmexp.measure.machine import describe_machine, memory_bytes, open_device
-from gemmexp.measure.race import Race
 from gemmexp.measure.sampling import Sampler
 from gemmexp.measure.telemetry import Telemetry
 from gemmexp.ops.data import PROBE
@@ -46,45 +46,45 @@ class Bench:
 
     def measure(self, request: Request, watch: Watch) -> list[Outcome]:
         """One outcome for each provider, then the baseline's. `watch` hears whose code is running, or None."""
-        entrants = [Entrant(spec, request.case, self.device, watch) for spec in request.providers]
+        candidates = [Candidate(spec, request.case, self.device, watch) for spec in request.providers]
         if request.baseline:
-            entrants.append(Entrant(_BASELINE, baseline_of(request.case), self.device, watch))
+            candidates.append(Candidate(_BASELINE, baseline_of(request.case), self.device, watch))
         # Before any provider has heated the card, and not under a profiler, where wrong ones would be cached.
         if not request.profile:
             _ = self.ceilings
-        self._load(entrants, request.case)
-        self._allocating_for(entrants, lambda: self._probe(entrants), lambda: self._race(entrants, request))
-        return [entrant.outcome for entrant in entrants]
+        self._load(candidates, request.case)
+        self._allocating_for(candidates, lambda: self._probe(candidates), lambda: self._time(candidates, request))
+        return [candidate.outcome for candidate in candidates]
 
     def compile(self, request: Request, watch: Watch) -> list[Outcome]:
         """Makes the calls that the gate would begin with, for the kernels that they leave in the disk caches."""
-        entrants = [Entrant(spec, request.case, self.device, watch) for spec in request.providers]
-        self._load(entrants, request.case)
+        candidates = [Candidate(spec, request.case, self.device, watch) for spec in request.providers]
+        self._load(candidates, request.case)
         # On a GPU that is shared, a provider that picks its kernel by timing would store a bad choice.
-        if willing := [entrant for entrant in entrants if entrant.alive and not entrant.tunes_by_timing]:
+        if willing := [candidate for candidate in candidates if candidate.alive and not candidate.tunes_by_timing]:
             self._allocating_for(willing, lambda: self._call(willing, request.case))
-        return [entrant.outcome for entrant in entrants]
+        return [candidate.outcome for candidate in candidates]
 
     def screen(self, provider: ProviderSpec, case: Case, watch: Watch) -> Outcome:
         """Only asks the provider whether it would take the case."""
-        entrant = Entrant(provider, case, self.device, watch)
-        with contextlib.suppress(Dropped), entrant.turn():
-            entrant.load()
-        return entrant.outcome
+        candidate = Candidate(provider, case, self.device, watch)
+        with contextlib.suppress(Dropped), candidate.turn():
+            candidate.load()
+        return candidate.outcome
 
     def occupancy(self) -> Occupancy:
         free_bytes = torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else None
         return Occupancy(free_bytes, self._sampler.telemetry.processes())
 
-    def _load(self, entrants: list[Entrant], case: Case) -> None:
-        for entrant in entrants:
-            with contextlib.suppress(Dropped), entrant.turn():
-                entrant.load()
-            if entrant.alive and (needed := least_memory(case)) > self._memory_bytes:
+    def _load(self, candidates: list[Candidate], case: Case) -> None:
+        for candidate in candidates:
+            with contextlib.suppress(Dropped), candidate.turn():
+                candidate.load()
+            if candidate.alive and (needed := least_memory(case)) > self._memory_bytes:
                 have = f"{self.machine.device} has {self._memory_bytes / 2**30:.1f}"
-                entrant.fail("oom", f"the case needs at least {needed / 2**30:.1f} GiB, and {have}")
+                candidate.fail("oom", f"the case needs at least {needed / 2**30:.1f} GiB, and {have}")
 
-    def _allocating_for(self, entrants: list[Entrant], *steps: Callable[[], None]) -> None:
+    def _allocating_for(self, candidates: list[Candidate], *steps: Callable[[], None]) -> None:
         try:
             for step in steps:
                 step()
@@ -92,55 +92,57 @@ class Bench:
             if status_of(error) != "oom":
                 raise
             traceback.print_exc()
-            for entrant in entrants:
-                if entrant.alive and not entrant.outcome.samples_us:
-                    entrant.fail("oom", f"the case's operands and reference results do not fit: {error}")
+            for candidate in candidates:
+                if candidate.alive and not candidate.outcome.samples_us:
+                    candidate.fail("oom", f"the case's operands and reference results do not fit: {error}")
         finally:
             self._free_memory()
 
-    def _call(self, entrants: list[Entrant], case: Case) -> None:
+    def _call(self, candidates: list[Candidate], case: Case) -> None:
         workload = workload_for(case)(case, "normal", self.device)
         inputs = workload.make_inputs()
-        for entrant in entrants:
-            with contextlib.suppress(Dropped), entrant.turn():
-                for way in entrant.prepare(inputs).values():
+        for candidate in candidates:
+            with contextlib.suppress(Dropped), candidate.turn():
+                for way in candidate.prepare(inputs).values():
                     start(workload, way)
                     workload.run(way.call, min(case.microbatches or 1, CHECKED_STEPS))
 
-    def _probe(self, entrants: list[Entrant]) -> None:
-        for entrant, gate in self._with_gates(entrants, PROBE):
-            with contextlib.suppress(Dropped), entrant.turn():
-                entrant.note(prepare_s=gate.admit(entrant.prepare).prepare_s)
+    def _probe(self, candidates: list[Candidate]) -> None:
+        for candidate, gate in self._with_gates(candidates, PROBE):
+            with contextlib.suppress(Dropped), candidate.turn():
+                candidate.note(prepare_s=gate.admit(candidate.prepare).prepare_s)
 
-    def _race(self, entrants: list[Entrant], request: Request) -> None:
-        race = Race(self._sampler, request.timing)
-        for entrant, gate in self._with_gates(entrants, request.case.data):
-            with contextlib.suppress(Dropped), entrant.turn():
-                race.enter(entrant, gate, gate.admit(entrant.prepare))
+    def _time(self, candidates: list[Candidate], request: Request) -> None:
+        timing = Interleaved(self._sampler, request.timing)
+        for candidate, gate in self._with_gates(candidates, request.case.data):
+            with contextlib.suppress(Dropped), candidate.turn():
+                timing.enter(candidate, gate, gate.admit(candidate.prepare))
         if request.profile and self.device.type == "cuda":
-            race.profile()
-        race.run()
-        for entrant in entrants:
-            if entrant.alive and not request.profile and self.ceilings:
-                floor_us = self.ceilings.floor_us(request.case, entrant.spec.name == BASELINE)
-                entrant.note(roofline_fraction=(fraction := floor_us / statistics.median(entrant.outcome.samples_us)))
+            timing.profile()
+        timing.run()
+        for candidate in candidates:
+            if candidate.alive and not request.profile and self.ceilings:
+                floor_us = self.ceilings.floor_us(request.case, candidate.spec.name == BASELINE)
+                candidate.note(
+                    roofline_fraction=(fraction := floor_us / statistics.median(candidate.outcome.samples_us))
+                )
                 if fraction > IMPLAUSIBLE:
-                    entrant.warn("faster than the card's measured ceilings allow, unless the data stays in the cache")
+                    candidate.warn("faster than the card's measured ceilings allow, unless the data stays in the cache")
 
-    def _with_gates(self, entrants: list[Entrant], data: str) -> Iterator[tuple[Entrant, Gate]]:
-        """Entrants with the same formats share one gate, and so the very same operands."""
+    def _with_gates(self, candidates: list[Candidate], data: str) -> Iterator[tuple[Candidate, Gate]]:
+        """Candidates with the same formats share one gate, and so the very same operands."""
         gate = None
-        for entrant in entrants:
-            if not entrant.alive:
+        for candidate in candidates:
+            if not candidate.alive:
                 continue
-            case = entrant.case
+            case = candidate.case
             if gate is None or (gate.workload.formats, gate.workload.case.variant) != (
                 case.recipe.formats,
                 case.variant,
             ):
                 gate = None
                 gate = Gate(workload_for(case)(case, data, self.device))
-            yield entrant, gate
+            yield candidate, gate
 
     def _free_memory(self) -> None:
         gc.collect()

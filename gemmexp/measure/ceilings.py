@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 import torch
 
 from gemmexp.measure.launcher import Launcher
-from gemmexp.measure.sampling import Contestant, Sampler
+from gemmexp.measure.sampling import Sampler, Timed
 from gemmexp.measure.timers import Events
 from gemmexp.planning.ops import flops, nbytes
 from gemmexp.spec.case import Case
@@ -65,8 +65,8 @@ def _measure(sampler: Sampler) -> tuple[Ceilings, bool]:
         calls.append(lambda: torch._scaled_mm(x8, w8.T, one, one, out_dtype=torch.float16, use_fast_accum=True))
     else:
         calls.append(functools.partial(torch._int_mm, (x * 30).to(torch.int8), (w * 30).to(torch.int8).T))
-    contestants = [Contestant(Launcher([call], 1), contextlib.nullcontext) for call in calls]
-    samples = sampler.sample(contestants, _POLICY, Events(device))
+    candidates = [Timed(Launcher([call], 1), contextlib.nullcontext) for call in calls]
+    samples = sampler.sample(candidates, _POLICY, Events(device))
     read_us, wide_us, narrow_us = (statistics.median(each.times_us) for each in samples)
     work = 2 * _SIDE**3 / 1e6
     ceilings = Ceilings(_READ_BYTES / read_us / 1e3, work / wide_us, work / min(wide_us, narrow_us))

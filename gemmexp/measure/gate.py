@@ -47,12 +47,12 @@ class Gate:
         self._format_errors = {name: distance(_matrices(name, self.expected), _matrices(name, ideal)) for name in ideal}
 
     def admit(self, prepare: Prepare) -> Admitted:
-        """Prepares on disguised activations and checks on the real ones, which exposes work done while preparing."""
+        """Prepares on perturbed activations and checks on the real ones, which exposes work done while preparing."""
         try:
-            return self._admit(prepare, disguised=True)
+            return self._admit(prepare, perturbed=True)
         except Wrong as wrong:
             try:
-                self._admit(prepare, disguised=False)
+                self._admit(prepare, perturbed=False)
             except Wrong:
                 raise wrong from None
             advice = "do that work in the timed call, or give Prepared a reload"
@@ -86,10 +86,10 @@ class Gate:
             if largest > limits.max or 0 < largest < limits.tiny:
                 yield f"the exact {name} reaches {largest:.2g}, outside the range of {result.dtype}"
 
-    def _admit(self, prepare: Prepare, disguised: bool) -> Admitted:
+    def _admit(self, prepare: Prepare, perturbed: bool) -> Admitted:
         self.operands.restore()
-        if disguised:
-            self.operands.disguise()
+        if perturbed:
+            self.operands.perturb()
         started = time.perf_counter()
         ways = prepare(self.operands.inputs)
         self.operands.require_intact(values=False)
@@ -100,7 +100,7 @@ class Gate:
             stale[name] = [runs[name]()]
             self.operands.require_intact(values=False)
         prepare_s = time.perf_counter() - started
-        if disguised:
+        if perturbed:
             self.operands.reveal()
         verdicts = {}
         for name, way in ways.items():

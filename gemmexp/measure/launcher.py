@@ -69,7 +69,7 @@ def _capture_stream(device_index: int) -> torch.cuda.Stream:
 
 
 def _rehearse(call: Callable[[], Any]) -> None:
-    """Lets libraries set up their workspaces for this stream, and finds most calls that would spoil a capture."""
+    """Lets libraries set up their workspaces for this stream, and finds most calls that would invalidate a capture."""
     call()
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")
@@ -84,7 +84,7 @@ def _rehearse(call: Callable[[], Any]) -> None:
 
 
 def _recover(pool: Any) -> None:
-    """A spoilt capture leaves the allocator and the default generator believing that it is still going on."""
+    """A failed capture leaves the allocator and the default generator believing that it is still going on."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
     graph = torch.cuda.CUDAGraph()

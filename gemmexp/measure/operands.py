@@ -1,4 +1,4 @@
-"""A workload's inputs, with the copies needed to disguise them, restore them and tell if they were written to."""
+"""A workload's inputs, with the copies needed to perturb them, restore them and tell if they were written to."""
 
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
@@ -8,7 +8,7 @@ import torch
 
 from gemmexp.ops.workload import Workload, Wrong
 
-_DECOY_FACTOR = -0.3
+_PERTURBING_FACTOR = -0.3
 
 
 class Operands:
@@ -18,20 +18,22 @@ class Operands:
         self._views = {name: (tensor, tensor.detach()) for name, tensor in _tensors(self.inputs)}
         self._live = {name: view for name, (_, view) in self._views.items() if name not in workload.accumulators}
         self._real = {name: tensor.clone() for name, tensor in self._live.items()}
-        decoys = dict(_tensors(workload.make_inputs(_DECOY_FACTOR)))
-        self._decoys = {name: decoys[name] for name, real in self._real.items() if not _same(decoys[name], real)}
+        perturbed = dict(_tensors(workload.make_inputs(_PERTURBING_FACTOR)))
+        self._perturbed = {
+            name: perturbed[name] for name, real in self._real.items() if not _same(perturbed[name], real)
+        }
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for _, tensor in _tensors(self.inputs))
 
-    def disguise(self) -> None:
+    def perturb(self) -> None:
         """Gives the activations other values, in place."""
-        self._fill(self._decoys)
+        self._fill(self._perturbed)
 
     def reveal(self) -> None:
-        """Undoes `disguise`, and nothing else that has happened since."""
-        self._fill({name: self._real[name] for name in self._decoys})
+        """Undoes `perturb`, and nothing else that has happened since."""
+        self._fill({name: self._real[name] for name in self._perturbed})
 
     def restore(self) -> None:
         for name in self._moved():

@@ -1,4 +1,4 @@
-"""The one sampling loop, for every timing policy. Contestants take turns in the order A B C C B A."""
+"""The one sampling loop, for every timing policy. Candidates take turns in the order A B C C B A."""
 
 import functools
 import itertools
@@ -23,10 +23,10 @@ _SHORTEST_POWER_READING_S = 0.5
 
 
 @dataclass(frozen=True)
-class Contestant:
+class Timed:
     launcher: Launcher
     turn: Callable[[], AbstractContextManager[None]]
-    """Surrounds all that runs on the contestant's behalf."""
+    """Surrounds all that runs on the candidate's behalf."""
 
 
 @dataclass
@@ -56,12 +56,12 @@ class Sampler:
     def __init__(self, device: torch.device, telemetry: Telemetry) -> None:
         self.device, self.telemetry = device, telemetry
 
-    def sample(self, contestants: Sequence[Contestant], policy: TimingPolicy, timer: Timer) -> list[Samples]:
-        """Sample i of every contestant comes from round i."""
-        results = [Samples() for _ in contestants]
-        launches = [self._warm_up(each, policy, samples) for each, samples in zip(contestants, results, strict=True)]
+    def sample(self, candidates: Sequence[Timed], policy: TimingPolicy, timer: Timer) -> list[Samples]:
+        """Sample i of every candidate comes from round i."""
+        results = [Samples() for _ in candidates]
+        launches = [self._warm_up(each, policy, samples) for each, samples in zip(candidates, results, strict=True)]
         done, rounds, spent_s = 0, policy.min_samples, 0.0
-        orders = itertools.cycle((range(len(contestants)), range(len(contestants))[::-1]))
+        orders = itertools.cycle((range(len(candidates)), range(len(candidates))[::-1]))
         while rounds > 0:
             takers: list[int] = []
             with timer.window() as readings:
@@ -70,23 +70,23 @@ class Sampler:
                     count = min(left, policy.samples_per_turn)
                     for i in next(orders):
                         record = results[i] if count == left else None
-                        self._take(contestants[i], count, launches[i], policy, timer, record)
+                        self._take(candidates[i], count, launches[i], policy, timer, record)
                         takers += [i] * count
                 spent_s += time.perf_counter() - started
             done += rounds
             shared_gpu = self.telemetry.is_shared()
             for i, reading in zip(takers, readings, strict=True):
-                results[i].times_us.append(reading.duration_us / (launches[i] * contestants[i].launcher.steps))
+                results[i].times_us.append(reading.duration_us / (launches[i] * candidates[i].launcher.steps))
                 results[i].kernels = reading.kernels
                 results[i].shared_gpu |= shared_gpu
             if all(samples.imprecision <= policy.precision for samples in results) and policy.precision:
                 break
-            affordable = math.ceil((policy.max_time_s * len(contestants) - spent_s) / (spent_s / done))
+            affordable = math.ceil((policy.max_time_s * len(candidates) - spent_s) / (spent_s / done))
             rounds = min(done, policy.max_samples - done, affordable)
         return results
 
     def _take(
-        self, who: Contestant, count: int, launches: int, policy: TimingPolicy, timer: Timer, record: Samples | None
+        self, who: Timed, count: int, launches: int, policy: TimingPolicy, timer: Timer, record: Samples | None
     ) -> None:
         with who.turn():
             for _ in range(count):
@@ -98,18 +98,18 @@ class Sampler:
                     record.sm_mhz.append(clock)
             synchronize(self.device)
 
-    def _set_caches(self, who: Contestant, policy: TimingPolicy) -> None:
+    def _set_caches(self, who: Timed, policy: TimingPolicy) -> None:
         if policy.cache == "cold":
             self._scrub_buffer.amax()
         elif policy.cache == "dirty":
             self._dirty_buffer.zero_()
         elif policy.calls_per_sample == 1 and not policy.min_sample_s:
-            # The contestant before this one had operands and code of its own in the caches.
+            # The candidate before this one had operands and code of its own in the caches.
             who.launcher()
             if policy.launch == "eager":
                 synchronize(self.device)
 
-    def _warm_up(self, who: Contestant, policy: TimingPolicy, samples: Samples) -> int:
+    def _warm_up(self, who: Timed, policy: TimingPolicy, samples: Samples) -> int:
         """Returns the launches that make a sample."""
         with who.turn():
             _repeat(who.launcher, policy.warmup_calls)

@@ -157,7 +157,7 @@ class ToWeights(_BlockSparse):
 
 class Route(_BlockSparse):
     def make_inputs(self, factor: float = 1.0) -> RouteInputs:
-        # The decoys go to other experts, so that a sort done while preparing shows.
+        # The perturbed tokens go to other experts, so that a sort done while preparing shows.
         ids = self._ids() if factor == 1 else (self._ids().roll(1) + 1) % self.case.groups
         return RouteInputs(self.x().mul_(factor), ids, self._weights().mul_(factor))
 

@@ -15,15 +15,15 @@ from gemmexp.planning.plan import PlannedCase
 from gemmexp.runner import host
 from gemmexp.runner.blame import settle
 from gemmexp.runner.forecast import Forecast
+from gemmexp.runner.handle import Stopped, WorkerHandle
 from gemmexp.runner.observer import Observer
 from gemmexp.runner.protocol import Compiling
-from gemmexp.runner.station import Station, Stopped
 from gemmexp.spec.case import Case
 from gemmexp.spec.messages import DeviceError, Outcome, ProviderSpec
 
 _MOST_PROCESSES = 32
 _CASES_PER_PROCESS = 16
-_DEALING_S = 180.0
+_SCHEDULING_S = 180.0
 """No case is begun later than this into a pause."""
 _LEAVING_S = 30.0
 _HOST_BYTES = 3 << 30
@@ -66,13 +66,13 @@ class CompileAhead:
         asked_for = self._settings.compile_ahead != "auto"
         return batch if asked_for or self._forecast.pays(len(batch), processes, devices) else []
 
-    def compile(self, batch: Sequence[PlannedCase], station: Station, observer: Observer) -> bytes:
-        """On the device of `station`. No station may be measuring. Returns what the extra workers printed."""
+    def compile(self, batch: Sequence[PlannedCase], worker: WorkerHandle, observer: Observer) -> bytes:
+        """On the device of `worker`. No worker may be measuring. Returns what the extra workers printed."""
         started_s, output = time.monotonic(), b""
         self._forecast.start_over()
         self._covered |= {planned.case_id: False for planned in batch}
         with contextlib.suppress(Stopped, DeviceError):
-            before = station.occupancy()
+            before = worker.occupancy()
             host_bytes = host.free_memory_bytes()
             free_bytes = int(_SHARE_OF_FREE * (host_bytes if before.free_bytes is None else before.free_bytes))
             smallest = min(_working_bytes(planned.case) for planned in batch)
@@ -83,33 +83,33 @@ class CompileAhead:
             # Also those that will fail, so that the forecast learns if pauses are in vain.
             self._covered |= {planned.case_id: True for planned in batch}
             observer.compiling_started(len(batch), processes)
-            helpers = [station.twin() for _ in range(processes)]
+            extras = [worker.extra_worker() for _ in range(processes)]
             with ThreadPoolExecutor(processes) as threads:
                 try:
-                    done = self._deal(batch, helpers, free_bytes - processes * _CONTEXT_BYTES, threads, observer)
+                    done = self._schedule(batch, extras, free_bytes - processes * _CONTEXT_BYTES, threads, observer)
                 finally:
-                    output = b"".join(threads.map(_dismiss, helpers))
+                    output = b"".join(threads.map(_dismiss, extras))
             # The driver can list a process for a moment after its death, and rows would be marked as sharing the GPU.
             deadline_s = time.monotonic() + _LEAVING_S
-            while station.occupancy().processes > before.processes and time.monotonic() < deadline_s:
+            while worker.occupancy().processes > before.processes and time.monotonic() < deadline_s:
                 time.sleep(0.1)
             observer.compiling_finished(done, time.monotonic() - started_s)
         return output
 
-    def _deal(
+    def _schedule(
         self,
         batch: Sequence[PlannedCase],
-        helpers: Sequence[Station],
+        extras: Sequence[WorkerHandle],
         free_bytes: int,
         threads: ThreadPoolExecutor,
         observer: Observer,
     ) -> int:
-        """Returns how many cases were done. Every helper is at rest when this ends, however it ends."""
+        """Returns how many cases were done. Every extra is at rest when this ends, however it ends."""
         # Neighbours in the plan often share a kernel, so they should not be compiled at the same moment.
-        stride = -(-len(batch) // len(helpers))
+        stride = -(-len(batch) // len(extras))
         waiting = [planned for first in range(stride) for planned in batch[first::stride]]
-        idle, done, deadline_s = list(helpers), 0, time.monotonic() + _DEALING_S
-        busy: dict[Future[list[Outcome]], tuple[Station, int]] = {}
+        idle, done, deadline_s = list(extras), 0, time.monotonic() + _SCHEDULING_S
+        busy: dict[Future[list[Outcome]], tuple[WorkerHandle, int]] = {}
         try:
             while True:
                 while idle and waiting and (not done or time.monotonic() < deadline_s):
@@ -118,18 +118,18 @@ class CompileAhead:
                     if planned is None:
                         break
                     waiting.remove(planned)
-                    helper = idle.pop()
+                    extra = idle.pop()
                     request = Compiling(planned.case, self._providers, baseline=False, timing=self._settings.timing)
-                    work = (helper, request, self._settings.timeout_s, dict(self._left_out))
-                    busy[threads.submit(settle, *work)] = helper, _working_bytes(planned.case)
+                    work = (extra, request, self._settings.timeout_s, dict(self._left_out))
+                    busy[threads.submit(settle, *work)] = extra, _working_bytes(planned.case)
                 if not busy:
                     break
                 for future in wait(busy, timeout=0.2, return_when=FIRST_COMPLETED).done:
-                    helper, _ = busy.pop(future)
+                    extra, _ = busy.pop(future)
                     with contextlib.suppress(DeviceError):
                         fatal = [each for each in future.result() if each.status in ("crashed", "timeout")]
                         self._left_out |= {each.provider: each for each in fatal}
-                        idle.append(helper)
+                        idle.append(extra)
                         done += 1
                         observer.compiling_advanced(done, len(batch))
         finally:
@@ -146,6 +146,6 @@ def _working_bytes(case: Case) -> int:
     return 2 * wide + 12 * max(case.n * case.k, case.m * case.k, case.m * case.n)
 
 
-def _dismiss(helper: Station) -> bytes:
-    helper.close()
-    return helper.take_output()
+def _dismiss(extra: WorkerHandle) -> bytes:
+    extra.close()
+    return extra.take_output()

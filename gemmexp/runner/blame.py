@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from gemmexp.runner.station import Fault, Station
+from gemmexp.runner.handle import Fault, WorkerHandle
 from gemmexp.spec.messages import BASELINE, Outcome, Request
 
 
@@ -12,7 +12,7 @@ def names(request: Request) -> list[str]:
     return [provider.name for provider in request.providers] + [BASELINE] * request.baseline
 
 
-def settle(station: Station, request: Request, timeout_s: float, unimportable: dict[str, Outcome]) -> list[Outcome]:
+def settle(worker: WorkerHandle, request: Request, timeout_s: float, unimportable: dict[str, Outcome]) -> list[Outcome]:
     """Repeat the case without each provider that costs a worker, so that the others are still timed together.
 
     `unimportable` holds the providers whose import cost a worker. They are not tried again, and new ones are added.
@@ -22,7 +22,7 @@ def settle(station: Station, request: Request, timeout_s: float, unimportable: d
     retried = False
     while left := [name for name in everyone if name not in settled]:
         try:
-            found = {outcome.provider: outcome for outcome in station.attempt(_only(request, left), timeout_s)}
+            found = {outcome.provider: outcome for outcome in worker.attempt(_only(request, left), timeout_s)}
             silent = Outcome(provider="", status="error", reason="the worker gave no outcome")
             settled |= {name: found.get(name) or replace(silent, provider=name) for name in left}
         except Fault as fault:
@@ -34,18 +34,18 @@ def settle(station: Station, request: Request, timeout_s: float, unimportable: d
             elif not fault.innocent and not retried:
                 retried = True  # An earlier case may have done the damage.
             else:
-                culprits = [] if fault.innocent or len(left) == 1 else _failing_alone(station, request, left, timeout_s)
+                culprits = [] if fault.innocent or len(left) == 1 else _failing_alone(worker, request, left, timeout_s)
                 settled |= {each.provider: each for each in culprits or [_unblamed(fault, name) for name in left]}
     options = {provider.name: provider.options for provider in request.providers}
     return [replace(settled[name], options=options.get(name, {})) for name in everyone]
 
 
-def _failing_alone(station: Station, request: Request, suspects: Sequence[str], timeout_s: float) -> list[Outcome]:
+def _failing_alone(worker: WorkerHandle, request: Request, suspects: Sequence[str], timeout_s: float) -> list[Outcome]:
     """Damage can show after its provider has returned: a corrupt heap, a stray thread. Try each one by itself."""
     outcomes = []
     for name in suspects:
         try:
-            station.attempt(_only(request, [name]), timeout_s)
+            worker.attempt(_only(request, [name]), timeout_s)
         except Fault as fault:
             outcomes.append(fault.outcome if fault.outcome.provider == name else _unblamed(fault, name))
     return outcomes

@@ -15,10 +15,10 @@ from gemmexp.results.store import publish
 from gemmexp.runner.ahead import CompileAhead
 from gemmexp.runner.blame import names, settle
 from gemmexp.runner.forecast import Forecast
+from gemmexp.runner.handle import Stopped, WorkerHandle
 from gemmexp.runner.journal import Journal
 from gemmexp.runner.observer import Observer
 from gemmexp.runner.runs import Run
-from gemmexp.runner.station import Station, Stopped
 from gemmexp.spec.messages import DeviceError, Machine, Outcome, ProviderSpec, Request
 
 _PUBLISH_EVERY_S = 10.0
@@ -40,15 +40,15 @@ class Dispatcher:
         self,
         run: Run,
         journal: Journal,
-        stations: Sequence[Station],
+        workers: Sequence[WorkerHandle],
         stop: threading.Event,
         observer: Observer,
         forecast: Forecast,
     ) -> None:
-        self._run, self._journal, self._stations, self._stop, self._observer = run, journal, stations, stop, observer
+        self._run, self._journal, self._workers, self._stop, self._observer = run, journal, workers, stop, observer
         self._settings = run.job.settings
-        self._on_gpu = stations[0].machine.on_gpu
-        self._providers = provider_specs(self._settings, stations[0].machine)
+        self._on_gpu = workers[0].machine.on_gpu
+        self._providers = provider_specs(self._settings, workers[0].machine)
         self._rows = RowMaker(run.job, run.manifest.run_id, run.manifest.sweep_id)
         self._unimportable: dict[str, Outcome] = {}
         self._ahead = CompileAhead(self._settings, self._providers, self._on_gpu, forecast)
@@ -62,25 +62,25 @@ class Dispatcher:
         self._left = len(waiting)
         self._observer.cases_planned(len(cases) - len(waiting), len(cases))
         try:
-            losses = self._deal(waiting)
+            losses = self._schedule(waiting)
             if not waiting or self._stop.is_set():
                 return []
             for planned in waiting:
                 outcomes = [
                     Outcome(provider=name, status="error", reason=losses[-1]) for name in names(self._request(planned))
                 ]
-                self._keep(planned, outcomes, self._stations[0].machine, placeholder=True)
+                self._keep(planned, outcomes, self._workers[0].machine, placeholder=True)
             return [f"{len(waiting)} case(s) of {self._run.manifest.run_id} were not measured: {losses[-1]}"]
         finally:
             self._publish()
             if not self._left:
                 (self._run.folder / UNFINISHED).unlink(missing_ok=True)
 
-    def _deal(self, waiting: deque[PlannedCase]) -> list[str]:
+    def _schedule(self, waiting: deque[PlannedCase]) -> list[str]:
         """Until no case waits or no device is left. Returns why each lost device was lost."""
-        idle = list(self._stations)
+        idle = list(self._workers)
         losses: list[str] = []
-        busy: dict[Future[list[Outcome]], tuple[Station, PlannedCase]] = {}
+        busy: dict[Future[list[Outcome]], tuple[WorkerHandle, PlannedCase]] = {}
         with ThreadPoolExecutor(len(idle)) as threads:
             while True:
                 while idle and waiting and not self._stop.is_set():
@@ -89,26 +89,26 @@ class Dispatcher:
                             break  # Compilers would take the cores that the other devices' workers launch from.
                         self._log("compiling ahead", idle[0], self._ahead.compile(batch, idle[0], self._observer))
                         continue
-                    station, planned = idle.pop(0), waiting.popleft()
+                    worker, planned = idle.pop(0), waiting.popleft()
                     self._observer.case_started(planned)
-                    work = (station, self._request(planned), self._settings.timeout_s, self._unimportable)
-                    busy[threads.submit(settle, *work)] = station, planned
+                    work = (worker, self._request(planned), self._settings.timeout_s, self._unimportable)
+                    busy[threads.submit(settle, *work)] = worker, planned
                 if not busy:
                     return losses
                 self._publish_if_due()
                 # The timeout lets Python run its signal handlers, whichever thread the signal went to.
                 for future in wait(busy, timeout=0.2, return_when=FIRST_COMPLETED).done:
-                    station, planned = busy.pop(future)
-                    self._log(f"case {planned.case_id}", station, station.take_output())
+                    worker, planned = busy.pop(future)
+                    self._log(f"case {planned.case_id}", worker, worker.take_output())
                     try:
                         if not self._cut_short(outcomes := future.result()):
-                            self._keep(planned, outcomes, station.machine)
-                            self._ahead.observe(planned, station.device, outcomes)
-                        idle.append(station)
+                            self._keep(planned, outcomes, worker.machine)
+                            self._ahead.observe(planned, worker.device, outcomes)
+                        idle.append(worker)
                     except Stopped:
                         pass
                     except DeviceError as error:
-                        losses.append(f"device {station.device} was lost: {error}")
+                        losses.append(f"device {worker.device} was lost: {error}")
                         waiting.appendleft(planned)
 
     def _cut_short(self, outcomes: Sequence[Outcome]) -> bool:
@@ -140,8 +140,8 @@ class Dispatcher:
         end_s, self._unpublished = time.monotonic(), False
         self._next_publish_s = end_s + max(_PUBLISH_EVERY_S, (end_s - start_s) / _PUBLISH_SHARE)
 
-    def _log(self, what: str, station: Station, output: bytes) -> None:
+    def _log(self, what: str, worker: WorkerHandle, output: bytes) -> None:
         if output:
             # A log that cannot be written must not cost the rows.
             with contextlib.suppress(OSError), (self._run.folder / "worker.log").open("ab") as log:
-                log.write(f"--- {what} on {station.device}\n".encode() + output.rstrip(b"\n") + b"\n")
+                log.write(f"--- {what} on {worker.device}\n".encode() + output.rstrip(b"\n") + b"\n")

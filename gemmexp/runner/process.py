@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from gemmexp.runner.protocol import Census, Reply, decode
+from gemmexp.runner.protocol import OccupancyQuery, Reply, decode
 from gemmexp.spec.messages import Request, Status
 
 _MOST_OUTPUT_BYTES = 2**20
@@ -45,7 +45,7 @@ class WorkerProcess:
                 start_new_session=True,
             )
 
-    def send(self, request: Request | Census) -> None:
+    def send(self, request: Request | OccupancyQuery) -> None:
         self._oom_kills = _oom_kills()
         try:
             self._connection.send(request)

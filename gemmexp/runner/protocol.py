@@ -21,7 +21,7 @@ class Compiling(Request):
     """A request that ends once each provider has been called, unchecked and untimed."""
 
 
-class Census:
+class OccupancyQuery:
     """Asks for the device's `Occupancy`."""
 
 

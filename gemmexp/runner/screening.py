@@ -8,20 +8,20 @@ from gemmexp.config.job import Job
 from gemmexp.planning.plan import PlannedCase
 from gemmexp.runner.blame import settle
 from gemmexp.runner.dispatch import provider_specs
+from gemmexp.runner.handle import open_workers
 from gemmexp.runner.protocol import Screening
-from gemmexp.runner.supervisor import open_stations
 from gemmexp.spec.messages import Machine, Outcome
 
 
 def screen(plans: Sequence[tuple[Job, Sequence[PlannedCase]]]) -> Iterator[tuple[Machine, PlannedCase, Outcome]]:
     """An `ok` outcome means that the provider would try. Raises InputError if a job's device is absent."""
     with ExitStack() as cleanup:
-        stations = open_stations([job for job, _ in plans], threading.Event(), cleanup)
+        workers = open_workers([job for job, _ in plans], threading.Event(), cleanup)
         for job, cases in plans:
-            settings, station = job.settings, stations[job.settings.device[0]]
-            providers = provider_specs(settings, station.machine)
+            settings, worker = job.settings, workers[job.settings.device[0]]
+            providers = provider_specs(settings, worker.machine)
             unimportable: dict[str, Outcome] = {}
             for planned in cases:
                 request = Screening(planned.case, providers, baseline=False, timing=settings.timing)
-                for outcome in settle(station, request, settings.timeout_s, unimportable):
-                    yield station.machine, planned, outcome
+                for outcome in settle(worker, request, settings.timeout_s, unimportable):
+                    yield worker.machine, planned, outcome

@@ -16,11 +16,11 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from gemmexp.runner.protocol import (
-    Census,
     Compiling,
     Lost,
     Measured,
     NoDevice,
+    OccupancyQuery,
     Raised,
     Ready,
     Reply,
@@ -47,8 +47,8 @@ class _Server:
         sys.path[:0] = import_folders
         self.send(Ready(bench.machine))
         while True:
-            request: Request | Census = self._connection.recv()
-            if isinstance(request, Census):
+            request: Request | OccupancyQuery = self._connection.recv()
+            if isinstance(request, OccupancyQuery):
                 self.send(bench.occupancy())
                 continue
             for provider in request.providers:

@@ -97,7 +97,7 @@ def test_a_failure_while_timed_leaves_the_others_paired(measure):
     assert len(outcomes["reference"].samples_us) == len(outcomes["baseline"].samples_us) == 8
 
 
-SPOILERS = {
+CLOBBERS = {
     "relayout": lambda w: setattr(w, "data", w.t().contiguous().t()),
     "transpose": torch.Tensor.t_,
     "resize": lambda w: w.resize_(0),
@@ -106,14 +106,14 @@ SPOILERS = {
 
 
 @pytest.mark.parametrize("from_call", [0, 7])
-@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
-def test_spoiling_the_shared_operands_costs_only_the_spoilers_row(measure, spoil, from_call):
+@pytest.mark.parametrize("clobber", CLOBBERS.values(), ids=CLOBBERS)
+def test_clobbering_the_shared_operands_costs_only_the_clobberers_row(measure, clobber, from_call):
     seen = []
 
-    class Spoiler(Provider):
+    class Clobberer(Provider):
         def gemm_matmul(self, case, inputs):
             calls = itertools.count()
-            return lambda: (product(inputs), next(calls) >= from_call and spoil(inputs.w.codes))[0]
+            return lambda: (product(inputs), next(calls) >= from_call and clobber(inputs.w.codes))[0]
 
     class Witness(Provider):
         def gemm_matmul(self, case, inputs):
@@ -121,10 +121,10 @@ def test_spoiling_the_shared_operands_costs_only_the_spoilers_row(measure, spoil
             return lambda: (seen.append(w.is_contiguous() and bool(w.any())), product(inputs))[1]
 
     policy = {"min_samples": 8, "max_samples": 8, "launch": "eager"}
-    witness, spoiler, baseline = measure(Witness, Spoiler, recipe="bf16", baseline=True, policy=policy).values()
+    witness, clobberer, baseline = measure(Witness, Clobberer, recipe="bf16", baseline=True, policy=policy).values()
     assert (witness.status, baseline.status, len(witness.samples_us)) == ("ok", "ok", 8)
     assert all(seen[-10:]) and "modified" not in str(witness.warnings)
-    assert spoiler.status == "wrong" and "it modified its inputs: w.codes" in spoiler.reason
+    assert clobberer.status == "wrong" and "it modified its inputs: w.codes" in clobberer.reason
 
 
 def test_a_providers_global_switches_hold_only_in_its_own_turns(measure):
@@ -168,15 +168,17 @@ def test_wgrad_must_add_and_must_leave_empty_experts_alone(measure):
     assert [outcome.status for outcome in outcomes.values()] == ["wrong", "wrong", "ok"]
 
 
-@pytest.mark.parametrize("spoilt", range(4))
-def test_a_step_is_checked_in_all_four_results(measure, spoilt):
-    class Spoils(Reference):
+@pytest.mark.parametrize("clobbered", range(4))
+def test_a_step_is_checked_in_all_four_results(measure, clobbered):
+    class Clobbers(Reference):
         def grouped_layer_step(self, case, inputs):
             step = super().grouped_layer_step(case, inputs).call
-            return lambda first: [each * (1.1 if i == spoilt else 1) for i, each in enumerate(step(first))]
+            return lambda first: [each * (1.1 if i == clobbered else 1) for i, each in enumerate(step(first))]
 
     fields = {"variant": "layer_step", "splits": SPLITS, "bias": True, "grad_dtype": "fp32", "microbatches": 3}
-    assert measure(Spoils, op="grouped", **fields)["Spoils"].reason.startswith(["y ", "dx ", "dw ", "db "][spoilt])
+    assert measure(Clobbers, op="grouped", **fields)["Clobbers"].reason.startswith(
+        ["y ", "dx ", "dw ", "db "][clobbered]
+    )
 
 
 def test_our_quantizers_are_held_to_every_bit_and_others_to_the_error(measure):

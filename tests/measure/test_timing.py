@@ -7,7 +7,7 @@ import torch
 
 from gemmexp import Provider
 from gemmexp.measure.launcher import Launcher
-from gemmexp.measure.sampling import Contestant, Sampler
+from gemmexp.measure.sampling import Sampler, Timed
 from gemmexp.measure.telemetry import Telemetry
 from gemmexp.measure.timers import Reading, TimerFailed, WallClock, spans
 from gemmexp.spec.timing import TimingPolicy
@@ -28,9 +28,9 @@ class Scripted(WallClock):
 def sample(durations, names="a", steps=1, **policy):
     order = []
     launchers = [Launcher([lambda name=name: order.append(name)], steps) for name in names]
-    contestants = [Contestant(launcher, contextlib.nullcontext) for launcher in launchers]
+    candidates = [Timed(launcher, contextlib.nullcontext) for launcher in launchers]
     policy = TimingPolicy(name="test", warmup_calls=0, max_time_s=1e6, **policy)
-    return Sampler(CPU, Telemetry(CPU)).sample(contestants, policy, Scripted(durations)), "".join(order)
+    return Sampler(CPU, Telemetry(CPU)).sample(candidates, policy, Scripted(durations)), "".join(order)
 
 
 def test_rounds_go_there_and_back_and_samples_keep_their_round():

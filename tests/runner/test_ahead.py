@@ -82,7 +82,7 @@ def test_a_number_starts_that_many_at_once_and_a_resume_may_change_it(lab):
 
 
 def test_cases_left_when_a_pause_runs_out_of_time_get_another(lab, monkeypatch):
-    monkeypatch.setattr(ahead, "_DEALING_S", 0)
+    monkeypatch.setattr(ahead, "_SCHEDULING_S", 0)
     assert lab.main(*lab.providers(jit=JIT), _m(5), "compile_ahead=2") == 0
     assert _pauses(lab) == [(5, 2), (3, 2), (1, 1)]
     assert not _compiled_while_measuring(lab)

@@ -1,4 +1,4 @@
-"""Times the entrants that have passed the gate, side by side, and checks them again afterwards."""
+"""Times the candidates that have passed the gate, side by side, and checks them again afterwards."""
 
 import contextlib
 import functools
@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from gemmexp.measure.entrant import Dropped, Entrant
+from gemmexp.measure.candidate import Candidate, Dropped
 from gemmexp.measure.gate import Admitted, Gate, start
 from gemmexp.measure.launcher import Launcher, NotCapturable
-from gemmexp.measure.sampling import Contestant, Sampler, Samples, cache_bytes
+from gemmexp.measure.sampling import Sampler, Samples, Timed, cache_bytes
 from gemmexp.measure.timers import TIMERS, TimerFailed, synchronize
 from gemmexp.providers.base import Prepared
 from gemmexp.spec.timing import TimingPolicy
 
-_HEAT_SAMPLES = 4
+_PRESELECTION_SAMPLES = 4
 _MOST_COPIES = 256
 _HOST_CALLS = 5
 _NOISY = 0.02
@@ -29,9 +29,9 @@ _NOISY = 0.02
 
 @dataclass(frozen=True)
 class _Lane:
-    """One of an entrant's ways of doing the work."""
+    """One of a candidate's ways of doing the work."""
 
-    entrant: Entrant
+    candidate: Candidate
     gate: Gate
     admitted: Admitted
     name: str
@@ -43,7 +43,7 @@ class _Lane:
 
     @contextlib.contextmanager
     def turn(self, check_values: bool) -> Iterator[None]:
-        with self.entrant.turn():
+        with self.candidate.turn():
             yield
             self.gate.operands.require_intact(check_values)
 
@@ -51,11 +51,11 @@ class _Lane:
         return self.gate.workload.run(self.way.call, self.gate.steps)
 
 
-class Race:
+class Interleaved:
     def __init__(self, sampler: Sampler, policy: TimingPolicy) -> None:
         self._sampler, self._policy, self._device = sampler, policy, sampler.device
-        limits = {"min_samples": _HEAT_SAMPLES, "max_samples": _HEAT_SAMPLES, "warmup_s": 0}
-        self._heat = policy.model_copy(update=limits)
+        limits = {"min_samples": _PRESELECTION_SAMPLES, "max_samples": _PRESELECTION_SAMPLES, "warmup_s": 0}
+        self._preselection = policy.model_copy(update=limits)
         on_gpu = self._device.type == "cuda"
         self._timer: str = policy.timer if on_gpu else "wall_clock"
         self._graphs = on_gpu and policy.launch == "graph"
@@ -63,61 +63,61 @@ class Race:
         self._warnings: list[str] = []
         self._copies: dict[Gate, list[Any]] = {}
 
-    def enter(self, entrant: Entrant, gate: Gate, admitted: Admitted) -> None:
-        """To be called within the entrant's turn."""
+    def enter(self, candidate: Candidate, gate: Gate, admitted: Admitted) -> None:
+        """To be called within the candidate's turn."""
         workload, steps = gate.workload, gate.workload.case.microbatches or 1
-        rotation = [admitted.ways, *map(entrant.prepare, self._more_inputs(gate))]
+        rotation = [admitted.ways, *map(candidate.prepare, self._more_inputs(gate))]
         for name in admitted.ways:
             calls = [functools.partial(workload.run, ways[name].call, steps) for ways in rotation]
             for ways, call in zip(rotation[1:], calls[1:], strict=True):
                 start(workload, ways[name])
                 call()
-            lane = _Lane(entrant, gate, admitted, name, Launcher(calls, steps))
+            lane = _Lane(candidate, gate, admitted, name, Launcher(calls, steps))
             self._lanes.append(lane)
             if self._graphs:
                 try:
                     lane.launcher.capture(lane.rehearse)
                 except NotCapturable as why:
                     self._graphs = False
-                    self._warnings.append(f"no CUDA graphs, since {entrant.spec.name} cannot be captured: {why}")
+                    self._warnings.append(f"no CUDA graphs, since {candidate.spec.name} cannot be captured: {why}")
                     for each in self._lanes:
                         each.launcher.release()
 
     def profile(self) -> None:
-        """Runs each entrant once between the profiler's start and stop, under NVTX ranges. To precede `run`."""
+        """Runs each candidate once between the profiler's start and stop, under NVTX ranges. To precede `run`."""
         self._timer = "events" if self._timer == "cupti" else self._timer
         self._keep_fastest_ways()
-        for lane in [lane for lane in self._lanes if lane.entrant.alive]:
-            case = lane.entrant.case
-            name = f"{lane.entrant.spec.name} {case.variant} {case.recipe.name} {case.m}x{case.n}x{case.k}"
+        for lane in [lane for lane in self._lanes if lane.candidate.alive]:
+            case = lane.candidate.case
+            name = f"{lane.candidate.spec.name} {case.variant} {case.recipe.name} {case.m}x{case.n}x{case.k}"
             call = _in_ranges(lane.way.call) if case.microbatches else lane.way.call
-            with contextlib.suppress(Dropped), lane.entrant.turn(), torch.cuda.profiler.profile(), _range(name):
+            with contextlib.suppress(Dropped), lane.candidate.turn(), torch.cuda.profiler.profile(), _range(name):
                 lane.gate.workload.run(call, case.microbatches or 1)
                 synchronize(self._device)
 
     def run(self) -> None:
-        """Completes the outcome of every entrant."""
+        """Completes the outcome of every candidate."""
         self._keep_fastest_ways()
         timed = self._sample(lambda lane: True, self._policy)
-        if self._spoilt(timed):
+        if self._clobbered(timed):
             # Checking after each turn names a provider that does it again, but disturbs the caches.
-            self._sample(lambda lane: True, self._heat, suspicious=True)
+            self._sample(lambda lane: True, self._preselection, suspicious=True)
             suspects, timed = len(timed), self._sample(lambda lane: True, self._policy)
-            if self._spoilt(timed):
+            if self._clobbered(timed):
                 self._warnings.append("a provider modified the inputs during the timing")
                 self._restore()
             elif len(timed) == suspects:
                 self._warnings.append("timed again, since a provider modified the inputs the first time")
         for lane, samples in timed:
-            lane.entrant.stage = "after timing: "
-            with contextlib.suppress(Dropped), lane.entrant.turn():
-                lane.gate.check(lane.way, lane.launcher, [lane.launcher()], lane.entrant.case.microbatches or 1)
+            lane.candidate.stage = "after timing: "
+            with contextlib.suppress(Dropped), lane.candidate.turn():
+                lane.gate.check(lane.way, lane.launcher, [lane.launcher()], lane.candidate.case.microbatches or 1)
                 self._record(lane, samples)
-            if not lane.entrant.alive:
+            if not lane.candidate.alive:
                 self._restore()
 
     @staticmethod
-    def _spoilt(timed: list[tuple[_Lane, Samples]]) -> bool:
+    def _clobbered(timed: list[tuple[_Lane, Samples]]) -> bool:
         return any(gate.operands.modified() for gate in {lane.gate for lane, _ in timed})
 
     def _restore(self) -> None:
@@ -133,24 +133,24 @@ class Race:
         return self._copies.get(gate, [])
 
     def _keep_fastest_ways(self) -> None:
-        """A short heat of its own, so that the samples that chose a way are not those that are reported."""
-        lanes_of = Counter(lane.entrant for lane in self._lanes)
-        heat = self._sample(lambda lane: lanes_of[lane.entrant] > 1, self._heat)
-        slowest_first = sorted(heat, key=lambda result: -statistics.median(result[1].times_us))
-        best = {lane.entrant: lane for lane, _ in slowest_first}
-        self._lanes = [lane for lane in self._lanes if best.get(lane.entrant, lane) is lane]
+        """A short pre-selection of its own, so that the samples that chose a way are not those that are reported."""
+        lanes_of = Counter(lane.candidate for lane in self._lanes)
+        brief = self._sample(lambda lane: lanes_of[lane.candidate] > 1, self._preselection)
+        slowest_first = sorted(brief, key=lambda result: -statistics.median(result[1].times_us))
+        best = {lane.candidate: lane for lane, _ in slowest_first}
+        self._lanes = [lane for lane in self._lanes if best.get(lane.candidate, lane) is lane]
 
     def _sample(
         self, takes_part: Callable[[_Lane], bool], policy: TimingPolicy, suspicious: bool = False
     ) -> list[tuple[_Lane, Samples]]:
-        """Starts over when an entrant or the timer fails, so that all samples are paired and from one timer."""
-        while lanes := [lane for lane in self._lanes if lane.entrant.alive and takes_part(lane)]:
-            self._restore()  # An entrant that failed may have left them in any state.
+        """Starts over when a candidate or the timer fails, so that all samples are paired and from one timer."""
+        while lanes := [lane for lane in self._lanes if lane.candidate.alive and takes_part(lane)]:
+            self._restore()  # A candidate that failed may have left them in any state.
             for lane in lanes:
-                lane.entrant.stage = "while timed: "
-            contestants = [Contestant(lane.launcher, functools.partial(lane.turn, suspicious)) for lane in lanes]
+                lane.candidate.stage = "while timed: "
+            candidates = [Timed(lane.launcher, functools.partial(lane.turn, suspicious)) for lane in lanes]
             try:
-                samples = self._sampler.sample(contestants, policy, TIMERS[self._timer](self._device))
+                samples = self._sampler.sample(candidates, policy, TIMERS[self._timer](self._device))
                 return list(zip(lanes, samples, strict=True))
             except Dropped:
                 continue
@@ -160,9 +160,9 @@ class Race:
         return []
 
     def _record(self, lane: _Lane, samples: Samples) -> None:
-        entrant, way, verdict = lane.entrant, lane.way, lane.admitted.verdicts[lane.name]
+        candidate, way, verdict = lane.candidate, lane.way, lane.admitted.verdicts[lane.name]
         fell_back = self._device.type == "cuda" and self._policy.launch == "graph" and not self._graphs
-        entrant.note(
+        candidate.note(
             emulated=way.emulated,
             kernels=samples.kernels,
             extra=({"way": lane.name} if lane.name else {}) | dict(way.extra) | dict(verdict.notes),
@@ -175,15 +175,15 @@ class Race:
             joules=samples.watts and samples.watts * statistics.median(samples.times_us) / 1e6,
         )
         for warning in self._warnings:
-            entrant.warn(warning)
+            candidate.warn(warning)
         if _NOISY < samples.imprecision < math.inf:
-            entrant.warn(f"noisy: the standard error is over {_NOISY:.0%} of the time")
+            candidate.warn(f"noisy: the standard error is over {_NOISY:.0%} of the time")
         if len(samples.times_us) == 1:
-            entrant.warn("a single sample, so its spread is unknown")
+            candidate.warn("a single sample, so its spread is unknown")
         if samples.throttles:
-            entrant.warn(f"the GPU was throttled: {entrant.outcome.throttle}")
+            candidate.warn(f"the GPU was throttled: {candidate.outcome.throttle}")
         if samples.shared_gpu:
-            entrant.warn("another process was using the GPU")
+            candidate.warn("another process was using the GPU")
 
     def _host_us(self, lane: _Lane) -> float | None:
         """How long an eager call keeps Python busy."""

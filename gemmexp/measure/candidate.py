@@ -25,7 +25,7 @@ _LONGEST_REASON = 500
 
 
 class Dropped(Exception):
-    """An entrant has failed, and its outcome says how."""
+    """A candidate has failed, and its outcome says how."""
 
 
 class _Declined(Exception):
@@ -34,7 +34,7 @@ class _Declined(Exception):
         self.status = status
 
 
-class Entrant:
+class Candidate:
     def __init__(self, spec: ProviderSpec, case: Case, device: torch.device, watch: Watch) -> None:
         self.spec, self.case, self._device, self._watch = spec, case, device, watch
         self.outcome = Outcome(provider=spec.name, status="ok")
