@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from gemmexp.results.columns import distinct_rows, firsts, group_ids, json_object, mentions, rows_of
+from gemmexp.spec.canonical import canonical
 from gemmexp.spec.identity import digest
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ class _Record:
 def catalog_mark(catalog: "Catalog") -> dict[str, Any]:
     """For a row's `extra`. The count and the names are of the layers in the model's sum."""
     names = [name for name, layer in catalog.layers.items() if layer.count and not layer.keeps_16_bits]
-    shapes = catalog.model_dump(exclude={"name": True, "layers": {"__all__": {"m"}}}, exclude_defaults=True)
+    stored = catalog.model_dump(mode="json", exclude={"name": True, "layers": {"__all__": {"m"}}})
+    shapes = canonical(type(catalog), stored)
     return {_KEY: {"hash": digest(shapes)[:6], "count": len(names), "names": names[:_MOST_NAMED]}}
 
 

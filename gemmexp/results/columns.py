@@ -1,6 +1,5 @@
 """Grouping and picking on whole Arrow columns, since a report may have a million rows."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gemmexp.results.schema import Row
-from gemmexp.spec.errors import InputError
+from gemmexp.results.schema import Row, json_object
 
 Indices = NDArray[np.intp]
 """Row numbers, with -1 for no row."""
@@ -119,16 +117,6 @@ def extra_is(table: pa.Table, key: str, value: bool = True) -> Mask:
     for index in np.flatnonzero(pc.match_substring(values, key).fill_null(False)):
         found[index] = json_object(values[index].as_py(), "extra").get(key) is value
     return found[codes]
-
-
-def json_object(text: str | None, column: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(text or "{}")
-    except ValueError:
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise InputError(f"the results' column {column!r} should hold JSON objects, not {str(text)[:60]!r}")
-    return parsed
 
 
 def pick(table: pa.Table, names: Sequence[str], rows: Indices) -> dict[str, pa.ChunkedArray]:

@@ -15,8 +15,10 @@ from gemmexp.planning.plan import Label, PlannedCase
 from gemmexp.results.catalogs import catalog_mark
 from gemmexp.results.schema import SCHEMA, SCHEMA_VERSION, Row
 from gemmexp.results.statistics import speedup, summarize
+from gemmexp.results.work_ids import has_other_limits
+from gemmexp.spec.canonical import canonical_json, options_text, provider_options
 from gemmexp.spec.case import Case
-from gemmexp.spec.identity import canonical_json
+from gemmexp.spec.identity import work_id
 from gemmexp.spec.messages import BASELINE, Machine, Outcome
 
 _COLUMNS = frozenset(SCHEMA.names)
@@ -34,7 +36,7 @@ class RowMaker:
         shared = self._run_columns() | asdict(machine)
         baseline = next((each for each in outcomes if each.provider == BASELINE and each.status == "ok"), None)
         measured = [
-            _outcome_columns(outcome) | self._options(outcome.provider) | _rates(planned.case, outcome, baseline)
+            _outcome_columns(outcome) | self._options(outcome) | _rates(planned.case, outcome, baseline)
             for outcome in outcomes
         ]
         return [
@@ -42,7 +44,7 @@ class RowMaker:
             | planned.columns(label)
             | columns
             | {
-                "extra": canonical_json(_finite(outcome.extra) | self._marks(label)),
+                "extra": canonical_json(_finite(outcome.extra) | self._marks(planned, label)),
                 "command": rerun_command(self.job, planned, label, outcome.provider),
                 "warnings": "\n".join((*label.warnings, *outcome.warnings)) or None,
             }
@@ -59,13 +61,15 @@ class RowMaker:
             "timestamp": time.time_ns() // 1000,
             "experiment": self.job.experiment,
             "timing": timing.name,
-            "timing_options": canonical_json(timing.model_dump(mode="json", exclude={"name"})),
+            "timing_options": options_text(timing),
             "gemmexp_version": __version__,
         }
 
-    def _marks(self, label: Label) -> dict[str, Any]:
+    def _marks(self, planned: PlannedCase, label: Label) -> dict[str, Any]:
         """What reports must know of a row beyond its columns."""
         marks: dict[str, Any] = {"profiled": True} if self.job.settings.profile else {}
+        if has_other_limits(options_text(planned.case.recipe)):
+            marks["work_id"] = work_id(planned.case)
         if label.shard.keeps_16_bits:
             marks |= {"keeps_16_bits": True, "job_recipe": self.job.settings.recipe.name}
         if label.tokens and label.shard.model and label.shard.layer_count:
@@ -76,9 +80,12 @@ class RowMaker:
     def _catalog_mark(self) -> dict[str, Any]:
         return catalog_mark(self.job.settings.model)
 
-    def _options(self, provider: str) -> Row:
-        options = {} if provider == BASELINE else self.job.settings.provider[provider].options
-        return {"provider_options": canonical_json(options), "is_baseline": provider == BASELINE}
+    def _options(self, outcome: Outcome) -> Row:
+        if outcome.provider == BASELINE:
+            return {"provider_options": "{}", "is_baseline": True}
+        provider = self.job.settings.provider[outcome.provider]
+        options = provider_options(provider.target, {**provider.options, **outcome.options})
+        return {"provider_options": canonical_json(options), "is_baseline": False}
 
 
 def _finite(extra: Mapping[str, Any]) -> dict[str, Any]:

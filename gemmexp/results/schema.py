@@ -1,8 +1,11 @@
 """The columns of a result row. Readers drop columns that a folder's first file lacks, so new facts go in `extra`."""
 
+import json
 from typing import Any
 
 import pyarrow as pa
+
+from gemmexp.spec.errors import InputError
 
 SCHEMA_VERSION = 1
 
@@ -59,3 +62,13 @@ SCHEMA = pa.schema(
         *_columns(_FLOAT, "joules"),
     ]
 )
+
+
+def json_object(text: str | None, column: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text or "{}")
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise InputError(f"the results' column {column!r} should hold JSON objects, not {str(text)[:60]!r}")
+    return parsed

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from gemmexp.results.layout import begun_after
 from gemmexp.results.schema import SCHEMA, Row
+from gemmexp.spec.canonical import OPTIONS_COLUMNS, stored_options_text
 from gemmexp.spec.errors import InputError, choose
 
 _ROWS_PER_GROUP = 4096
@@ -164,7 +165,7 @@ def _read(path: Path, columns: Sequence[str] = tuple(SCHEMA.names), compact: boo
             table = file.read(wanted, use_threads=not _is_small(path))
     schema = _schema(tuple(columns), compact)
     if table.schema == schema:
-        return table.replace_schema_metadata()
+        return _with_canonical_options(table.replace_schema_metadata())
     arrays = []
     for name, stored in zip(columns, schema.types, strict=True):
         kind = SCHEMA.field(name).type
@@ -173,7 +174,17 @@ def _read(path: Path, columns: Sequence[str] = tuple(SCHEMA.names), compact: boo
             arrays.append(column if column.type == stored else _converted(column, kind, stored))
         except pa.ArrowException:
             raise InputError(f"column {name!r} of {path} holds {column.type} values that are not {kind}") from None
-    return pa.table(arrays, names=list(columns))
+    return _with_canonical_options(pa.table(arrays, names=list(columns)))
+
+
+def _with_canonical_options(table: pa.Table) -> pa.Table:
+    for name in OPTIONS_COLUMNS.keys() & table.column_names:
+        stored = table[name].unique().drop_null().cast(pa.string())
+        today = pa.array([stored_options_text(name, text) for text in stored.to_pylist()], pa.string())
+        if today != stored:
+            column = today.take(pc.index_in(table[name].cast(pa.string()), stored)).cast(table[name].type)
+            table = table.set_column(table.column_names.index(name), name, column)
+    return table
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmexp.results.schema import Row
+from gemmexp.results.work_ids import stored_work_id
 from gemmexp.spec.errors import InputError
 
 
@@ -26,12 +27,12 @@ class Journal:
             pass  # Some cluster file systems have no locks.
 
     def recover(self) -> set[str]:
-        """The ids of the finished cases. A torn last line and placeholders are cut off, to be measured again."""
+        """The case ids and work ids of what is finished. A torn last line and placeholders are cut off."""
         finished, size = set(), 0
         for entry, length in self._entries():
             if entry["placeholder"]:
                 break
-            finished.add(entry["rows"][0]["case_id"])
+            finished |= {entry["rows"][0]["case_id"], stored_work_id(entry["rows"][0])}
             size += length
         self._file.truncate(size)
         return finished

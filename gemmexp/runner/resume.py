@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from gemmexp.config.compose import Composer
-from gemmexp.config.job import Job, key_of
+from gemmexp.config.job import Job, Settings, key_of
 from gemmexp.planning.plan import checked
 from gemmexp.results.layout import MANIFEST
 from gemmexp.runner.runs import CONTROLS, Manifest, Run, describe
+from gemmexp.spec.canonical import canonical, provider_options
 from gemmexp.spec.errors import InputError, choose
+from gemmexp.spec.recipe import RecipeConfig
 
 
 def resumed_runs(jobs: Sequence[Job]) -> list[Run]:
@@ -32,12 +34,10 @@ def resumed_runs(jobs: Sequence[Job]) -> list[Run]:
     for job in jobs:
         if not manifests:
             raise InputError(f"resume={job.settings.resume} has {len(runs)} job(s), but this command has {len(jobs)}")
-        work = describe(job)
-        manifest = next((found for found in manifests if not any(_differences(found.work, work))), None)
-        if manifest is None:
-            raise _refusal(manifests, work)
+        manifest = _matching(manifests, job)
         manifests.remove(manifest)
-        runs.append(Run(job, manifest.model_copy(update={"started": now})))
+        recipe = job.settings.recipe.model_copy(update={"name": manifest.work["recipe"]["name"]})
+        runs.append(Run(job.with_settings(recipe=recipe), manifest.model_copy(update={"started": now})))
     return runs
 
 
@@ -79,12 +79,33 @@ def _repeated(manifest: Manifest, typed: Job) -> Job:
     return job.with_settings(output_dir=typed.settings.output_dir)
 
 
-def _refusal(manifests: Sequence[Manifest], work: dict[str, Any]) -> InputError:
-    nearest = min(manifests, key=lambda manifest: len(list(_differences(manifest.work, work))))
-    return InputError(
-        f"cannot resume {nearest.run_id} with a different config: {next(_differences(nearest.work, work))}; "
-        "restore that, or leave resume out to start a new run"
-    )
+def _matching(manifests: Sequence[Manifest], job: Job) -> Manifest:
+    """The run that `job` continues. Of several that differ only in the gate's limits, the one with the same limits."""
+    work, chosen = describe(job), {key.partition(".")[0] for key in (*job.typed, *job.set_by)}
+
+    def differences(manifest: Manifest) -> list[str]:
+        # A key that did not exist yet, and that nobody has set, has its default from conf/config.yaml.
+        stored = {key: value for key, value in work.items() if key not in chosen} | manifest.work
+        return list(_differences(_comparable(stored), _comparable(work)))
+
+    nearest = min(manifests, key=lambda each: (len(differences(each)), each.work.get("recipe") != work["recipe"]))
+    if found := differences(nearest):
+        raise InputError(
+            f"cannot resume {nearest.run_id} with a different config: {found[0]}; "
+            "restore that, or leave resume out to start a new run"
+        )
+    return nearest
+
+
+def _comparable(work: dict[str, Any]) -> dict[str, Any]:
+    """With every default, and without the gate's limits or the hash in an edited recipe's name."""
+    work = canonical(Settings, work, complete=True)
+    recipe = {name: value for name, value in work["recipe"].items() if not RecipeConfig.is_limit(name)}
+    providers = {
+        name: entry | {"options": provider_options(entry["target"], entry["options"])}
+        for name, entry in work["provider"].items()
+    }
+    return work | {"recipe": recipe | {"name": recipe["name"].partition("+")[0]}, "provider": providers}
 
 
 def _differences(before: Any, now: Any, key: str = "") -> Iterator[str]:

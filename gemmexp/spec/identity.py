@@ -3,15 +3,11 @@
 import dataclasses
 import functools
 import hashlib
-import json
 from typing import Any
 
+from gemmexp.spec.canonical import canonical_json, options_text
 from gemmexp.spec.case import Case
-from gemmexp.spec.recipe import RecipeConfig
-
-
-def canonical_json(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+from gemmexp.spec.recipe import RELEASED_LIMITS, RecipeConfig
 
 
 def digest(value: Any) -> str:
@@ -20,19 +16,29 @@ def digest(value: Any) -> str:
 
 def case_id(case: Case) -> str:
     """Fields at their defaults are left out, so that adding a field keeps the old ids. The id starts with a letter."""
+    return _id(case, _recipe_work(case.recipe, with_limits=True))
+
+
+def work_id(case: Case) -> str:
+    """The case's id under the default limits of the gate. Rows are joined on it, so that limits can change."""
+    return _id(case, _recipe_work(case.recipe, with_limits=False))
+
+
+def recipe_options(recipe: RecipeConfig) -> str:
+    return options_text(recipe)
+
+
+def _id(case: Case, recipe: dict[str, Any]) -> str:
     values = ((field, getattr(case, field.name)) for field in dataclasses.fields(case))
     work = {field.name: value for field, value in values if value != field.default}
     if "#" in case.data:  # A file counts by its contents, wherever it is kept.
         work["data"] = case.data[case.data.rindex("#") :]
-    return "c" + digest(work | {"recipe": _recipe_work(case.recipe)})
+    return "c" + digest(work | {"recipe": recipe})
 
 
 @functools.cache
-def recipe_options(recipe: RecipeConfig) -> str:
-    """Every field but the name, as JSON."""
-    return canonical_json(recipe.model_dump(mode="json", exclude={"name"}))
-
-
-@functools.cache
-def _recipe_work(recipe: RecipeConfig) -> dict[str, Any]:
-    return recipe.model_dump(mode="json", exclude={"name"}, exclude_defaults=True)
+def _recipe_work(recipe: RecipeConfig, with_limits: bool) -> dict[str, Any]:
+    """Released ids hash a limit that the user chose, so they still do."""
+    fields = recipe.model_dump(mode="json", exclude={"name"}, exclude_defaults=True)
+    chosen = {name for name, value in RELEASED_LIMITS.items() if with_limits and fields.get(name) != value}
+    return {name: value for name, value in fields.items() if name in chosen or not recipe.is_limit(name)}

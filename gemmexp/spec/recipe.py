@@ -8,6 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from gemmexp_kernels import Format, Recipe
 
+RELEASED_LIMITS = {"max_rel_l2": 1e-2, "max_tile_rel_l2": 5e-2}
+"""The gate's limits as first released. Ids depend on these values, so change the defaults below instead."""
+
 
 class RecipeConfig(BaseModel):
     """The fields of `gemmexp_kernels.Recipe`, a name, and the gate's limits."""
@@ -29,6 +32,11 @@ class RecipeConfig(BaseModel):
     @property
     def formats(self) -> Recipe:
         return _formats(self)
+
+    @staticmethod
+    def is_limit(field: str) -> bool:
+        """The gate's limits, which are named max_*, say how a result is judged and not what work it is of."""
+        return field.startswith("max_")
 
     @model_validator(mode="after")
     def _formats_agree(self) -> Self:

@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 class TimingPolicy(BaseModel):
     """After the warm-up, sampling goes in rounds of one sample per provider, until `precision` or a limit is reached.
 
-    docs/measurement.md describes each field. Rows are compared only if all their fields agree, so a new field must be
-    filled in when older rows are read.
+    docs/measurement.md describes each field. Rows are compared only if all their fields agree; a new field's default
+    must be what the loop did without it.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)

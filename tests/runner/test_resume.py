@@ -136,12 +136,16 @@ def test_resume_takes_another_card_of_the_same_model_and_nothing_else(lab):
     assert lab.rows() == before
 
 
-def test_resume_takes_a_run_from_before_an_unset_key_existed(lab):
-    assert lab.main(*lab.providers(p={}), "m=8") == 0
+def test_resume_takes_a_run_from_before_a_key_existed_unless_the_key_is_now_set(lab):
+    arguments = [*lab.providers(p={}), "m=8"]
+    assert lab.main(*arguments) == 0
     (file,) = lab.folder.glob("**/run.json")
     manifest = json.loads(file.read_text())
-    assert manifest["work"].pop("splits") is None
+    assert (manifest["work"].pop("seed"), manifest["work"]["timing"].pop("warmup_calls")) == (0, 1)
     file.write_text(json.dumps(manifest))
+    assert lab.main(*arguments, "resume=last", "seed=1") == 2
+    assert lab.main(*arguments, "resume=last", "timing.warmup_calls=2") == 2
+    assert "timing.warmup_calls was 1 and is now 2" in lab.err
     assert lab.main("resume=last") == 0
 
 
