@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from gemmexp.planning.command import rerun_command
 from gemmexp.planning.ops import flops, nbytes
 from gemmexp.planning.plan import Label, PlannedCase
 from gemmexp.results.catalogs import catalog_mark
+from gemmexp.results.commit import git_commit
 from gemmexp.results.schema import SCHEMA, SCHEMA_VERSION, Row
 from gemmexp.results.statistics import speedup, summarize
 from gemmexp.results.work_ids import has_other_limits
@@ -31,6 +32,7 @@ class RowMaker:
     job: Job
     run_id: str
     sweep_id: str | None
+    commit: str | None = field(default_factory=git_commit)
 
     def rows(self, planned: PlannedCase, outcomes: Sequence[Outcome], machine: Machine) -> list[Row]:
         shared = self._run_columns() | asdict(machine)
@@ -45,7 +47,7 @@ class RowMaker:
             | columns
             | {
                 "extra": canonical_json(_finite(outcome.extra) | self._marks(planned, label)),
-                "command": rerun_command(self.job, planned, label, outcome.provider),
+                "command": rerun_command(self.job, planned, label, outcome.provider, self._swept(outcome)),
                 "warnings": "\n".join((*label.warnings, *outcome.warnings)) or None,
             }
             for label in planned.labels
@@ -67,7 +69,12 @@ class RowMaker:
 
     def _marks(self, planned: PlannedCase, label: Label) -> dict[str, Any]:
         """What reports must know of a row beyond its columns."""
-        marks: dict[str, Any] = {"profiled": True} if self.job.settings.profile else {}
+        marks: dict[str, Any] = {
+            "profiled": self.job.settings.profile,
+            "tag": self.job.settings.tag,
+            "git_commit": self.commit,
+        }
+        marks = {name: value for name, value in marks.items() if value}
         if has_other_limits(options_text(planned.case.recipe)):
             marks["work_id"] = work_id(planned.case)
         if label.shard.keeps_16_bits:
@@ -79,6 +86,14 @@ class RowMaker:
     @cached_property
     def _catalog_mark(self) -> dict[str, Any]:
         return catalog_mark(self.job.settings.model)
+
+    def _swept(self, outcome: Outcome) -> dict[str, Any]:
+        """What the provider's config does not fix of this outcome's options."""
+        if outcome.provider == BASELINE:
+            return {}
+        provider = self.job.settings.provider[outcome.provider]
+        fixed = {name: value for name, value in provider.options.items() if name not in provider.sweep}
+        return {name: value for name, value in outcome.options.items() if name not in fixed or fixed[name] != value}
 
     def _options(self, outcome: Outcome) -> Row:
         if outcome.provider == BASELINE:
