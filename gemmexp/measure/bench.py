@@ -25,7 +25,6 @@ from gemmexp.spec.messages import BASELINE, Occupancy, Outcome, ProviderSpec, Re
 from gemmexp_kernels.disk_cache import cache_dir
 
 _CACHES = {"TRITON_CACHE_DIR": "triton", "DG_JIT_CACHE_DIR": "deep_gemm", "HUMMING_CACHE_DIR": "humming"}
-_BASELINE = ProviderSpec(BASELINE, "gemmexp.providers.pytorch.Torch")
 
 
 class Bench:
@@ -48,7 +47,7 @@ class Bench:
         """One outcome for each provider, then the baseline's. `watch` hears whose code is running, or None."""
         candidates = [Candidate(spec, request.case, self.device, watch) for spec in request.providers]
         if request.baseline:
-            candidates.append(Candidate(_BASELINE, baseline_of(request.case), self.device, watch))
+            candidates.append(Candidate(request.candidates[-1], baseline_of(request.case), self.device, watch))
         # Before any provider has heated the card, and not under a profiler, where wrong ones would be cached.
         if not request.profile:
             _ = self.ceilings
@@ -66,10 +65,10 @@ class Bench:
         return [candidate.outcome for candidate in candidates]
 
     def screen(self, provider: ProviderSpec, case: Case, watch: Watch) -> Outcome:
-        """Only asks the provider whether it would take the case."""
+        """Only asks the provider whether it would take the case, and what its options of `all` stand for."""
         candidate = Candidate(provider, case, self.device, watch)
         with contextlib.suppress(Dropped), candidate.turn():
-            candidate.load()
+            candidate.load(listing=True)
         return candidate.outcome
 
     def occupancy(self) -> Occupancy:

@@ -16,6 +16,7 @@ from gemmexp.measure.timers import synchronize
 from gemmexp.ops.registry import workload_for
 from gemmexp.ops.workload import Wrong
 from gemmexp.providers.base import Prepared, Provider
+from gemmexp.providers.versions import source_version
 from gemmexp.spec.case import Case
 from gemmexp.spec.messages import DeviceLost, Outcome, ProviderSpec, Status
 
@@ -37,7 +38,7 @@ class _Declined(Exception):
 class Candidate:
     def __init__(self, spec: ProviderSpec, case: Case, device: torch.device, watch: Watch) -> None:
         self.spec, self.case, self._device, self._watch = spec, case, device, watch
-        self.outcome = Outcome(provider=spec.name, status="ok")
+        self.outcome = spec.owning(Outcome(provider=spec.name, status="ok"))
         self._switches = Switches(spec.module)
         self.stage = ""
         """Begins the reason of a failure."""
@@ -61,7 +62,7 @@ class Candidate:
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Runs the provider's code. Whatever goes wrong in it, on the host or on the device, is the provider's."""
-        self._watch(self.spec.name)
+        self._watch(self.spec.label)
         try:
             with self._switches.applied():
                 yield
@@ -79,8 +80,8 @@ class Candidate:
         if not self.alive:
             raise Dropped
 
-    def load(self) -> None:
-        """Constructs the provider, and asks whether it will run."""
+    def load(self, listing: bool = False) -> None:
+        """Constructs the provider, and asks whether it will run. With `listing`, first what `all` stands for."""
         if reason := workload_for(self.case).why_not(self.case):
             raise _Declined("unsupported", reason)
         provider = self._construct()
@@ -90,7 +91,11 @@ class Candidate:
         if reason := provider.why_unavailable(self.case, self._device):
             raise _Declined("unavailable", str(reason))
         version = provider.version()
+        if type(provider).version is Provider.version:
+            version = source_version(type(provider).__module__, self.spec.module, *_texts(self.spec.options))
         self.note(provider_version=None if version is None else str(version))
+        if listing and self._list_options(provider):
+            return
         if reason := provider.why_not(self.case):
             raise _Declined("unsupported", str(reason))
         self._method = getattr(provider, name)
@@ -105,6 +110,14 @@ class Candidate:
             if isinstance(way, Prepared):
                 json.dumps(dict(way.extra))
         return {str(name): way if isinstance(way, Prepared) else Prepared(way) for name, way in ways.items()}
+
+    def _list_options(self, provider: Provider) -> bool:
+        for option in self.spec.open_options:
+            if (values := provider.option_values(option, self.case, self._device)) is not None:
+                if not (values := json.loads(json.dumps(list(values), allow_nan=False))):
+                    raise _Declined("unsupported", provider.why_not(self.case) or f"it has no {option} for this case")
+                self.note(listed={**self.outcome.listed, option: values})
+        return bool(self.outcome.listed)
 
     def _construct(self) -> Provider:
         module, _, name = self.spec.target.rpartition(".")
@@ -127,6 +140,13 @@ class Candidate:
         except RuntimeError as error:
             self.fail("crashed", f"{self.stage}{str(error).splitlines()[0]}")
             raise DeviceLost(self.outcome) from error
+
+
+def _texts(value: Any) -> list[str]:
+    """The strings within an option, such as a nested `_target_`."""
+    if isinstance(value, Mapping | list):
+        return [text for item in (value.values() if isinstance(value, Mapping) else value) for text in _texts(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def status_of(error: BaseException) -> Status:

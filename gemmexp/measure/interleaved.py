@@ -79,7 +79,7 @@ class Interleaved:
                     lane.launcher.capture(lane.rehearse)
                 except NotCapturable as why:
                     self._graphs = False
-                    self._warnings.append(f"no CUDA graphs, since {candidate.spec.name} cannot be captured: {why}")
+                    self._warnings.append(f"no CUDA graphs, since {candidate.spec.label} cannot be captured: {why}")
                     for each in self._lanes:
                         each.launcher.release()
 
@@ -89,7 +89,7 @@ class Interleaved:
         self._keep_fastest_ways()
         for lane in [lane for lane in self._lanes if lane.candidate.alive]:
             case = lane.candidate.case
-            name = f"{lane.candidate.spec.name} {case.variant} {case.recipe.name} {case.m}x{case.n}x{case.k}"
+            name = f"{lane.candidate.spec.label} {case.variant} {case.recipe.name} {case.m}x{case.n}x{case.k}"
             call = _in_ranges(lane.way.call) if case.microbatches else lane.way.call
             with contextlib.suppress(Dropped), lane.candidate.turn(), torch.cuda.profiler.profile(), _range(name):
                 lane.gate.workload.run(call, case.microbatches or 1)

@@ -1,16 +1,13 @@
 """The base class of everything that can be measured."""
 
-import functools
-import hashlib
-import inspect
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import JsonValue
 
+from gemmexp.providers.versions import source_version
 from gemmexp.spec.case import Case
 
 
@@ -42,8 +39,8 @@ class Provider:
     """It picks kernels by timing them and stores its choice, so it must not be compiled ahead on a shared GPU."""
 
     def version(self) -> str | None:
-        """By default a hash of the class's source file, so that rows from before and after an edit differ."""
-        return _source_hash(type(self).__module__)
+        """By default a hash of the class's source file and of the user's modules that it imports."""
+        return source_version(type(self).__module__)
 
     def why_unavailable(self, case: Case, device: torch.device) -> str | None:
         """A reason why this machine cannot run the provider, with the cure if there is one."""
@@ -53,12 +50,6 @@ class Provider:
         """A reason why the provider does not support this case."""
         return None
 
-
-@functools.cache
-def _source_hash(module: str) -> str | None:
-    """Read once, since a worker goes on running the code that it imported."""
-    try:
-        source = Path(inspect.getfile(sys.modules[module])).read_bytes()
-    except (KeyError, OSError, TypeError):
+    def option_values(self, option: str, case: Case, device: torch.device) -> Sequence[JsonValue] | None:
+        """The values to sweep in this case, for an option that was given as `all`. With None, `all` is just a value."""
         return None
-    return f"source-{hashlib.sha256(source).hexdigest()[:8]}"

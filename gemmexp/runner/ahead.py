@@ -8,6 +8,7 @@ import itertools
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 
 from gemmexp.config.job import Settings
 from gemmexp.planning.ops import nbytes
@@ -18,6 +19,7 @@ from gemmexp.runner.forecast import Forecast
 from gemmexp.runner.handle import Stopped, WorkerHandle
 from gemmexp.runner.observer import Observer
 from gemmexp.runner.protocol import Compiling
+from gemmexp.runner.sweep import expand
 from gemmexp.spec.case import Case
 from gemmexp.spec.messages import DeviceError, Outcome, ProviderSpec
 
@@ -45,24 +47,27 @@ class CompileAhead:
             self._processes = min(host.usable_cores(), host.free_memory_bytes() // _HOST_BYTES, _MOST_PROCESSES)
         else:
             self._processes = 0
+        swept = sum(self._processes if spec.open_options else bool(spec.swept) for spec in providers)
+        self._most_shares = max(swept, 1)
+        """The most processes that one case can keep busy, each with a share of its swept candidates."""
         self._covered: dict[str, bool] = {}
         """The cases that a pause has dealt with, and whether it tried to compile them or had no room to."""
         self._left_out: dict[str, Outcome] = {}
-        """Providers that would cost a worker, or `timeout_s`, again and again."""
+        """Candidates that would cost a worker, or `timeout_s`, again and again."""
 
     def observe(self, planned: PlannedCase, device: str, outcomes: Sequence[Outcome]) -> None:
         self._forecast.observe(device, outcomes, self._covered.get(planned.case_id, False))
-        self._left_out |= {outcome.provider: outcome for outcome in outcomes if outcome.status == "timeout"}
+        self._left_out |= {outcome.label: outcome for outcome in outcomes if outcome.status == "timeout"}
 
     def due(self, waiting: Iterable[PlannedCase], devices: int) -> list[PlannedCase]:
         """The cases to compile before another is measured; usually none."""
         upcoming = list(itertools.islice(waiting, self._processes * _CASES_PER_PROCESS))
         if not upcoming or upcoming[0].case_id in self._covered:
             return []
-        if all(provider.name in self._left_out for provider in self._providers):
+        if all(spec.label in self._left_out for spec in self._providers):
             return []
         batch = [planned for planned in upcoming if planned.case_id not in self._covered]
-        processes = min(self._processes, len(batch))
+        processes = min(self._processes, len(batch) * self._most_shares)
         asked_for = self._settings.compile_ahead != "auto"
         return batch if asked_for or self._forecast.pays(len(batch), processes, devices) else []
 
@@ -77,7 +82,7 @@ class CompileAhead:
             free_bytes = int(_SHARE_OF_FREE * (host_bytes if before.free_bytes is None else before.free_bytes))
             smallest = min(_working_bytes(planned.case) for planned in batch)
             room = min(host_bytes // _HOST_BYTES, free_bytes // (_CONTEXT_BYTES + smallest))
-            processes = min(self._processes, len(batch), room)
+            processes = min(self._processes, len(batch) * self._most_shares, room)
             if processes < (2 if self._settings.compile_ahead == "auto" else 1):
                 return output
             # Also those that will fail, so that the forecast learns if pauses are in vain.
@@ -104,40 +109,51 @@ class CompileAhead:
         threads: ThreadPoolExecutor,
         observer: Observer,
     ) -> int:
-        """Returns how many cases were done. Every extra is at rest when this ends, however it ends."""
+        """Returns how many cases were done. Every extra worker is at rest when this ends, however it ends."""
         # Neighbours in the plan often share a kernel, so they should not be compiled at the same moment.
         stride = -(-len(batch) // len(extras))
-        waiting = [planned for first in range(stride) for planned in batch[first::stride]]
+        shares = -(-len(extras) // len(batch))
+        in_order = [planned for first in range(stride) for planned in batch[first::stride]]
+        waiting = [(planned, share) for planned in in_order for share in range(shares)]
         idle, done, deadline_s = list(extras), 0, time.monotonic() + _SCHEDULING_S
         busy: dict[Future[list[Outcome]], tuple[WorkerHandle, int]] = {}
         try:
             while True:
                 while idle and waiting and (not done or time.monotonic() < deadline_s):
                     room = free_bytes - sum(needed for _, needed in busy.values())
-                    planned = next((each for each in waiting if not busy or _working_bytes(each.case) <= room), None)
-                    if planned is None:
+                    task = next((each for each in waiting if not busy or _working_bytes(each[0].case) <= room), None)
+                    if task is None:
                         break
-                    waiting.remove(planned)
-                    extra = idle.pop()
-                    request = Compiling(planned.case, self._providers, baseline=False, timing=self._settings.timing)
-                    work = (extra, request, self._settings.timeout_s, dict(self._left_out))
-                    busy[threads.submit(settle, *work)] = extra, _working_bytes(planned.case)
+                    waiting.remove(task)
+                    (planned, share), extra = task, idle.pop()
+                    start = extras.index(extra) / len(extras)
+                    work = (extra, planned.case, slice(share, None, shares), start, dict(self._left_out))
+                    busy[threads.submit(self._compile_share, *work)] = extra, _working_bytes(planned.case)
                 if not busy:
                     break
                 for future in wait(busy, timeout=0.2, return_when=FIRST_COMPLETED).done:
                     extra, _ = busy.pop(future)
                     with contextlib.suppress(DeviceError):
                         fatal = [each for each in future.result() if each.status in ("crashed", "timeout")]
-                        self._left_out |= {each.provider: each for each in fatal}
+                        self._left_out |= {each.label: each for each in fatal}
                         idle.append(extra)
                         done += 1
-                        observer.compiling_advanced(done, len(batch))
+                        observer.compiling_advanced(done // shares, len(batch))
         finally:
             wait(busy)
         if idle:  # Time ran out, not workers: another pause can take the rest.
-            for planned in waiting:
-                del self._covered[planned.case_id]
-        return done
+            for planned, _ in waiting:
+                self._covered.pop(planned.case_id, None)
+        return done // shares
+
+    def _compile_share(
+        self, extra: WorkerHandle, case: Case, share: slice, start: float, left_out: dict[str, Outcome]
+    ) -> list[Outcome]:
+        """Each worker begins at its own `start`, a fraction of the candidates, since cases share their kernels."""
+        request, timeout_s = Compiling(case, self._providers, False, self._settings.timing), self._settings.timeout_s
+        specs, settled = expand(extra, request, timeout_s, left_out)
+        first = int(start * len(specs := specs[share]))
+        return settle(extra, replace(request, providers=specs[first:] + specs[:first]), timeout_s, left_out, settled)
 
 
 def _working_bytes(case: Case) -> int:

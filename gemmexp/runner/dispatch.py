@@ -7,32 +7,23 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from gemmexp.config.job import Settings
 from gemmexp.planning.plan import PlannedCase, plan
 from gemmexp.results.layout import UNFINISHED
 from gemmexp.results.rows import RowMaker
 from gemmexp.results.store import publish
 from gemmexp.runner.ahead import CompileAhead
-from gemmexp.runner.blame import names, settle
 from gemmexp.runner.forecast import Forecast
 from gemmexp.runner.handle import Stopped, WorkerHandle
 from gemmexp.runner.journal import Journal
 from gemmexp.runner.observer import Observer
 from gemmexp.runner.runs import Run
-from gemmexp.spec.messages import DeviceError, Machine, Outcome, ProviderSpec, Request
+from gemmexp.runner.sweep import provider_specs, settle_all
+from gemmexp.spec.messages import DeviceError, Machine, Outcome, Request
 
 _PUBLISH_EVERY_S = 10.0
 _PUBLISH_SHARE = 0.02
 """The most of a run's time that goes on rewriting its Parquet file."""
 _SIGNAL_SPREAD_S = 0.1
-
-
-def provider_specs(settings: Settings, machine: Machine) -> tuple[ProviderSpec, ...]:
-    return tuple(
-        ProviderSpec(name, provider.target, provider.options)
-        for name, provider in settings.provider.items()
-        if not (machine.on_gpu and name in settings.cpu_only)
-    )
 
 
 class Dispatcher:
@@ -65,10 +56,9 @@ class Dispatcher:
             losses = self._schedule(waiting)
             if not waiting or self._stop.is_set():
                 return []
+            lost = Outcome(provider="", status="error", reason=losses[-1])
             for planned in waiting:
-                outcomes = [
-                    Outcome(provider=name, status="error", reason=losses[-1]) for name in names(self._request(planned))
-                ]
+                outcomes = [spec.owning(lost) for spec in self._request(planned).candidates]
                 self._keep(planned, outcomes, self._workers[0].machine, placeholder=True)
             return [f"{len(waiting)} case(s) of {self._run.manifest.run_id} were not measured: {losses[-1]}"]
         finally:
@@ -92,7 +82,7 @@ class Dispatcher:
                     worker, planned = idle.pop(0), waiting.popleft()
                     self._observer.case_started(planned)
                     work = (worker, self._request(planned), self._settings.timeout_s, self._unimportable)
-                    busy[threads.submit(settle, *work)] = worker, planned
+                    busy[threads.submit(settle_all, *work)] = worker, planned
                 if not busy:
                     return losses
                 self._publish_if_due()

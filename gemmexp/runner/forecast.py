@@ -22,13 +22,13 @@ class Forecast:
         self._cold, self._compiled = _Tally(), _Tally()
 
     def observe(self, device: str, outcomes: Sequence[Outcome], compiled_ahead: bool) -> None:
-        slow_s = {}
+        slow_s: dict[str, float] = defaultdict(float)
         for outcome in outcomes:
             if outcome.prepare_s is None or outcome.provider == BASELINE:
                 continue
             # A provider's first call loads its libraries, however warm the caches are.
             if (device, outcome.provider) in self._loaded and outcome.prepare_s >= _COMPILING_S:
-                slow_s[outcome.provider] = outcome.prepare_s
+                slow_s[outcome.provider] += outcome.prepare_s
             self._loaded.add((device, outcome.provider))
         (self._compiled if compiled_ahead else self._cold).add(slow_s)
         if not compiled_ahead:

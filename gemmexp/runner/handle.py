@@ -24,12 +24,12 @@ class Stopped(Exception):
 
 
 class Fault(Exception):
-    """A request cost the worker its life. `outcome.provider` is empty if no provider was running."""
+    """A request cost the worker its life. `culprit` is the label of the candidate that was running, if one was."""
 
-    def __init__(self, outcome: Outcome, *, importing: bool = False, innocent: bool = False) -> None:
+    def __init__(self, outcome: Outcome, running: Running, innocent: bool) -> None:
         super().__init__(outcome.reason)
         self.outcome = outcome
-        self.importing = importing
+        self.culprit, self.importing = running.provider, running.importing
         self.innocent = innocent
         """No provider had ever run in that worker."""
 
@@ -86,7 +86,7 @@ class WorkerHandle:
         raise DeviceError(f"a worker could not start: {cause}")
 
     def attempt(self, request: Request, timeout_s: float) -> list[Outcome]:
-        """Each provider has `timeout_s` in all. After a `Fault`, the next attempt gets a new worker."""
+        """Each candidate has `timeout_s` in all. After a `Fault`, the next attempt gets a new worker."""
         process = self.connect()
         try:
             return self._follow(process, request, timeout_s)
@@ -129,7 +129,7 @@ class WorkerHandle:
                     case Measured(outcomes):
                         return outcomes
                     case Lost(outcome):
-                        raise Fault(outcome)
+                        raise Fault(outcome, running, self._innocent)
                     case Raised(reason):
                         raise self._fault(running, "error", reason)
                     case _:
@@ -141,8 +141,7 @@ class WorkerHandle:
     def _fault(self, running: Running, status: Status, reason: str) -> Fault:
         if running.importing:
             reason = f"while its module was imported: {reason}"
-        outcome = Outcome(provider=running.provider or "", status=status, reason=reason)
-        return Fault(outcome, importing=running.importing, innocent=self._innocent)
+        return Fault(Outcome(provider="", status=status, reason=reason), running, self._innocent)
 
     def _receive(self, process: WorkerProcess, deadline_s: float) -> Reply | None:
         while not self._stop.is_set():

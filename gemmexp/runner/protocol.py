@@ -37,7 +37,7 @@ class NoDevice:
 
 @dataclass(frozen=True)
 class Running:
-    """From `since_s` on the monotonic clock, the worker runs this provider's code; its own if None."""
+    """From `since_s` on the monotonic clock, the worker runs the code of the candidate with this label, or its own."""
 
     provider: str | None
     since_s: float

@@ -6,10 +6,9 @@ from contextlib import ExitStack
 
 from gemmexp.config.job import Job
 from gemmexp.planning.plan import PlannedCase
-from gemmexp.runner.blame import settle
-from gemmexp.runner.dispatch import provider_specs
 from gemmexp.runner.handle import open_workers
 from gemmexp.runner.protocol import Screening
+from gemmexp.runner.sweep import provider_specs, settle_all
 from gemmexp.spec.messages import Machine, Outcome
 
 
@@ -23,5 +22,5 @@ def screen(plans: Sequence[tuple[Job, Sequence[PlannedCase]]]) -> Iterator[tuple
             unimportable: dict[str, Outcome] = {}
             for planned in cases:
                 request = Screening(planned.case, providers, baseline=False, timing=settings.timing)
-                for outcome in settle(worker, request, settings.timeout_s, unimportable):
+                for outcome in settle_all(worker, request, settings.timeout_s, unimportable):
                     yield worker.machine, planned, outcome

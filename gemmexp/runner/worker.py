@@ -74,7 +74,7 @@ class _Server:
         module = provider.module
         if module not in self._imported:
             self._imported.add(module)
-            self.send(Running(provider.name, time.monotonic(), importing=True))
+            self.send(Running(provider.label, time.monotonic(), importing=True))
             # The bench meets an ordinary exception again, and knows which status it deserves.
             with contextlib.suppress(Exception):
                 Switches.import_module(module)

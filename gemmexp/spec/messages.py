@@ -1,7 +1,8 @@
 """What the supervisor asks of a worker, and what comes back. Importing this module does not import torch."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gemmexp.spec.case import Case
@@ -9,6 +10,9 @@ from gemmexp.spec.timing import TimingPolicy
 
 BASELINE = "baseline"
 """The provider name of PyTorch's 16-bit version of a case."""
+
+ALL = "all"
+"""An option with this value is swept over what `Provider.option_values` lists."""
 
 Status = Literal["ok", "unsupported", "unavailable", "wrong", "error", "crashed", "timeout", "oom"]
 
@@ -19,15 +23,32 @@ class DeviceError(Exception):
 
 @dataclass(frozen=True)
 class ProviderSpec:
-    """A provider's name in the results, the dotted path of its class, and its constructor's arguments."""
+    """A candidate: its provider's name in the results, its class's dotted path, and its constructor's arguments."""
 
     name: str
     target: str
     options: Mapping[str, Any] = field(default_factory=dict)
+    swept: tuple[str, ...] = ()
+    """The options that tell it from its provider's other candidates."""
 
     @property
     def module(self) -> str:
         return self.target.rpartition(".")[0]
+
+    @property
+    def label(self) -> str:
+        return _label(self.name, self.options, self.swept)
+
+    @property
+    def open_options(self) -> list[str]:
+        return [option for option, value in self.options.items() if value == ALL]
+
+    def owning(self, outcome: "Outcome") -> "Outcome":
+        return replace(outcome, provider=self.name, options=self.options, swept=self.swept)
+
+
+def _label(name: str, options: Mapping[str, Any], swept: tuple[str, ...]) -> str:
+    return " ".join((name, *(f"{key}={json.dumps(options[key], ensure_ascii=False)}" for key in sorted(swept))))
 
 
 @dataclass(frozen=True)
@@ -37,6 +58,11 @@ class Request:
     baseline: bool
     timing: TimingPolicy
     profile: bool = False
+
+    @property
+    def candidates(self) -> tuple[ProviderSpec, ...]:
+        """Who gets a row, in the order of the rows."""
+        return self.providers + (ProviderSpec(BASELINE, "gemmexp.providers.pytorch.Torch"),) * self.baseline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +105,7 @@ class Accuracy:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """What became of one provider on one case.
+    """What became of one candidate on one case.
 
     Only `ok` has samples. Sample i of every provider of a request comes from the same round, so they can be paired.
     A `layer_step` sample is the time per microbatch.
@@ -88,6 +114,9 @@ class Outcome:
     provider: str
     options: Mapping[str, Any] = field(default_factory=dict)
     """All that the provider was constructed with. They tell apart the outcomes of a swept provider."""
+    swept: tuple[str, ...] = ()
+    listed: Mapping[str, list[Any]] = field(default_factory=dict)
+    """From screening: the values that each option stands for, of those that are `all`."""
     status: Status
     reason: str | None = None
     provider_version: str | None = None
@@ -104,6 +133,11 @@ class Outcome:
     throttle: str | None = None
     joules: float | None = None
     roofline_fraction: float | None = None
+
+    @property
+    def label(self) -> str:
+        """Unique in a case: the provider's name, and the options that were swept."""
+        return _label(self.provider, self.options, self.swept)
 
 
 class DeviceLost(Exception):

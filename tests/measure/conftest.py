@@ -44,3 +44,17 @@ def measure(device, monkeypatch):
         return {outcome.provider: outcome for outcome in bench_on(str(device)).measure(request, lambda _: None)}
 
     return run
+
+
+@pytest.fixture
+def screen(monkeypatch):
+    """What a class, given its options, says to a dense case."""
+    module = types.ModuleType("screened_providers")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    def run(provider, options, m=48):
+        module.Screened = provider
+        case = Case(op="gemm", variant="matmul", m=m, n=128, k=256, recipe=RecipeConfig(**shipped("recipe", "bf16")))
+        return bench_on("cpu").screen(ProviderSpec("p", f"{module.__name__}.Screened", options), case, lambda _: None)
+
+    return run

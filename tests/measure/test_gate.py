@@ -226,3 +226,18 @@ def test_a_result_that_its_type_cannot_hold_says_so(measure, tmp_path):
 def test_a_delayed_scales_margin_is_part_of_the_format(measure):
     outcome = measure("gemmexp", recipe="fp8_delayed", edits={"margin": 14}, variant="layer")["gemmexp"]
     assert outcome.status == "ok" and outcome.accuracy.format_rel_l2 > 0.05
+
+
+def test_all_is_an_ordinary_value_unless_the_provider_lists_values(screen):
+    class Plain(Reference):
+        def __init__(self, tile, mode):
+            pass
+
+    class Lists(Plain):
+        def option_values(self, option, case, device):
+            return range(64, case.m, 64) if option == "tile" else None
+
+    options = {"tile": "all", "mode": "all"}
+    assert (screen(Plain, options).status, screen(Plain, options).listed) == ("ok", {})
+    assert screen(Lists, options, m=200).listed == {"tile": [64, 128, 192]}
+    assert screen(Lists, options, m=8).status == "unsupported"

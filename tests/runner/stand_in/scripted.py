@@ -18,8 +18,13 @@ class Scripted:
         self.us, self.does, self.at_m = us, does, at_m
         self.ahead, self.compile_s, self.caches = ahead, compile_s, caches
 
+    def values(self, case):
+        if self.does == "segfaults" and self.at_m == case.m:
+            self.segfaults()
+        return [1000 * (number + 1) for number in range(case.m)]
+
     def prepare(self, case):
-        kernel = Path(f"cache/{case.recipe.name}-{case.m}")
+        kernel = Path(f"cache/{case.recipe.name}-{case.m}" + (f"-{self.us}" if isinstance(self.us, int) else ""))
         if not self.compile_s or kernel.exists():
             return 0.01
         if self.caches:

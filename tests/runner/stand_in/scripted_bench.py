@@ -42,31 +42,36 @@ class Bench:
     def occupancy(self):
         return Occupancy(self._free_bytes, list(contexts().values()).count(self._device))
 
+    def screen(self, spec, case, watch):
+        watch(spec.label)
+        listed = {option: _construct(spec).values(case) for option in spec.open_options}
+        return Outcome(provider=spec.name, status="ok", listed=listed)
+
     def compile(self, request, watch):
         for spec in request.providers:
-            watch(spec.name)
+            watch(spec.label)
             _construct(spec).compile(request.case)
-        return [Outcome(provider=spec.name, status="ok") for spec in request.providers]
+        return [Outcome(provider=spec.label, status="ok") for spec in request.providers]
 
     def measure(self, request, watch):
         devices = list(contexts().values())
         warnings = ("there were extra workers",) * (len(devices) > len(set(devices)))
         prepare_s = {}
-        samples = {spec.name: [] for spec in request.providers}
+        samples = {spec.label: [] for spec in request.providers}
         outcomes = {}
         for _ in range(ROUNDS):
             for spec in request.providers:
-                if spec.name not in outcomes:
-                    watch(spec.name)
+                if spec.label not in outcomes:
+                    watch(spec.label)
                     try:
                         provider = _construct(spec)
-                        prepare_s.setdefault(spec.name, provider.prepare(request.case))
-                        samples[spec.name].append(provider.run(request.case))
+                        prepare_s.setdefault(spec.label, provider.prepare(request.case))
+                        samples[spec.label].append(provider.run(request.case))
                     except DeviceLost:
                         raise
                     except Exception as error:  # noqa: BLE001
                         status = "unsupported" if isinstance(error, NotImplementedError) else "error"
-                        outcomes[spec.name] = Outcome(provider=spec.name, status=status, reason=str(error))
+                        outcomes[spec.label] = Outcome(provider=spec.label, status=status, reason=str(error))
             watch(None)
             while AFTERWARDS:
                 AFTERWARDS.pop()()
