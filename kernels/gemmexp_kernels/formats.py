@@ -1,7 +1,7 @@
 """Number formats and recipes. Plain data: importing this module does not import torch."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Element = Literal["bf16", "fp16", "e4m3", "e5m2", "e2m1", "int8", "int4"]
 Block = tuple[int, int] | Literal["row", "tensor"]
@@ -160,3 +160,38 @@ class Recipe:
             raise ValueError("margin is a number of bits from 0 to 63, for a recipe with an amax_history")
         if (self.hadamard or self.stochastic_rounding) and scheme != "nvfp4":
             raise ValueError("hadamard and stochastic_rounding are for NVFP4")
+
+    @classmethod
+    def named(cls, name: str) -> "Recipe":
+        """A shipped recipe, such as "fp8_block"."""
+        if not isinstance(name, str) or name not in RECIPES:
+            raise ValueError(f"unknown recipe {name!r}; choose from {', '.join(RECIPES)}")
+        return RECIPES[name]
+
+
+def as_recipe(recipe: Recipe | str) -> Recipe:
+    if not isinstance(recipe, Recipe | str):
+        raise TypeError(f"recipe must be a Recipe or the name of one, not {recipe!r}")
+    return Recipe.named(recipe) if isinstance(recipe, str) else recipe
+
+
+def _recipe(*formats: str, **options: Any) -> Recipe:
+    return Recipe(*(NAMED[name] for name in formats), **options)
+
+
+RECIPES = {
+    "bf16": _recipe("bf16", "bf16", "bf16"),
+    "fp16": _recipe("fp16", "fp16", "fp16"),
+    "fp8_block": _recipe("e4m3/1x128/fp32", "e4m3/128x128/fp32", "e4m3/1x128/fp32"),
+    "fp8_sub_channel": _recipe("e4m3/1x128/pow2", "e4m3/128x128/pow2", "e4m3/1x128/pow2"),
+    "fp8_delayed": _recipe("e4m3/tensor/fp32", "e4m3/tensor/fp32", "e5m2/tensor/fp32", amax_history=1024),
+    "fp8_tensor": _recipe(*["e4m3/tensor/fp32"] * 3),
+    "fp8_tensor_e5m2": _recipe(*["e5m2/tensor/fp32"] * 3),
+    "fp8_rowwise": _recipe(*["e4m3/row/fp32"] * 3),
+    "mxfp8": _recipe(*["e4m3/1x32/e8m0"] * 3),
+    "nvfp4": _recipe("e2m1/1x16/e4m3", "e2m1/16x16/e4m3", "e2m1/1x16/e4m3", hadamard=True, stochastic_rounding=True),
+    "s8s8": _recipe("int8/row/fp32", "int8/row/fp32"),
+    "s8s4": _recipe("int8/row/fp32", "int4/row/fp32"),
+    "s4s4": _recipe("int4/row/fp32", "int4/row/fp32"),
+}
+"""The shipped recipes: the same as the framework's conf/recipe/."""

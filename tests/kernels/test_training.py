@@ -1,14 +1,11 @@
 """A small mixture of experts learns as well in each recipe as it does in bf16."""
 
 import functools
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-import yaml
 
-from gemmexp.spec.recipe import RecipeConfig
 from gemmexp_kernels import GroupedLinear
 
 EXPERTS, TOP_K, WIDTH, HIDDEN, CLASSES, TOKENS, STEPS = 4, 2, 64, 128, 16, 256, 80
@@ -36,10 +33,9 @@ class Moe(torch.nn.Module):
 @functools.cache
 def loss_curve(name, device):
     """The mean loss of every 10 steps."""
-    fields = yaml.safe_load((Path(__file__).parents[2] / "conf" / "recipe" / f"{name}.yaml").read_text())
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model, teacher = Moe(RecipeConfig(**fields).formats).to(device), torch.randn(WIDTH, CLASSES).to(device)
+        model, teacher = Moe(name).to(device), torch.randn(WIDTH, CLASSES).to(device)
         optimizer, losses = torch.optim.Adam(model.parameters(), 5e-3), []
         for x in torch.randn(STEPS, TOKENS, WIDTH).to(device):
             loss = F.cross_entropy(model(x), (x @ teacher).argmax(1))

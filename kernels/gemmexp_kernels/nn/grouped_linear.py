@@ -10,13 +10,11 @@ from torch.autograd.function import once_differentiable
 from gemmexp_kernels import backends, checkpointing, grouped_gemm, grouped_wgrad
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
-from gemmexp_kernels.formats import Format, Recipe
+from gemmexp_kernels.formats import Recipe, as_recipe
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe
 from gemmexp_kernels.quantizers.api import quantize, quantize_dual, quantize_grouped
 from gemmexp_kernels.quantizers.scaled import DelayedScaling
 from gemmexp_kernels.splits import Splits
-
-_BF16 = Recipe(Format("bf16"), Format("bf16"), Format("bf16"))
 
 
 class GroupedLinear(torch.nn.Module):
@@ -34,7 +32,7 @@ class GroupedLinear(torch.nn.Module):
         in_features: int,
         out_features: int,
         *,
-        recipe: Recipe = _BF16,
+        recipe: Recipe | str = "bf16",
         bias: bool = True,
         fuse_wgrad_accumulation: bool = False,
         backend: Backend = "auto",
@@ -44,8 +42,7 @@ class GroupedLinear(torch.nn.Module):
         super().__init__()
         if min(groups, in_features, out_features) < 1:
             raise ValueError(f"sizes must be positive, not {groups} groups of {out_features} x {in_features}")
-        if not isinstance(recipe, Recipe):
-            raise TypeError(f"recipe must be a Recipe, not {describe(recipe)}")
+        recipe = as_recipe(recipe)
         for name, size in {"in_features": in_features, "out_features": out_features if recipe.dy else 0}.items():
             if reason := recipe.w.why_not(size):
                 raise ValueError(f"{name} must be even: {reason}")
