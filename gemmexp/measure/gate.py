@@ -11,6 +11,7 @@ import torch
 
 from gemmexp.measure.distance import Distance, distance
 from gemmexp.measure.operands import Operands
+from gemmexp.measure.token_errors import token_errors
 from gemmexp.ops.workload import Result, Tensors, Workload, Wrong, decoded, unquantized
 from gemmexp.providers.base import Prepared
 from gemmexp.spec.messages import Accuracy
@@ -45,6 +46,7 @@ class Gate:
         self.expected = self._exact(decoded)
         ideal = self._exact(unquantized)
         self._format_errors = {name: distance(_matrices(name, self.expected), _matrices(name, ideal)) for name in ideal}
+        self._notes = {**token_errors(self.expected, ideal), **workload.source.notes}
 
     def admit(self, prepare: Prepare) -> Admitted:
         """Prepares on perturbed activations and checks on the real ones, which exposes work done while preparing."""
@@ -78,7 +80,7 @@ class Gate:
         )
         if faults := [fault for _, fault in verdicts if fault]:
             raise Wrong("; ".join((*faults, *self._out_of_range(results))), accuracy)
-        return Verdict(accuracy, self.workload.notes(results))
+        return Verdict(accuracy, {**self._notes, **self.workload.notes(results)})
 
     def _out_of_range(self, results: Mapping[str, Result]) -> Iterator[str]:
         for name, result in results.items():

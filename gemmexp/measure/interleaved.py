@@ -176,6 +176,8 @@ class Interleaved:
         )
         for warning in self._warnings:
             candidate.warn(warning)
+        if fit := verdict.notes.get("data_fit"):
+            candidate.warn(f"its format error is not that of the file's own layer: {fit}")
         if _NOISY < samples.imprecision < math.inf:
             candidate.warn(f"noisy: the standard error is over {_NOISY:.0%} of the time")
         if len(samples.times_us) == 1:

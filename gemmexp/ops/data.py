@@ -1,7 +1,7 @@
 """The values of a case's 16-bit tensors."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -20,14 +20,25 @@ class Source:
     seed: int
     dtype: torch.dtype
     device: torch.device
+    _fits: dict[str, str] = field(default_factory=dict, init=False, compare=False)
 
     def draw(self, name: str, *shape: int, size: float = 1.0) -> torch.Tensor:
         """[..., rows, columns] whose typical magnitude is `size`."""
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+        if self._file is not None and name in ("x", "w"):
+            real = _read(self._file, name)
+            self._fits[name] = _fit(name, tuple(real.shape), shape)
+            return tensor.copy_(_fitted(real.to(self.device), *shape[-2:]))
         for matrix in tensor.view(-1, *shape[-2:]):
             matrix.copy_(self._matrix(name, matrix.shape, generator).mul_(size if self._file is None else 1))
         return tensor
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """For a row's `extra`: how the real tensors drawn so far were made to fit."""
+        fits = "; ".join(fit for _, fit in sorted(self._fits.items(), reverse=True) if fit)
+        return {"data_fit": fits} if fits else {}
 
     @property
     def _file(self) -> str | None:
@@ -39,8 +50,6 @@ class Source:
             return torch.empty(rows, columns, device=self.device).uniform_(-1, 1, generator=generator)
 
         rows, columns = shape
-        if self._file is not None and name in ("x", "w"):
-            return _fitted(_read(self._file, name).to(self.device), rows, columns)
         if self.data == "zeros":
             return torch.zeros(shape, device=self.device)
         if self.data == "uniform":
@@ -62,6 +71,13 @@ def _read(path: str, name: str) -> torch.Tensor:
 
     with safe_open(path, framework="pt") as file:
         return file.get_tensor(name)
+
+
+def _fit(name: str, real: tuple[int, ...], wanted: tuple[int, ...]) -> str:
+    """Empty if the tensor is used as it is."""
+    sizes = list(zip((1,) * (len(wanted) - len(real)) + real, wanted, strict=True))
+    changes = ["tiled"] * any(have < need for have, need in sizes) + ["cropped"] * any(a > b for a, b in sizes)
+    return f"{name} {list(real)} was {' and '.join(changes)} to {list(wanted)}" if changes else ""
 
 
 def _fitted(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
