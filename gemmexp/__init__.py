@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["Prepared", "Provider", "best", "load", "run"]
 __version__ = "0.1.0"
 
-# Imported on first use: the supervisor must not load torch, and a worker has no use for Hydra or Arrow.
+# Imported on first use: the supervisor must not load torch, and a worker has no use for Arrow.
 _HOMES = {
     "Prepared": "providers.base",
     "Provider": "providers.base",

@@ -13,6 +13,7 @@ from gemmexp.config.job import Settings
 from gemmexp.config.library import Library
 from gemmexp.measure.bench import Bench
 from gemmexp.measure.planted import FAULTS
+from gemmexp.planning.ops import OPS
 from gemmexp.report.text import make_console, plain
 from gemmexp.results.statistics import NOISE_FLOOR, speedup
 from gemmexp.spec.case import Case
@@ -23,13 +24,6 @@ from gemmexp_kernels.disk_cache import cache_dir
 
 _PLANTED, _TORCH = "gemmexp.measure.planted.Planted", "gemmexp.providers.pytorch.Torch"
 _ROUNDS = 100
-_QUESTIONS: tuple[dict[str, Any], ...] = (
-    {},
-    {"op": "grouped", "variant": "layer_fwd", "splits": (128, 128), "microbatches": 1},
-    {"op": "block_sparse", "variant": "up_fwd", "splits": (128, 128)},
-    {"op": "quantize", "variant": "plain", "m": 0},
-)
-"""Changes to a dense product, for providers that have none."""
 
 
 def doctor(device: str) -> int:
@@ -73,7 +67,9 @@ def _case(recipe: str, m: int, n: int, k: int) -> Case:
 def _standing(bench: Bench, spec: ProviderSpec) -> str:
     """Asks the provider about the first kind of work that it has a method for, in each recipe."""
     cases = {recipe: _case(recipe, 256, 1024, 1024) for recipe in Library().names("recipe")}
-    for changes in _QUESTIONS:
+    for op, variant in [(name, variant) for name in OPS for variant in OPS[name].variants]:
+        sizes = {"m": 0} if OPS[op].quantizer else {"splits": (128, 128) if OPS[op].experts else ()}
+        changes: dict[str, Any] = {"op": op, "variant": variant, "microbatches": OPS[op][variant].microbatches, **sizes}
         outcomes = {name: bench.screen(spec, replace(case, **changes), lambda _: None) for name, case in cases.items()}
         if not any(str(outcome.reason).startswith("it has no ") for outcome in outcomes.values()):
             break

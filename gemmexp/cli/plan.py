@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from gemmexp.cli.run import jobs_of
 from gemmexp.config.job import Job
-from gemmexp.planning.memory import least_memory
-from gemmexp.planning.ops import flops, nbytes
+from gemmexp.planning.ops import flops, least_memory, nbytes
 from gemmexp.planning.plan import Label, PlannedCase, plan
 from gemmexp.spec.errors import InputError
 

@@ -18,8 +18,7 @@ from gemmexp.measure.machine import describe_machine, memory_bytes, open_device
 from gemmexp.measure.sampling import Sampler
 from gemmexp.measure.telemetry import Telemetry
 from gemmexp.ops.data import PROBE
-from gemmexp.ops.registry import baseline_of, workload_for
-from gemmexp.planning.memory import least_memory
+from gemmexp.planning.ops import least_memory
 from gemmexp.spec.case import Case
 from gemmexp.spec.messages import BASELINE, Occupancy, Outcome, ProviderSpec, Request
 from gemmexp_kernels.disk_cache import cache_dir
@@ -45,9 +44,7 @@ class Bench:
 
     def measure(self, request: Request, watch: Watch) -> list[Outcome]:
         """One outcome for each provider, then the baseline's. `watch` hears whose code is running, or None."""
-        candidates = [Candidate(spec, request.case, self.device, watch) for spec in request.providers]
-        if request.baseline:
-            candidates.append(Candidate(request.candidates[-1], baseline_of(request.case), self.device, watch))
+        candidates = [Candidate(spec, request.case, self.device, watch) for spec in request.candidates]
         # Before any provider has heated the card, and not under a profiler, where wrong ones would be cached.
         if not request.profile:
             _ = self.ceilings
@@ -98,7 +95,7 @@ class Bench:
             self._free_memory()
 
     def _call(self, candidates: list[Candidate], case: Case) -> None:
-        workload = workload_for(case)(case, "normal", self.device)
+        workload = candidates[0].workload(case, "normal", self.device)
         inputs = workload.make_inputs()
         for candidate in candidates:
             with contextlib.suppress(Dropped), candidate.turn():
@@ -134,13 +131,10 @@ class Bench:
         for candidate in candidates:
             if not candidate.alive:
                 continue
-            case = candidate.case
-            if gate is None or (gate.workload.formats, gate.workload.case.variant) != (
-                case.recipe.formats,
-                case.variant,
-            ):
+            case, last = candidate.case, gate and (type(gate.workload), gate.workload.formats)
+            if gate is None or last != (candidate.workload, case.recipe.formats):
                 gate = None
-                gate = Gate(workload_for(case)(case, data, self.device))
+                gate = Gate(candidate.workload(case, data, self.device))
             yield candidate, gate
 
     def _free_memory(self) -> None:

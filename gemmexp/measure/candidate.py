@@ -1,7 +1,6 @@
 """One provider on its way through one case, and the one place where its failures become outcomes."""
 
 import contextlib
-import importlib
 import json
 import sys
 import traceback
@@ -10,15 +9,18 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
 
 from gemmexp.measure.switches import Switches
 from gemmexp.measure.timers import synchronize
 from gemmexp.ops.registry import workload_for
 from gemmexp.ops.workload import Wrong
+from gemmexp.planning.ops import baseline_of
 from gemmexp.providers.base import Prepared, Provider
 from gemmexp.providers.versions import source_version
 from gemmexp.spec.case import Case
-from gemmexp.spec.messages import DeviceLost, Outcome, ProviderSpec, Status
+from gemmexp.spec.messages import BASELINE, DeviceLost, Outcome, ProviderSpec, Status
 
 Watch = Callable[[str | None], None]
 
@@ -37,7 +39,9 @@ class _Declined(Exception):
 
 class Candidate:
     def __init__(self, spec: ProviderSpec, case: Case, device: torch.device, watch: Watch) -> None:
-        self.spec, self.case, self._device, self._watch = spec, case, device, watch
+        self.spec, self._device, self._watch = spec, device, watch
+        self.case = baseline_of(case) if spec.name == BASELINE else case
+        self.workload = workload_for(case, baseline=spec.name == BASELINE)
         self.outcome = spec.owning(Outcome(provider=spec.name, status="ok"))
         self._switches = Switches(spec.module)
         self.stage = ""
@@ -82,7 +86,7 @@ class Candidate:
 
     def load(self, listing: bool = False) -> None:
         """Constructs the provider, and asks whether it will run. With `listing`, first what `all` stands for."""
-        if reason := workload_for(self.case).why_not(self.case):
+        if reason := self.workload.why_not(self.case):
             raise _Declined("unsupported", reason)
         provider = self._construct()
         name = f"{self.case.op}_{self.case.variant}"
@@ -120,16 +124,23 @@ class Candidate:
         return bool(self.outcome.listed)
 
     def _construct(self) -> Provider:
-        module, _, name = self.spec.target.rpartition(".")
+        # The options are resolved already, so Hydra sees only its own keys and what it has to build.
+        options = dict(self.spec.options)
+        built = {key: options.pop(key) for key in self.spec.options if _is_for_hydra(key, options[key])}
         try:
-            imported = importlib.import_module(module)
-            if not hasattr(imported, name) and module.partition(".")[0] in sys.stdlib_module_names:
-                raise ImportError(f"{module} is also the name of one of Python's own modules; rename yours")
-            provider = getattr(imported, name)(**self.spec.options)
-        except ModuleNotFoundError as error:
-            if error.name is None or f"{module}.".startswith(f"{error.name}."):
-                raise
-            raise _Declined("unavailable", f"needs the module {error.name}, which is not installed") from error
+            config = {"_target_": self.spec.target, "_convert_": "all", **built}
+            provider = instantiate(config, _partial_=True)(**options)
+        except (InstantiationException, ModuleNotFoundError) as wrapped:
+            error: BaseException = wrapped
+            while error.__cause__ and not isinstance(error, ModuleNotFoundError):
+                error = error.__cause__
+            if not isinstance(error, ModuleNotFoundError) or not error.name:
+                raise error from None
+            if not f"{self.spec.target}.".startswith(f"{error.name}."):
+                raise _Declined("unavailable", f"needs the module {error.name}, which is not installed") from error
+            if (top := error.name.partition(".")[0]) in sys.stdlib_module_names:
+                raise ImportError(f"{top} is also the name of one of Python's own modules; rename yours") from None
+            raise wrapped.__cause__ or wrapped from None
         if not isinstance(provider, Provider):
             raise TypeError(f"{self.spec.target} must be a subclass of gemmexp.Provider")
         return provider
@@ -140,6 +151,10 @@ class Candidate:
         except RuntimeError as error:
             self.fail("crashed", f"{self.stage}{str(error).splitlines()[0]}")
             raise DeviceLost(self.outcome) from error
+
+
+def _is_for_hydra(option: str, value: Any) -> bool:
+    return option in ("_args_", "_convert_", "_recursive_") or '"_target_":' in json.dumps(value)
 
 
 def _texts(value: Any) -> list[str]:

@@ -48,7 +48,29 @@ class CastInputs:
     dtype: torch.dtype
 
 
+class Cast(Workload):
+    """The baseline: PyTorch's bare cast to FP8, with no scale."""
+
+    def _x(self) -> torch.Tensor:
+        # Not every release of PyTorch saturates.
+        return self.source.draw("x", self.case.n, self.case.k).clamp_(-448, 448)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return DTYPES["e5m2" if self.formats.x.element == "e5m2" else "e4m3"]
+
+    def make_inputs(self, factor: float = 1.0) -> CastInputs:
+        return CastInputs(self._x() * factor, self._dtype)
+
+    def exact(self, decode: Decode) -> Tensors:
+        return {"x": (self._x() if decode is unquantized else self._x().float().to(self._dtype)).float()}
+
+    def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
+        return {"x": Result(returned, self._dtype, bitwise=True)}
+
+
 class Plain(Workload):
+    for_baseline = Cast
     accumulators: tuple[str, ...] = ("amax",)
 
     @classmethod
@@ -153,29 +175,8 @@ class Ring(Plain):
         return {"x": self.decoded(returned), **state}
 
 
-class Cast(Workload):
-    """The baseline: PyTorch's bare cast to FP8, with no scale."""
-
-    def _x(self) -> torch.Tensor:
-        # Not every release of PyTorch saturates.
-        return self.source.draw("x", self.case.n, self.case.k).clamp_(-448, 448)
-
-    @property
-    def _dtype(self) -> torch.dtype:
-        return DTYPES["e5m2" if self.formats.x.element == "e5m2" else "e4m3"]
-
-    def make_inputs(self, factor: float = 1.0) -> CastInputs:
-        return CastInputs(self._x() * factor, self._dtype)
-
-    def exact(self, decode: Decode) -> Tensors:
-        return {"x": (self._x() if decode is unquantized else self._x().float().to(self._dtype)).float()}
-
-    def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
-        return {"x": Result(returned, self._dtype, bitwise=True)}
-
-
 def _exactly(values: torch.Tensor) -> Result:
     return Result(values, torch.float32, bitwise=True)
 
 
-WORKLOADS: Mapping[str, type[Workload]] = {"plain": Plain, "ring": Ring, "dual": Dual, "cast": Cast}
+WORKLOADS: Mapping[str, type[Workload]] = {"plain": Plain, "ring": Ring, "dual": Dual}

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 
@@ -47,6 +47,8 @@ class Workload(ABC):
 
     accumulators: tuple[str, ...] = ()
     """The fields of the inputs that a provider writes."""
+    for_baseline: ClassVar["type[Workload] | None"] = None
+    """Where the baseline does other work."""
 
     def __init__(self, case: Case, data: str, device: torch.device) -> None:
         self.case, self.formats, self.device = case, case.recipe.formats, device

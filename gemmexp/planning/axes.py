@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gemmexp.config.job import Job
-from gemmexp.planning.ops import OPS, WITH_EXPERTS
+from gemmexp.planning.ops import OPS
 from gemmexp.planning.routing import ROUTINGS
 from gemmexp.planning.sharding import Shard, count_shards, shards
 from gemmexp.spec.errors import InputError, fold
@@ -27,13 +27,13 @@ class Axes:
 
     def routes(self, shard: Shard) -> bool:
         """Whether m counts tokens, which this layer of a dense op shares out among experts."""
-        return self.op == "gemm" and shard.routed
+        return shard.routed and any(each.routed_as for each in OPS[self.op].variants.values())
 
     def m_of(self, shard: Shard) -> tuple[int, ...]:
         return shard.m if shard.m and self.own_m else self.m
 
     def routings_of(self, shard: Shard) -> tuple[str | None, ...]:
-        return self.routings if self.op in WITH_EXPERTS or self.routes(shard) else (None,)
+        return self.routings if OPS[self.op].experts or self.routes(shard) else (None,)
 
     def rows(self, shard: Shard, m: int) -> int:
         """The rows multiplied. Ranks that share their tokens (tp) and hold different experts (ep) split the rows."""
@@ -53,7 +53,7 @@ def axes_of(job: Job, earlier_cases: int = 0) -> Axes:
     variants = _variants(job, op)
     m, routings = _m_and_routings(job, op)
     _check_limit(earlier_cases + count_shards(job, op) * len(variants))
-    own_m = op != "quantize" and "m" not in job.typed and routings != (None,)
+    own_m = not OPS[op].quantizer and "m" not in job.typed and routings != (None,)
     axes = Axes(op, variants, m, own_m, routings, tuple(shards(job, op)), job.settings.model.top_k)
     _check_limit(earlier_cases + axes.cases)
     for shard in filter(axes.routes, axes.shards):
@@ -80,23 +80,23 @@ def _variants(job: Job, op: str) -> tuple[str, ...]:
     for name in names:
         if owner := _other_op(name, op):
             raise job.refusal(
-                "variant", f"{name} is a variant of op={owner}; set that, or choose from {', '.join(OPS[op])}"
+                "variant", f"{name} is a variant of op={owner}; set that, or choose from {', '.join(OPS[op].variants)}"
             )
-    chosen = [job.choose("variant", f"{op} variant", name, OPS[op]) for name in names]
-    return tuple(dict.fromkeys(chosen or [next(iter(OPS[op]))]))
+    chosen = [job.choose("variant", f"{op} variant", name, OPS[op].variants) for name in names]
+    return tuple(dict.fromkeys(chosen or [next(iter(OPS[op].variants))]))
 
 
 def _other_op(variant: str, op: str) -> str | None:
     """The op that has `variant`, unless that is `op` itself."""
-    owners = [owner for owner, variants in OPS.items() if fold(variant) in variants]
+    owners = [owner for owner in OPS if fold(variant) in OPS[owner].variants]
     return None if op in owners else next(iter(owners), None)
 
 
 def _m_and_routings(job: Job, op: str) -> tuple[tuple[int, ...], tuple[str | None, ...]]:
     settings, splits = job.settings, job.settings.splits
-    if splits is None or op not in WITH_EXPERTS:
+    if splits is None or not OPS[op].experts:
         routings = tuple(job.choose("routing", "routing", name, ROUTINGS) for name in settings.routing)
-        return (0,) if op == "quantize" else settings.m, routings
+        return (0,) if OPS[op].quantizer else settings.m, routings
     if "m" in job.typed and settings.m != (sum(splits),):
         raise InputError(f"splits add up to {sum(splits)} rows, which is not m; leave m out")
     if "groups" in job.typed and settings.groups not in (None, (len(splits),)):

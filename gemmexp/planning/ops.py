@@ -1,14 +1,15 @@
-"""What planning knows of each op: its variants, the Case fields they use, and the work they do."""
+"""Each op, declared once: its variants, what its sizes mean, the work that it does, and its baseline.
 
+Nothing here loads torch. An op's inputs and exact results are in the module of `gemmexp.ops` that has its name.
+"""
+
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmexp.spec.case import Case
+from gemmexp.spec.recipe import RecipeConfig
 from gemmexp_kernels import Format, Recipe
-
-ON_EXPERTS = {"matmul": "fwd", "layer": "layer_fwd"}
-"""The grouped variant that does a dense variant's work for routed experts."""
-ON_TOKENS = {grouped: dense for dense, grouped in ON_EXPERTS.items()}
 
 _WIDE = Format("bf16")
 _BASELINE_FORMATS = Recipe(_WIDE, _WIDE, _WIDE)
@@ -17,11 +18,34 @@ _GRADIENT_BYTES = {"fp32": 4, "bf16": 2, None: 0}
 
 @dataclass(frozen=True)
 class Variant:
-    """`products` counts m x n x k multiplications. `uses` names the optional Case fields that apply."""
-
-    products: int
     nbytes: Callable[[Case, Recipe], int]
+    outputs: str
+    """The shapes of its results, in the letters m, n, k and g for the groups."""
+    flops: Callable[[Case], int] | None = lambda case: 2 * case.m * case.n * case.k
+    """None if it only moves bytes."""
     uses: tuple[str, ...] = ()
+    """The optional Case fields that apply."""
+    layer: bool = False
+    """Its time includes quantizing the activations."""
+    microbatches: int | None = None
+    """Where none are asked for. Only inference, with None, can quantize its weights beforehand."""
+    routed_as: tuple[str, str] | None = None
+    """The op and variant that do its work in a layer of routed experts."""
+
+
+@dataclass(frozen=True)
+class Op:
+    variants: Mapping[str, Variant]
+    """The first is the default."""
+    tokens: bool = False
+    """m counts a model's tokens, whatever rows a layer gets of them."""
+    experts: bool = False
+    """Its rows are shared out among experts."""
+    quantizer: bool = False
+    """It has one matrix [n, k] and no m, and its baseline is a bare cast, not the same work in 16 bits."""
+
+    def __getitem__(self, variant: str) -> Variant:
+        return self.variants[variant]
 
 
 def _busy_experts(case: Case) -> int:
@@ -85,37 +109,68 @@ def _quantize_dual(case: Case, formats: Recipe) -> int:
     return _quantize(case, formats) + (0 if formats is _BASELINE_FORMATS else formats.x.nbytes(case.k, case.n))
 
 
-OPS: Mapping[str, Mapping[str, Variant]] = {
-    "gemm": {"matmul": Variant(1, _fwd, ("bias",)), "layer": Variant(1, _layer_fwd, ("bias",))},
-    "grouped": {
-        "fwd": Variant(1, _fwd, ("bias",)),
-        "dgrad": Variant(1, _dgrad),
-        "wgrad": Variant(1, _wgrad, ("grad_dtype",)),
-        "layer_fwd": Variant(1, _layer_fwd, ("bias", "microbatches")),
-        "layer_step": Variant(3, _layer_step, ("bias", "grad_dtype", "microbatches")),
-    },
-    "block_sparse": {
-        "up_fwd": Variant(1, _sparse_product),
-        "up_dgrad": Variant(1, _sparse_product),
-        "up_wgrad": Variant(1, _sparse_wgrad),
-        "down_fwd": Variant(1, _sparse_product),
-        "down_dgrad": Variant(1, _sparse_product),
-        "down_wgrad": Variant(1, _sparse_wgrad),
-        "route": Variant(0, _route),
-    },
-    "quantize": {"plain": Variant(0, _quantize), "ring": Variant(0, _quantize), "dual": Variant(0, _quantize_dual)},
+_GEMM = {
+    "matmul": Variant(_fwd, "mn", uses=("bias",), routed_as=("grouped", "fwd")),
+    "layer": Variant(_layer_fwd, "mn", uses=("bias",), layer=True, routed_as=("grouped", "layer_fwd")),
 }
-"""An op's first variant is its default."""
+_GROUPED = {
+    "fwd": Variant(_fwd, "mn", uses=("bias",)),
+    "dgrad": Variant(_dgrad, "mk"),
+    "wgrad": Variant(_wgrad, "gnk", uses=("grad_dtype",)),
+    "layer_fwd": Variant(_layer_fwd, "mn", uses=("bias", "microbatches"), layer=True),
+    "layer_step": Variant(
+        _layer_step,
+        outputs="mn mk gnk",
+        flops=lambda case: 6 * case.m * case.n * case.k,
+        uses=("bias", "grad_dtype", "microbatches"),
+        layer=True,
+        microbatches=1,
+    ),
+}
+_BLOCK_SPARSE = {
+    "up_fwd": Variant(_sparse_product, "mn"),
+    "up_dgrad": Variant(_sparse_product, "mk"),
+    "up_wgrad": Variant(_sparse_wgrad, "gnk"),
+    "down_fwd": Variant(_sparse_product, "mk"),
+    "down_dgrad": Variant(_sparse_product, "mn"),
+    "down_wgrad": Variant(_sparse_wgrad, "gnk"),
+    "route": Variant(_route, "mk mk", flops=None),
+}
+_PLAIN = Variant(_quantize, "nk", flops=None)
+_DUAL = Variant(_quantize_dual, "nk kn", flops=None)
 
-WITH_EXPERTS = ("grouped", "block_sparse")
-"""The ops whose m rows are shared out among experts."""
+OPS: Mapping[str, Op] = {
+    "gemm": Op(_GEMM, tokens=True),
+    "grouped": Op(_GROUPED, experts=True),
+    "block_sparse": Op(_BLOCK_SPARSE, experts=True),
+    "quantize": Op({"plain": _PLAIN, "ring": _PLAIN, "dual": _DUAL}, quantizer=True),
+}
+ON_TOKENS = {each.routed_as[1]: name for op in OPS.values() for name, each in op.variants.items() if each.routed_as}
+"""From a variant for routed experts to the dense one whose work it does."""
 
 
 def flops(case: Case) -> int:
     """Useful operations of one call, or of one microbatch."""
-    return OPS[case.op][case.variant].products * 2 * case.m * case.n * case.k
+    count = OPS[case.op][case.variant].flops
+    return count(case) if count else 0
 
 
 def nbytes(case: Case, baseline: bool = False) -> int:
     """Each operand, scale and result once, for the experts that got rows."""
     return OPS[case.op][case.variant].nbytes(case, _BASELINE_FORMATS if baseline else case.recipe.formats)
+
+
+def least_memory(case: Case) -> int:
+    """Bytes of one provider's operands and results, and of the gate's two exact fp32 copies of each result.
+
+    A case that needs more than the device has cannot run. Each further provider adds its own results and workspace.
+    """
+    sizes, shapes = {"m": case.m, "n": case.n, "k": case.k, "g": case.groups}, OPS[case.op][case.variant].outputs
+    return nbytes(case) + 2 * 4 * sum(math.prod(sizes[letter] for letter in shape) for shape in shapes.split())
+
+
+def baseline_of(case: Case) -> Case:
+    if OPS[case.op].quantizer:
+        return case
+    wide = Format(case.out_dtype)
+    return replace(case, recipe=RecipeConfig(name=case.out_dtype, x=wide, w=wide, dy=wide))

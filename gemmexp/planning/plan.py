@@ -10,10 +10,10 @@ from gemmexp.config.job import Job, Settings
 from gemmexp.config.library import SHIPPED
 from gemmexp.config.yaml_file import read_yaml
 from gemmexp.planning.axes import Axes, axes_of
-from gemmexp.planning.ops import ON_EXPERTS, OPS, WITH_EXPERTS
+from gemmexp.planning.ops import OPS
 from gemmexp.planning.routing import route
 from gemmexp.planning.sharding import Shard
-from gemmexp.planning.sizes import Sizes, shrink, shrink_m, shrink_warning, typed_sizes
+from gemmexp.planning.sizes import SHRUNK, Sizes, shrink, shrink_m, typed_sizes
 from gemmexp.spec.case import Case
 from gemmexp.spec.identity import canonical_json, case_id, recipe_options
 from gemmexp.spec.recipe import RecipeConfig
@@ -30,6 +30,8 @@ class Label:
     routing: str | None
     tokens: int | None
     warnings: tuple[str, ...]
+    shrunk: tuple[tuple[str, int, int], ...] = ()
+    """Each size that was shrunk for want of a GPU: its name, as asked for, and as it ran."""
 
 
 @dataclass(frozen=True)
@@ -86,22 +88,23 @@ def plan(job: Job, shrunk: bool = False) -> list[PlannedCase]:
     labels: dict[Case, dict[object, Label]] = {}
     for shard in axes.shards:
         for m, routing, variant in itertools.product(axes.m_of(shard), axes.routings_of(shard), axes.variants):
-            groups = shard.groups if axes.op in WITH_EXPERTS or axes.routes(shard) else 0
+            groups = shard.groups if OPS[axes.op].experts or axes.routes(shard) else 0
             asked = Sizes(m, shard.n, shard.k, groups, _microbatches(settings, axes.op, variant))
             sizes = shrink(replace(asked, m=smaller_m.get(m, m)), keep) if shrunk else asked
-            warnings = [shrink_warning(asked, sizes)] if sizes != asked else []
+            changes = tuple((key, was, now) for key, was in vars(asked).items() if (now := vars(sizes)[key]) != was)
+            warnings = [f"{SHRUNK}: " + ", ".join("{} {} -> {}".format(*each) for each in changes)] if changes else []
             if shard.tp not in effective_tps:
                 warnings.append(f"tp={shard.tp} divides nothing: it applies to split layers, and not within ep")
             if axes.routes(shard) and 1 < (shard.ep or 1) < shard.tp:
                 warnings.append(f"with ep={shard.ep} below tp={shard.tp}, ranks repeat whole experts; try ep=tp")
-            label = Label(shard, routing, sizes.m if axes.op == "gemm" else None, tuple(warnings))
+            label = Label(shard, routing, sizes.m if OPS[axes.op].tokens else None, tuple(warnings), changes)
             case = _case(settings, axes, variant, label, sizes)
             labels.setdefault(case, {}).setdefault((shard.layer, shard.tp, shard.ep, label.tokens), label)
     return [PlannedCase(case_id(case), case, tuple(found.values())) for case, found in labels.items()]
 
 
 def _case(settings: Settings, axes: Axes, variant: str, label: Label, sizes: Sizes) -> Case:
-    op, variant = ("grouped", ON_EXPERTS[variant]) if axes.routes(label.shard) else (axes.op, variant)
+    op, variant = (axes.routes(label.shard) and OPS[axes.op][variant].routed_as) or (axes.op, variant)
     uses, rows = OPS[op][variant].uses, axes.rows(label.shard, sizes.m)
     splits: tuple[int, ...] = ()
     if label.routing:
@@ -127,10 +130,8 @@ def _case(settings: Settings, axes: Axes, variant: str, label: Label, sizes: Siz
 
 
 def _microbatches(settings: Settings, op: str, variant: str) -> int | None:
-    if "microbatches" not in OPS[op][variant].uses:
-        return None
-    # Only inference can quantize its weights beforehand.
-    return settings.microbatches or (None if variant == "layer_fwd" else 1)
+    declared = OPS[op][variant]
+    return settings.microbatches or declared.microbatches if "microbatches" in declared.uses else None
 
 
 def _fitted(splits: Sequence[int], sizes: Sizes) -> tuple[int, ...]:

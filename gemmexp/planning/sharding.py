@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gemmexp.config.job import Job
 from gemmexp.models.catalog import DerivedLayer, Layer
-from gemmexp.planning.ops import WITH_EXPERTS
+from gemmexp.planning.ops import OPS
 from gemmexp.spec.errors import InputError
 from gemmexp.spec.values import MOST_GROUPS
 
@@ -60,7 +60,7 @@ def shards(job: Job, op: str) -> Iterator[Shard]:
             groups=groups if name in routed else 1,
             divided=axis is not None,
             routed=name in routed,
-            keeps_16_bits=layer.keeps_16_bits and op != "quantize",
+            keeps_16_bits=layer.keeps_16_bits and not OPS[op].quantizer,
         )
 
 
@@ -97,7 +97,7 @@ def _routed(job: Job, op: str, layers: Mapping[str, Layer]) -> frozenset[str]:
     """The layers that have a weight for each local expert."""
     settings = job.settings
     known = frozenset() if settings.shapes else settings.model.routed
-    if op in WITH_EXPERTS and (settings.splits or not known & layers.keys()):
+    if OPS[op].experts and (settings.splits or not known & layers.keys()):
         return frozenset(layers if settings.splits or settings.groups or not known else ())
     return known
 
@@ -107,7 +107,7 @@ def _local_experts(job: Job, op: str, layer: Layer) -> list[tuple[int | None, in
     settings, experts = job.settings, layer.experts or job.settings.model.experts
     if settings.splits or settings.groups:
         key = "splits" if settings.splits else "groups"
-        if op in WITH_EXPERTS:
+        if OPS[op].experts:
             if "ep" in job.typed and settings.ep != (1,):
                 raise InputError(f"ep and {key} both set the number of local experts; give one of them")
             counts = (len(settings.splits),) if settings.splits else settings.groups or ()
@@ -117,7 +117,7 @@ def _local_experts(job: Job, op: str, layer: Layer) -> list[tuple[int | None, in
             raise job.refusal(key, f"{key} is for op=grouped, and the op is {op}; set op=grouped or op=block_sparse")
     for ep in settings.ep:
         if experts is None and ep > 1:
-            cure = "set groups= to the local experts" if op in WITH_EXPERTS else "leave ep out"
+            cure = "set groups= to the local experts" if OPS[op].experts else "leave ep out"
             raise InputError(f"ep={ep}, but model {settings.model.name} has no experts; {cure}")
         if experts and ep > experts:
             owner = f"a layer of {settings.model.name}" if layer.experts else settings.model.name

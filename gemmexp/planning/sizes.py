@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Set
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gemmexp.spec.values import LARGEST_SIZE
@@ -62,11 +62,6 @@ def shrink(sizes: Sizes, keep: Set[str]) -> Sizes:
     while "groups" not in keep and sizes.groups > _MOST_GROUPS:
         sizes = replace(sizes, groups=(sizes.groups + 1) // 2)
     return sizes
-
-
-def shrink_warning(asked: Sizes, ran: Sizes) -> str:
-    pairs = ((field.name, getattr(asked, field.name), getattr(ran, field.name)) for field in fields(Sizes))
-    return f"{SHRUNK}: " + ", ".join(f"{name} {before} -> {after}" for name, before, after in pairs if before != after)
 
 
 def _halved(size: int, limit: int) -> int:

@@ -1,13 +1,13 @@
 """PyTorch itself. Its grouped products are cuBLAS for each group, its grouped kernel, and cuBLASLt's block scaling."""
 
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from gemmexp.ops.quantize import CastInputs
+from gemmexp.planning.ops import OPS
+from gemmexp.providers.base import Prepared
 from gemmexp.providers.blackwell import why_not_native
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.eager_quantizers import EagerQuantizers
@@ -35,7 +35,7 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
 
     def why_unavailable(self, case: Case, device: torch.device) -> str | None:
         scheme, capability = case.recipe.x.scheme, backends.capability(device) or (0, 0)
-        if scheme == "wide" or case.op == "quantize":
+        if scheme == "wide" or OPS[case.op].quantizer:
             return None
         least, most = _CAPABILITIES[scheme]
         if not least <= capability <= most:
@@ -47,21 +47,18 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
 
     def why_not(self, case: Case) -> str | None:
         recipe, scheme = case.recipe, case.recipe.x.scheme
-        if case.op == "quantize":
+        if OPS[case.op].quantizer:
             return None
         if scheme == "wide":
             return None if recipe.x.element == case.out_dtype else "16-bit products have their operands' type"
-        if case.op == "grouped" and scheme != "block":
+        if case.groups and scheme != "block":
             return "this provider's grouped products are 16-bit or block-scaled FP8"
         if scheme in ("mx", "nvfp4"):
             return why_not_native(case)
-        used = (recipe.x, recipe.w, recipe.dy) if case.op == "grouped" else (recipe.x, recipe.w)
+        used = (recipe.x, recipe.w, recipe.dy) if case.groups else (recipe.x, recipe.w)
         if sum(format is not None and format.element == "e5m2" for format in used) > 1:
             return "cuBLASLt does not multiply e5m2 by e5m2"
         return "cuBLASLt needs N and K to be multiples of 16" if case.n % 16 or case.k % 16 else None
-
-    def quantize_cast(self, case: Case, inputs: CastInputs) -> Callable[[], torch.Tensor]:
-        return lambda: inputs.x.to(inputs.dtype)
 
     def dense_products(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
@@ -75,6 +72,17 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
         if has_grouped_kernel(case, device):
             ways["grouped_mm"] = _Grouped(case.splits, device)
         return ways
+
+
+class Baseline(Torch):
+    """The usual yardsticks, even where PyTorch has a faster way."""
+
+    only_bmm = True
+
+    def quantize_plain(self, case: Case, inputs: Any) -> Prepared:
+        return Prepared(lambda: inputs.x.to(inputs.dtype))
+
+    quantize_ring = quantize_dual = quantize_plain
 
 
 class _EachGroup(Products):

@@ -124,31 +124,30 @@ def has_grouped_kernel(case: Case, device: torch.device) -> bool:
 
 
 class TorchBlockSparse:
-    """The op `bmm` is the block-sparse op's baseline: the same inputs, and only the one way."""
+    only_bmm = False
 
     def block_sparse_up_fwd(self, case: Case, inputs: HiddenInputs) -> dict[str, Prepared]:
-        return {name: way.to_hidden(inputs) for name, way in _ways(case, inputs.x.device).items()}
+        return {name: way.to_hidden(inputs) for name, way in self._ways(case, inputs.x.device).items()}
 
     def block_sparse_down_fwd(self, case: Case, inputs: TokensInputs) -> dict[str, Prepared]:
-        return {name: way.to_tokens(inputs) for name, way in _ways(case, inputs.w.device).items()}
+        return {name: way.to_tokens(inputs) for name, way in self._ways(case, inputs.w.device).items()}
 
     def block_sparse_up_wgrad(self, case: Case, inputs: WeightsInputs) -> dict[str, Prepared]:
-        return {name: way.to_weights(inputs) for name, way in _ways(case, inputs.x.device).items()}
+        return {name: way.to_weights(inputs) for name, way in self._ways(case, inputs.x.device).items()}
 
     def block_sparse_route(self, case: Case, inputs: RouteInputs) -> Callable[[], Any]:
         return routing(case, inputs, "reference")
 
-    block_sparse_down_dgrad = bmm_up_fwd = bmm_down_dgrad = block_sparse_up_fwd
-    block_sparse_up_dgrad = bmm_down_fwd = bmm_up_dgrad = block_sparse_down_fwd
-    block_sparse_down_wgrad = bmm_up_wgrad = bmm_down_wgrad = block_sparse_up_wgrad
+    block_sparse_down_dgrad = block_sparse_up_fwd
+    block_sparse_up_dgrad = block_sparse_down_fwd
+    block_sparse_down_wgrad = block_sparse_up_wgrad
 
-
-def _ways(case: Case, device: torch.device) -> dict[str, _EachExpert]:
-    if case.op == "bmm":
-        return {"bmm": _Batched(case, device)}
-    ways = {"mm": _EachExpert(case, case.splits, device)}
-    if max(case.splits) * case.groups <= _MOST_PADDING * case.m:
-        ways["bmm"] = _Batched(case, device)
-    if has_grouped_kernel(case, device):
-        ways["grouped_mm"] = _Grouped(case, device)
-    return ways
+    def _ways(self, case: Case, device: torch.device) -> dict[str, _EachExpert]:
+        if self.only_bmm:
+            return {"bmm": _Batched(case, device)}
+        ways = {"mm": _EachExpert(case, case.splits, device)}
+        if max(case.splits) * case.groups <= _MOST_PADDING * case.m:
+            ways["bmm"] = _Batched(case, device)
+        if has_grouped_kernel(case, device):
+            ways["grouped_mm"] = _Grouped(case, device)
+        return ways

@@ -18,6 +18,7 @@ from gemmexp.runner.journal import Journal
 from gemmexp.runner.observer import Observer
 from gemmexp.runner.runs import Run
 from gemmexp.runner.sweep import provider_specs, settle_all
+from gemmexp.spec.identity import work_id
 from gemmexp.spec.messages import DeviceError, Machine, Outcome, Request
 
 _PUBLISH_EVERY_S = 10.0
@@ -49,7 +50,7 @@ class Dispatcher:
         """Returns what kept cases from being measured. Raises OSError if rows cannot be kept."""
         finished = self._journal.recover()
         cases = plan(self._run.job, shrunk=not self._on_gpu)
-        waiting = deque(planned for planned in cases if planned.case_id not in finished)
+        waiting = deque(planned for planned in cases if work_id(planned.case) not in finished)
         self._left = len(waiting)
         self._observer.cases_planned(len(cases) - len(waiting), len(cases))
         try:

@@ -4,19 +4,17 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from gemmexp.config.job import Job
 from gemmexp.runner.dispatch import Dispatcher
 from gemmexp.runner.forecast import Forecast
+from gemmexp.runner.handle import Stopped, open_workers
 from gemmexp.runner.interrupts import stop_on_signal
 from gemmexp.runner.journal import Journal
 from gemmexp.runner.observer import Observer
 from gemmexp.runner.resume import on_devices, resumed_runs
 from gemmexp.runner.runs import JOURNAL, Run, check_output, new_runs, record_runs
-from gemmexp.runner.station import Station, Stopped
 from gemmexp.spec.errors import InputError
-from gemmexp.spec.messages import DeviceError
 
 
 @dataclass
@@ -38,10 +36,10 @@ def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer, stop: thread
     summary, forecast, stop = Summary(), Forecast(), stop or threading.Event()
     with stop_on_signal(stop), ExitStack() as cleanup:
         try:
-            stations = open_stations(jobs, stop, cleanup, [run.manifest.working_dir for run in resumed])
+            workers = open_workers(jobs, stop, cleanup, [run.manifest.working_dir for run in resumed])
         except Stopped:
             return Summary(interrupted=True)
-        models = [[stations[device].machine.device for device in job.settings.device] for job in jobs]
+        models = [[workers[device].machine.device for device in job.settings.device] for job in jobs]
         resumed = [on_devices(run, found) for run, found in zip(resumed, models, strict=False)]
         summary.runs = resumed or new_runs(jobs, models, sweep)
         record_runs(summary.runs)
@@ -51,7 +49,7 @@ def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer, stop: thread
             observer.run_started(run, index, len(summary.runs))
             try:
                 with closing(Journal(run.folder / JOURNAL)) as journal:
-                    own = [stations[device] for device in run.job.settings.device]
+                    own = [workers[device] for device in run.job.settings.device]
                     summary.problems += Dispatcher(run, journal, own, stop, observer, forecast).measure_missing()
             except OSError as error:
                 summary.problems.append(f"cannot write the results of {run.manifest.run_id}: {error.strerror or error}")
@@ -59,22 +57,3 @@ def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer, stop: thread
                 summary.problems.append(str(error))
     summary.interrupted = stop.is_set()
     return summary
-
-
-def open_stations(
-    jobs: Sequence[Job], stop: threading.Event, cleanup: ExitStack, begun_in: Sequence[Path | None] = ()
-) -> dict[str, Station]:
-    """One for each device that any job names. The workers load torch at the same time, and serve every job.
-
-    They also import from `begun_in`, the working folders of the runs that are resumed.
-    """
-    folders = list(dict.fromkeys(filter(None, [*(job.config_dir for job in jobs), *begun_in, Path.cwd()])))
-    devices = dict.fromkeys(device for job in jobs for device in job.settings.device)
-    stations = {device: cleanup.enter_context(closing(Station(device, folders, stop))) for device in devices}
-    for step in (Station.launch, Station.connect):
-        for device, station in stations.items():
-            try:
-                step(station)
-            except DeviceError as error:
-                raise InputError(f"device={device}: {error}") from None
-    return stations

@@ -62,7 +62,7 @@ class Request:
     @property
     def candidates(self) -> tuple[ProviderSpec, ...]:
         """Who gets a row, in the order of the rows."""
-        return self.providers + (ProviderSpec(BASELINE, "gemmexp.providers.pytorch.Torch"),) * self.baseline
+        return self.providers + (ProviderSpec(BASELINE, "gemmexp.providers.pytorch.Baseline"),) * self.baseline
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,7 @@ import pytest
 
 from gemmexp.config.compose import Composer
 from gemmexp.planning.command import rerun_command
-from gemmexp.planning.memory import least_memory
-from gemmexp.planning.ops import OPS, flops, nbytes
+from gemmexp.planning.ops import OPS, flops, least_memory, nbytes
 from gemmexp.planning.plan import plan
 from gemmexp.planning.sizes import shrink_m
 from gemmexp.spec.errors import InputError
@@ -50,7 +49,7 @@ def test_a_typed_shape_is_in_no_model():
 
 
 def test_ops_may_share_a_variants_name(monkeypatch):
-    monkeypatch.setitem(OPS["quantize"], "matmul", OPS["quantize"]["plain"])
+    monkeypatch.setitem(OPS["quantize"].variants, "matmul", OPS["quantize"]["plain"])
     (case,) = _cases("op=quantize", "variant=matmul", "shapes=w:256:512")
     assert (case.op, case.variant) == ("quantize", "matmul")
 
