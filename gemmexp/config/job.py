@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -38,6 +39,7 @@ class ProviderConfig(BaseModel):
     """`file` is the choice in the provider group that brought this entry; one file may hold several.
 
     Each combination of the values in `sweep`, the entry's `_sweep_`, is laid over `options` and gets its own row.
+    `python` is the interpreter of the environment that the provider runs in, if that is not this one.
     """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
@@ -46,6 +48,7 @@ class ProviderConfig(BaseModel):
     file: str | None
     options: dict[str, JsonValue]
     sweep: dict[str, list[JsonValue]] = {}
+    python: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -54,8 +57,17 @@ class ProviderConfig(BaseModel):
         target = options.pop("_target_")
         if not isinstance(target, str) or "." not in target or not all(map(str.isidentifier, target.split("."))):
             raise ValueError(f"_target_ should be a class's dotted path, as in my_kernel.Mine, not {target!r}")
-        file, sweep = options.pop("_file_", None), options.pop("_sweep_", None)
-        return {"target": target, "file": file, "options": options, "sweep": {} if sweep is None else sweep}
+        file, sweep, python = (options.pop(key, None) for key in ("_file_", "_sweep_", "python"))
+        sweep = {} if sweep is None else sweep
+        return {"target": target, "file": file, "options": options, "sweep": sweep, "python": python}
+
+    @field_validator("python")
+    @classmethod
+    def _an_executable(cls, python: str | None) -> str | None:
+        """Links are not followed: a virtual environment's interpreter is one."""
+        if python is None or (found := shutil.which(Path(python).expanduser().absolute())):
+            return python and str(found)
+        raise ValueError(f"{python} is not an executable file; give an environment's bin/python")
 
     @field_validator("sweep", mode="before")
     @classmethod

@@ -109,7 +109,7 @@ def _with_exact_key(text: str, library: Library) -> str:
     if key == "tag" and value != "null" and not re.search(r"^['\"]|\$\{", value):
         value = ",".join(map(quote, value.split(",")))  # 1.10 is not 1.1
     # Validation knows the fields that a file may leave out, but not a provider's options: there, `+` keeps its meaning.
-    adding = dot and (head != "provider" or written.startswith("+") or "._sweep_" in key)
+    adding = dot and (head != "provider" or written.startswith("+") or re.search(r"\._sweep_|\.python$", key))
     return f"{'++' if adding else ''}{key}={value}"
 
 

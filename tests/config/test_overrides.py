@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 
 import pytest
 
@@ -47,6 +48,7 @@ def test_every_shipped_file_composes_under_its_own_name(compose, group, name):
         ("provider.torch._sweep_.a=[]", "a list of values"),
         ("provider.torch._sweep_={a:[1,2,1]}", "a lists 1 twice"),
         ("provider.torch._sweep_={" + ",".join(f"{a}:[1,2]" for a in "abcdefghi") + "}", "512 combinations"),
+        ("provider.torch.python=/tmp", "/tmp is not an executable file"),
         ("provider=[] baseline=false", "nothing to measure"),
         ("m=0", "m: should be greater than or equal to 1, not 0"),
         ("m=1.5", "m: should be a valid integer"),
@@ -186,3 +188,10 @@ def test_a_rows_command_runs_its_own_combination_alone(compose):
         command = rerun_command(job, planned, planned.labels[0], "mine", {"tile": tile, "order": "col"})
         again = compose(*shlex.split(command)[5:]).settings.provider["mine"]
         assert (again.options, again.sweep) == ({"warps": 4, "tile": tile, "order": "col"}, {})
+
+
+def test_a_providers_python_is_no_option_and_keeps_its_link(compose, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "python").symlink_to(sys.executable)
+    torch = compose("provider.torch.python=python").settings.provider["torch"]
+    assert (torch.python, torch.options) == (str(tmp_path / "python"), {})
