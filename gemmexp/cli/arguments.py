@@ -96,7 +96,7 @@ def _plan_parser() -> _Parser:
 def _tune_parser() -> _Parser:
     parser = _Parser("gemmexp tune", "Measure the candidate kernel configs of the cases, and store the fastest.")
     parser.add_config_arguments()
-    parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the table, in place of the cache")
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="where to write the table, if not in the cache")
     return parser
 
 

@@ -9,7 +9,7 @@ import torch
 from gemmexp.ops.workload import Decode, Result, Tensors, Workload, quantized, with_margin
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, Recipe
-from gemmexp_kernels.products.dispatch import LONGEST_INTEGER_SUM
+from gemmexp_kernels.spec import LONGEST_INTEGER_K
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class LayerInputs:
 
 def why_not_summed(case: Case, length: int) -> str | None:
     """Why the case's formats cannot hold a product's sum of this length."""
-    if case.recipe.x.scheme == "integer" and length > LONGEST_INTEGER_SUM:
-        return f"integer sums of more than {LONGEST_INTEGER_SUM} terms can overflow"
+    if case.recipe.x.scheme == "integer" and length > LONGEST_INTEGER_K:
+        return f"integer sums of more than {LONGEST_INTEGER_K} terms can overflow"
     return case.recipe.w.why_not(length)
 
 

@@ -31,6 +31,8 @@ class Variant:
     """Where none are asked for. Only inference, with None, can quantize its weights beforehand."""
     routed_as: tuple[str, str] | None = None
     """The op and variant that do its work in a layer of routed experts."""
+    gemms: tuple[str, ...] | None = None
+    """The variants whose GEMMs it launches. None if it is just one GEMM itself."""
 
 
 @dataclass(frozen=True)
@@ -111,13 +113,15 @@ def _quantize_dual(case: Case, formats: Recipe) -> int:
 
 _GEMM = {
     "matmul": Variant(_fwd, "mn", uses=("bias",), routed_as=("grouped", "fwd")),
-    "layer": Variant(_layer_fwd, "mn", uses=("bias",), layer=True, routed_as=("grouped", "layer_fwd")),
+    "layer": Variant(
+        _layer_fwd, "mn", uses=("bias",), layer=True, routed_as=("grouped", "layer_fwd"), gemms=("matmul",)
+    ),
 }
 _GROUPED = {
     "fwd": Variant(_fwd, "mn", uses=("bias",)),
     "dgrad": Variant(_dgrad, "mk"),
     "wgrad": Variant(_wgrad, "gnk", uses=("grad_dtype",)),
-    "layer_fwd": Variant(_layer_fwd, "mn", uses=("bias", "microbatches"), layer=True),
+    "layer_fwd": Variant(_layer_fwd, "mn", uses=("bias", "microbatches"), layer=True, gemms=("fwd",)),
     "layer_step": Variant(
         _layer_step,
         outputs="mn mk gnk",
@@ -125,6 +129,7 @@ _GROUPED = {
         uses=("bias", "grad_dtype", "microbatches"),
         layer=True,
         microbatches=1,
+        gemms=("fwd", "dgrad", "wgrad"),
     ),
 }
 _BLOCK_SPARSE = {
@@ -134,10 +139,10 @@ _BLOCK_SPARSE = {
     "down_fwd": Variant(_sparse_product, "mk"),
     "down_dgrad": Variant(_sparse_product, "mn"),
     "down_wgrad": Variant(_sparse_wgrad, "gnk"),
-    "route": Variant(_route, "mk mk", flops=None),
+    "route": Variant(_route, "mk mk", flops=None, gemms=()),
 }
-_PLAIN = Variant(_quantize, "nk", flops=None)
-_DUAL = Variant(_quantize_dual, "nk kn", flops=None)
+_PLAIN = Variant(_quantize, "nk", flops=None, gemms=())
+_DUAL = Variant(_quantize_dual, "nk kn", flops=None, gemms=())
 
 OPS: Mapping[str, Op] = {
     "gemm": Op(_GEMM, tokens=True),

@@ -25,7 +25,7 @@ class Prepared:
     own_quantizer: bool = False
     """The call rounds in its own way, so it is judged by its distance from the unquantized result."""
     extra: Mapping[str, Any] = field(default_factory=dict)
-    """JSON values for the row's `extra` column."""
+    """JSON values for the row's `extra` column. They are read once the call has run."""
 
 
 class Provider:

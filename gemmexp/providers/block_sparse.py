@@ -1,28 +1,27 @@
 """The block-sparse op on `gemmexp_kernels.sparse`."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from gemmexp.ops.block_sparse import HiddenInputs, RouteInputs, TokensInputs, WeightsInputs
 from gemmexp.providers.base import Prepared
+from gemmexp.providers.own_configs import Configured
 from gemmexp.spec.case import Case
-from gemmexp_kernels import backends, sparse
+from gemmexp_kernels import sparse
 from gemmexp_kernels.backends import Backend
 
 
-class OwnBlockSparse:
-    backend: ClassVar[Backend]
-
+class OwnBlockSparse(Configured):
     def block_sparse_up_fwd(self, case: Case, inputs: HiddenInputs) -> Prepared:
-        x, w_t, topology = inputs.x, inputs.w.T, inputs.topology
-        return self._product(case, topology, lambda: sparse.sdd(x, w_t, topology, backend=self.backend).data)
+        x, w_t, topology, choice = inputs.x, inputs.w.T, inputs.topology, self._choice
+        return self._prepared(case, x.device, lambda: sparse.sdd(x, w_t, topology, **choice).data)
 
     def block_sparse_down_fwd(self, case: Case, inputs: TokensInputs) -> Prepared:
-        return self._product(case, inputs.s.topology, lambda: sparse.dsd(inputs.s, inputs.w, backend=self.backend))
+        s, w, choice = inputs.s, inputs.w, self._choice
+        return self._prepared(case, w.device, lambda: sparse.dsd(s, w, **choice))
 
     def block_sparse_up_wgrad(self, case: Case, inputs: WeightsInputs) -> Prepared:
-        s_t = inputs.s.T
-        return self._product(case, s_t.topology, lambda: sparse.dsd(s_t, inputs.x, backend=self.backend))
+        return self.block_sparse_down_fwd(case, TokensInputs(inputs.s.T, inputs.x))
 
     block_sparse_down_dgrad = block_sparse_up_fwd
     block_sparse_up_dgrad = block_sparse_down_fwd
@@ -30,9 +29,6 @@ class OwnBlockSparse:
 
     def block_sparse_route(self, case: Case, inputs: RouteInputs) -> Callable[[], Any]:
         return routing(case, inputs, self.backend)
-
-    def _product(self, case: Case, topology: sparse.Topology, call: Callable[[], Any]) -> Prepared:
-        return Prepared(call, emulated=backends.choose(self.backend, topology.device, case.recipe.x) == "reference")
 
 
 def routing(case: Case, inputs: RouteInputs, backend: Backend) -> Callable[[], Any]:

@@ -1,15 +1,14 @@
 """The kernels of `gemmexp_kernels`, through its public functions."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
-import gemmexp
 from gemmexp.ops.gemm import LayerInputs, MatmulInputs
 from gemmexp.ops.grouped import DgradInputs, FwdInputs, LayerFwdInputs, LayerStepInputs, WgradInputs
 from gemmexp.ops.quantize import QuantizeInputs, RingInputs
-from gemmexp.providers.base import Prepared, Provider
+from gemmexp.providers.base import Prepared
 from gemmexp.providers.block_sparse import OwnBlockSparse
 from gemmexp.providers.dense_peer import activation_quantizer
 from gemmexp.providers.requirements import why_no_triton
@@ -17,7 +16,6 @@ from gemmexp.spec.case import Case
 from gemmexp_kernels import (
     DelayedScaling,
     GroupedLinear,
-    backends,
     gemm,
     grouped_gemm,
     grouped_wgrad,
@@ -25,16 +23,10 @@ from gemmexp_kernels import (
     quantize_dual,
     quantize_scaled,
 )
-from gemmexp_kernels.backends import Backend
 
 
-class Gemmexp(OwnBlockSparse, Provider):
+class Gemmexp(OwnBlockSparse):
     """The fastest of our kernels for the case."""
-
-    backend: ClassVar[Backend] = "auto"
-
-    def version(self) -> str:
-        return gemmexp.__version__
 
     def gemm_matmul(self, case: Case, inputs: MatmulInputs) -> Prepared:
         options = self._options(case, inputs.bias, inputs.out_dtype)
@@ -73,7 +65,8 @@ class Gemmexp(OwnBlockSparse, Provider):
 
     def grouped_wgrad(self, case: Case, inputs: WgradInputs) -> Prepared:
         dy, x, grad, splits = inputs.dy, inputs.x, inputs.grad, self._splits(case, inputs.x.device)
-        return self._prepared(case, x.device, lambda: grouped_wgrad(dy, x, splits, grad, backend=self.backend))
+        choice = self._choice
+        return self._prepared(case, x.device, lambda: grouped_wgrad(dy, x, splits, grad, **choice))
 
     def grouped_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> Prepared:
         layer, splits = self._layer(case, inputs).requires_grad_(False), self._splits(case, inputs.x.device)
@@ -111,19 +104,13 @@ class Gemmexp(OwnBlockSparse, Provider):
 
     def _options(self, case: Case, bias: torch.Tensor | None, out_dtype: torch.dtype) -> dict[str, Any]:
         fast = case.recipe.fast_accumulation
-        return {"bias": bias, "out_dtype": out_dtype, "fast_accumulation": fast, "backend": self.backend}
-
-    def _decodes(self, case: Case, device: torch.device) -> bool:
-        return backends.choose(self.backend, device, case.recipe.x) == "reference"
+        return {"bias": bias, "out_dtype": out_dtype, "fast_accumulation": fast, **self._choice}
 
     def _splits(self, case: Case, device: torch.device) -> tuple[int, ...] | torch.Tensor:
         """On the device, where a router leaves them, unless PyTorch is to loop over them."""
         return (
             case.splits if self._decodes(case, device) else torch.tensor(case.splits, dtype=torch.int32, device=device)
         )
-
-    def _prepared(self, case: Case, device: torch.device, call: Callable[..., Any]) -> Prepared:
-        return Prepared(call, emulated=self._decodes(case, device) or case.recipe.x.scheme in ("mx", "nvfp4"))
 
 
 class Triton(Gemmexp):

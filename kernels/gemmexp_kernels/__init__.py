@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from gemmexp_kernels.formats import Format, Recipe
 
 if TYPE_CHECKING:
+    from gemmexp_kernels.columnwise import split_columnwise
+    from gemmexp_kernels.matmul.api import gemm, grouped_gemm, grouped_wgrad
     from gemmexp_kernels.nn import GroupedLinear
-    from gemmexp_kernels.products.dense import gemm
-    from gemmexp_kernels.products.grouped import grouped_gemm, grouped_wgrad
+    from gemmexp_kernels.precompile import warm_up
     from gemmexp_kernels.quantized import Quantized
     from gemmexp_kernels.quantizers.api import quantize, quantize_dual, quantize_grouped
-    from gemmexp_kernels.quantizers.columnwise import split_columnwise
     from gemmexp_kernels.quantizers.scaled import DelayedScaling, quantize_scaled
 
 __all__ = [
@@ -28,16 +28,17 @@ __all__ = [
     "quantize_grouped",
     "quantize_scaled",
     "split_columnwise",
+    "warm_up",
 ]
 
 # Imported on first use, so that formats can be validated without loading torch.
 _EXPORTS = {
     "nn": ("GroupedLinear",),
-    "products.dense": ("gemm",),
-    "products.grouped": ("grouped_gemm", "grouped_wgrad"),
+    "matmul.api": ("gemm", "grouped_gemm", "grouped_wgrad"),
+    "precompile": ("warm_up",),
     "quantized": ("Quantized",),
     "quantizers.api": ("quantize", "quantize_dual", "quantize_grouped"),
-    "quantizers.columnwise": ("split_columnwise",),
+    "columnwise": ("split_columnwise",),
     "quantizers.scaled": ("DelayedScaling", "quantize_scaled"),
 }
 

@@ -21,7 +21,7 @@ DTYPES = {
 """How each element, and each kind of scale, is stored."""
 
 FLOAT_NAMES: dict[torch.dtype, Float] = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-"""The types that can be quantized, and that a product can have."""
+"""The types that can be quantized, and that a GEMM can store."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,11 +105,11 @@ class Quantized:
                 ..., :columns
             ]
         values.mul_(scales)
-        factors = None if self.tensor_scale is None else row_factors(self)
-        return values if factors is None else values.mul_(factors[..., None])
+        per_row = None if self.tensor_scale is None else row_scales(self)
+        return values if per_row is None else values.mul_(per_row[..., None])
 
 
-def row_factors(operand: Quantized) -> torch.Tensor | None:
+def row_scales(operand: Quantized) -> torch.Tensor | None:
     """[..., rows]: the part of each row's scale that holds along the whole row. None if the format has none."""
     if (whole := operand.tensor_scale) is not None:
         return (whole if whole.ndim == operand.codes.ndim - 1 else whole[..., None]).expand(operand.codes.shape[:-1])

@@ -1,7 +1,9 @@
 """The same tests run on every backend: with no GPU, Triton's kernels run in its interpreter."""
 
+import functools
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -10,6 +12,9 @@ import torch
 from gemmexp.measure.distance import distance
 from gemmexp.ops.data import PROBE, Source
 from gemmexp_kernels import backends
+from gemmexp_kernels.backends.hopper.cost_model import Gpu
+from gemmexp_kernels.matmul import plan
+from gemmexp_kernels.quantizers.api import implementation
 
 _TORCH_TYPES = {
     "fp32": torch.float32,
@@ -125,3 +130,40 @@ def assert_same():
         assert actual.tensor_scale is None or torch.equal(actual.tensor_scale.cpu(), expected.tensor_scale.cpu())
 
     return check
+
+
+class Launched(NamedTuple):
+    kernel: object
+    maps: tuple
+    arguments: bytes
+    ctas: int
+
+
+@pytest.fixture
+def launches(monkeypatch, tmp_path):
+    """Makes the CPU pass for a GPU called "Fake GPU", with 132 SMs, whose Hopper launches are only listed."""
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from gemmexp_kernels.backends.hopper import binding, launch
+
+    made = []
+
+    class Kernel(launch.Kernel):
+        def __init__(self, config, device_index):
+            self.config, self.device_index = config, device_index
+            self.resident_clusters = 132 * config.tiling.ctas_per_sm // config.tiling.cluster
+
+    def listed(kernel, maps, arguments, ctas):
+        return lambda: made.append(Launched(kernel.config, maps, bytes(arguments), ctas))
+
+    monkeypatch.setenv("GEMMEXP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(backends, "why_not", lambda *_: None)
+    monkeypatch.setattr(backends, "usable", lambda asked, *_: ["hopper", "triton"] if asked == "auto" else [asked])
+    monkeypatch.setattr(backends, "gpu_name", lambda _: "Fake GPU")
+    monkeypatch.setattr(backends, "sm_count", lambda _: 132)
+    monkeypatch.setattr(launch, "gpu", lambda _: Gpu(132, 3.2e6))
+    monkeypatch.setattr(launch, "load", functools.cache(Kernel))
+    monkeypatch.setattr(binding, "Launch", listed)
+    plan.forget()
+    yield made
+    plan.forget()
+    implementation.cache_clear()

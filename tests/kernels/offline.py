@@ -19,11 +19,11 @@ import gemmexp_kernels as library
 from gemmexp_kernels import backends, sparse
 from gemmexp_kernels.formats import NAMED
 from gemmexp_kernels.nn import column_sums
-from gemmexp_kernels.products import portable
 
 
 @dataclass(frozen=True)
 class Built:
+    function: str
     name: str
     registers: int
     spilled_bytes: int
@@ -54,7 +54,7 @@ def _shares_codes(ptx):
     return any(set(word) <= pairs and max(uses[pair] for pair in word) > 2 for word in words)
 
 
-def _resources(kernel):
+def _resources(function, kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -62,7 +62,8 @@ def _resources(kernel):
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
     approximates = bool(re.search(r"\.ftz|div\.(full|approx)", kernel.asm["ptx"]))
-    return Built(kernel.name, registers, stack, kernel.metadata.shared, approximates, _shares_codes(kernel.asm["ptx"]))
+    shares_codes = _shares_codes(kernel.asm["ptx"])
+    return Built(function, kernel.name, registers, stack, kernel.metadata.shared, approximates, shares_codes)
 
 
 @contextlib.contextmanager
@@ -71,7 +72,7 @@ def compiling_triton(arch):
     built, run = [], JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
-        built.append(_resources(run(self, *args, grid=grid, warmup=True, **options)))
+        built.append(_resources(self.__name__, run(self, *args, grid=grid, warmup=True, **options)))
 
     triton.runtime.driver.set_active(_Driver(arch))
     with mock.patch.object(JITFunction, "run", compile_only):
@@ -129,7 +130,7 @@ def launch_sparse(arch):
 if __name__ == "__main__":
     arch = int(sys.argv[1])
     backends.why_not = lambda *_: None
-    portable.capability = lambda _: divmod(arch, 10)
+    backends.capability = lambda _: divmod(arch, 10)
     with compiling_triton(arch) as built:
         launch_everything(arch)
         launch_sparse(arch)

@@ -1,4 +1,7 @@
-"""Every GPU kernel compiles with no GPU, without spills and within the shared memory of its card."""
+"""Every GPU kernel compiles with no GPU, without spills and within the shared memory of its GPU.
+
+The compilers' reports are cached under a hash of all that went into them, so only what has changed is compiled again.
+"""
 
 import itertools
 import json
@@ -6,59 +9,66 @@ import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 
+from gemmexp_kernels import disk_cache
+from gemmexp_kernels.backends import hopper
+from gemmexp_kernels.backends.hopper.config import SHARED_LIMIT_BYTES
 from gemmexp_kernels.formats import NAMED
-from gemmexp_kernels.hopper.config import SHARED_LIMIT_BYTES
+from gemmexp_kernels.spec import SPARSE, Accumulate, GemmSpec, Linear
 
 pytest.importorskip("cuda.bindings.nvrtc")
-from gemmexp_kernels.hopper import compiler
-from gemmexp_kernels.products.on_hopper import WGRAD_TILINGS, Kind, candidates, wgrad_config
-from gemmexp_kernels.sparse import on_hopper as sparse
+from gemmexp_kernels.backends.hopper import compiler
 
 KERNELS = Path(__file__).parents[2] / "kernels"
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 BF16, ROWS, TENSOR, INT8 = (NAMED[name] for name in ("bf16", "e4m3/1x128/fp32", "e4m3/tensor/fp32", "int8/row/fp32"))
-INT4 = NAMED["int4/row/fp32"]
-# A bias only adds to the registers needed.
-KINDS = {
-    "block": Kind(ROWS, NAMED["e4m3/128x128/fp32"], bias=torch.bfloat16),
-    "tensor": Kind(TENSOR, TENSOR, torch.float16, torch.float16, factors=True),
-    "int8": Kind(INT8, INT8, bias=torch.float32, factors=True),
-    "int4": Kind(INT8, INT4, bias=torch.bfloat16, factors=True),
-    "int4_tokens": Kind(INT4, INT4, bias=torch.bfloat16, factors=True),
-    "bf16": Kind(BF16, BF16, bias=torch.bfloat16, factors=True),
-    "bf16_transposed": Kind(BF16, BF16, torch.float32, w_transposed=True),
-}
-CONFIGS = {name: candidates(kind) for name, kind in KINDS.items()} | {
-    # The two types differ in one word of two instructions.
-    "sparse": [
-        sparse.config(schedule, torch.bfloat16 if a_t and not b_t else torch.float16, strip, a_t, b_t)
-        for schedule in ("sdd", "dsd", "dds")
-        for strip in (sparse.SDD_STRIPS if schedule == "sdd" else sparse.STRIPS)
-        for a_t, b_t in itertools.product((False, True), repeat=2)
-    ],
-    "wgrad": [
-        wgrad_config(format, format, out, out == torch.float32, tiling, factors)
-        for format, factors in ((BF16, False), (BF16, True), (ROWS, False), (TENSOR, True))
-        for tiling in WGRAD_TILINGS[format.bits]
-        for out in (torch.float32, torch.bfloat16)
-    ],
+INT4, NVFP4, SQUARES = NAMED["int4/row/fp32"], NAMED["e2m1/1x16/e4m3"], NAMED["e4m3/128x128/fp32"]
+
+
+def kernels(*specs):
+    return list(dict.fromkeys(config.kernel for spec in specs for config in hopper.candidates(spec)))
+
+
+def sparse_spec(schedule, a_t, b_t):
+    """The two types differ in one word of two instructions."""
+    element = "bf16" if a_t and not b_t else "fp16"
+    return GemmSpec(schedule, NAMED[element], NAMED[element], element, a_transposed=a_t, b_transposed=b_t)
+
+
+def wgrad_spec(format, out, ragged=False):
+    layout = dict.fromkeys(("a_transposed", "b_transposed"), format.bits == 16)
+    epilogue = Accumulate() if out == "fp32" or ragged else Linear()
+    return GemmSpec("k_grouped", format, format, out, epilogue, ragged=ragged, **layout)
+
+
+# A bias only adds to the registers needed. NVFP4 runs on the bf16 kernels, with row scales.
+CONFIGS = {
+    "block": kernels(GemmSpec("dense", ROWS, SQUARES, "bf16", Linear("bf16"))),
+    "tensor": kernels(GemmSpec("dense", TENSOR, TENSOR, "fp16", Linear("fp16"))),
+    "int8": kernels(GemmSpec("dense", INT8, INT8, "bf16", Linear("fp32"))),
+    "int4": kernels(GemmSpec("dense", INT4, INT4, "bf16", Linear("bf16"))),
+    "bf16": kernels(GemmSpec("dense", NVFP4, NVFP4, "bf16", Linear("bf16"))),
+    "bf16_transposed": kernels(GemmSpec("dense", BF16, BF16, "fp32", b_transposed=True)),
+    "sparse": kernels(*itertools.starmap(sparse_spec, itertools.product(SPARSE, (False, True), (False, True)))),
+    "wgrad": kernels(*itertools.starmap(wgrad_spec, itertools.product((BF16, NVFP4, ROWS, TENSOR), ("fp32", "bf16")))),
+    "ragged": kernels(wgrad_spec(ROWS, "fp32", ragged=True), wgrad_spec(BF16, "bf16", ragged=True)),
 }
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_hopper(name):
-    assert CONFIGS[name]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for config, compiled in zip(CONFIGS[name], pool.map(compiler.compile_kernel, CONFIGS[name]), strict=True):
-            assert re.findall(r"(\d+) bytes (?:spill|stack frame)", compiled.log) == ["0"] * 3, config
-            assert "serialized" not in compiled.log and "ignored" not in compiled.log, config
-            assert config.shared["shared_bytes"] * config.tiling.ctas_per_sm <= SHARED_LIMIT_BYTES, config
+@pytest.mark.parametrize("config", list(itertools.chain(*CONFIGS.values())), ids=lambda config: config.name)
+def test_hopper(config):
+    entry = f"{compiler.cache_entry(config)}.log"
+    log = disk_cache.fetch(entry, lambda: compiler.compile_kernel(config).log.encode()).decode()
+    assert re.findall(r"(\d+) bytes (?:spill|stack frame)", log) == ["0"] * 3
+    assert "serialized" not in log and "ignored" not in log
+    assert config.shared["shared_bytes"] * config.tiling.ctas_per_sm <= SHARED_LIMIT_BYTES
+
+
+def test_every_family_has_kernels():
+    assert all(CONFIGS.values())
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
@@ -73,5 +83,7 @@ def test_triton(arch):
     assert [each for each in built if each["shares_codes"]] == []
     if arch == 90:
         source = "".join(file.read_text() for file in KERNELS.rglob("*.py"))
-        assert {each["name"] for each in built} == set(re.findall(r"^def (gemmexp_\w+)", source, re.MULTILINE))
+        assert {each["function"] for each in built} == set(re.findall(r"^def (gemmexp_\w+)", source, re.MULTILINE))
+        gemms = [each for each in built if each["function"] in ("gemmexp_gemm", "gemmexp_grouped_wgrad")]
+        assert len({each["name"] for each in gemms}) == len(gemms)
         assert [each for each in built if each["spilled_bytes"]] == []

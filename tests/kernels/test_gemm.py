@@ -1,4 +1,5 @@
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -162,3 +163,40 @@ def test_bad_input_names_its_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_out_is_filled_and_returned(target, dtype):
+    x, w = operands(target, "fp8_block", 20, 48, 128, groups=(2,))
+    for call in (partial(gemm, x, w[0]), partial(grouped_gemm, x, w, [5, 15])):
+        out = torch.full((20, 48), torch.nan, dtype=dtype, device=target.device)
+        assert call(out=out, backend=target.backend) is out
+        assert torch.equal(out, call(out_dtype=dtype, backend=target.backend))
+
+
+def test_out_and_the_other_options_under_torch_compile(device):
+    x, w = (quantize(torch.randn(32, 64, device=device), Format("bf16")) for _ in "xw")
+
+    def into_a_window(store):
+        gemm(x, w, out=store[:, 32:], sm_margin=2)
+        return gemm(x, w, config="reference", sm_margin=2) + store[:, 32:]
+
+    compiled = torch.compile(
+        into_a_window, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager"
+    )
+    stores = torch.zeros(2, 32, 64, device=device)
+    assert torch.equal(compiled(stores[0]), into_a_window(stores[1])) and torch.equal(*stores) and stores.any()
+
+
+def test_a_bad_out_names_its_cause():
+    x, w = (quantize(torch.ones(8, 8), Format("bf16")) for _ in "xw")
+    gemm(x, w, out=torch.empty_like(x.codes))
+    for options, message in [
+        ({"out": torch.empty(8, 9)}, r"out must be bf16, fp16 or fp32 \[8, 8\]"),
+        ({"out": torch.empty(8, 8, dtype=torch.int32)}, "out must be"),
+        ({"out": torch.empty(8, 8), "out_dtype": torch.float16}, "is to be torch.float16, but out is torch.float32"),
+        ({"out": torch.empty(1, 8).expand(8, 8)}, "expanded"),
+        ({"out": x.codes}, "also an operand"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            gemm(x, w, **options)

@@ -1,10 +1,12 @@
-"""The block-sparse matrix and its products, against dense ones."""
+"""The block-sparse matrix and its GEMMs, against dense ones."""
 
 import pytest
 import torch
 
-from gemmexp_kernels import sparse
+from gemmexp_kernels import Format, sparse
+from gemmexp_kernels.backends import hopper
 from gemmexp_kernels.sparse import Matrix, Topology
+from gemmexp_kernels.spec import GemmSpec
 
 # Rows of 5, 0, 1, 2 and 3 blocks, so that runs of blocks cross rows in every way; and an empty column.
 RAGGED = ["1101101", "0000000", "0000010", "1000001", "0101100"]
@@ -27,22 +29,22 @@ def dense(target, name, rows, columns, transposed=False, dtype=torch.float16):
     return matrix.T.contiguous().T if transposed else matrix
 
 
-def check_product(target, assert_near, product, mask, size, a_t, b_t, dtype=torch.float16):
+def check_product(target, assert_near, product, mask, size, a_t, b_t, dtype=torch.float16, config=None):
     """`size` is the one dimension that the sparse matrix lacks. The flags say that an operand is a transposed view."""
-    (rows, columns), backend = (128 * blocks for blocks in mask.shape), target.backend
+    (rows, columns), choice = (128 * blocks for blocks in mask.shape), {"backend": target.backend, "config": config}
     if product == "sdd":
         a, b = dense(target, "a", rows, size, a_t, dtype), dense(target, "b", size, columns, b_t, dtype)
-        actual = sparse.sdd(a, b, Topology.from_mask(mask), backend=backend).to_dense()
+        actual = sparse.sdd(a, b, Topology.from_mask(mask), **choice).to_dense()
         assert_near(actual, a.float() @ b.float() * spread(mask))
         return
     values, transposed = dense(target, "s", rows, columns, dtype=dtype), a_t if product == "dsd" else b_t
     s = Matrix.from_dense(values, Topology.from_mask(mask.T).T if transposed else Topology.from_mask(mask))
     if product == "dsd":
         b = dense(target, "b", columns, size, b_t, dtype)
-        actual, exact = sparse.dsd(s, b, backend=backend), (values * spread(mask)).float() @ b.float()
+        actual, exact = sparse.dsd(s, b, **choice), (values * spread(mask)).float() @ b.float()
     else:
         a = dense(target, "a", size, rows, a_t, dtype)
-        actual, exact = sparse.dds(a, s, backend=backend), a.float() @ (values * spread(mask)).float()
+        actual, exact = sparse.dds(a, s, **choice), a.float() @ (values * spread(mask)).float()
     assert actual.dtype == dtype and actual.is_contiguous()
     assert_near(actual, exact)
 
@@ -71,22 +73,21 @@ def test_any_topology_in_any_orientation(target, assert_near, product, a_t, b_t)
 @pytest.mark.parametrize("target", [pytest.param("hopper-cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize(("a_t", "b_t"), [(False, False), (False, True), (True, False)])
 @pytest.mark.parametrize("product", ["sdd", "dsd", "dds"])
-def test_every_tile_on_hopper(target, assert_near, monkeypatch, product, a_t, b_t):
+def test_every_tile_on_hopper(target, assert_near, product, a_t, b_t):
     """Several tiles for each CTA, empty rows and columns among them, and lines of more blocks than a warp has lanes.
 
     Neighbouring lines agree wholly, in their first blocks, or not at all, and the last has no neighbour.
     """
-    from gemmexp_kernels.sparse import on_hopper
-
     mask = random_mask(67, 69, 0.1, target.device)
     mask[5], mask[:, 7] = True, True
     mask[20:22, 30:], mask[30:, 20:22] = True, True
     mask[20:22, :30], mask[:30, 20:22], mask[21, 50], mask[50, 21] = False, False, False, False
     mask[3], mask[:, 3] = mask[2], mask[:, 2]
     mask[::9], mask[:, ::11] = False, False
-    for strip in on_hopper.SDD_STRIPS if product == "sdd" else on_hopper.STRIPS:
-        monkeypatch.setattr(on_hopper, "fastest", lambda *_, only=strip: only)
-        check_product(target, assert_near, product, mask, 328 if product == "sdd" else 1160, a_t, b_t)
+    configs = hopper.candidates(GemmSpec(product, Format("fp16"), Format("fp16"), "fp16"))
+    assert len(configs) >= 4
+    for config in configs:
+        check_product(target, assert_near, product, mask, 328 if product == "sdd" else 1160, a_t, b_t, config=config.id)
 
 
 def test_sdd_takes_a_transposed_topology(target, assert_near):

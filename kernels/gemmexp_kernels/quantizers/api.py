@@ -1,23 +1,23 @@
 """The public quantizers that take their scales from the data. None is differentiable."""
 
 import functools
-from importlib import import_module
 from typing import Any
 
 import torch
 
-from gemmexp_kernels import backends, traced
+from gemmexp_kernels import backends
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
-from gemmexp_kernels.formats import Format
+from gemmexp_kernels.columnwise import allocate_grouped
+from gemmexp_kernels.formats import NAMED, Format
 from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES, Quantized, allocate, describe
-from gemmexp_kernels.quantizers.columnwise import allocate_grouped
+from gemmexp_kernels.quantizers import reference
 from gemmexp_kernels.quantizers.reference import Rounding
 from gemmexp_kernels.splits import Splits
+from gemmexp_kernels.traced import flat, one_way, pair, two_ways, whole
 
 Seed = int | torch.Tensor | None
 
-_KERNELS = {"block": "blocks", "tensor": "tensors", "row": "rows", "integer": "rows", "mx": "micro", "nvfp4": "micro"}
 _MOST_MATRICES = 65535  # CUDA's limit on a grid's second dimension
 
 
@@ -33,7 +33,7 @@ def quantize(
     if format.bits == 16:
         return Quantized(x.to(DTYPES[format.element]), None, format)
     if torch.compiler.is_compiling():
-        return traced.quantize(x, format, False, hadamard, seed, backend)
+        return whole(_quantize(x, format.name, False, hadamard, seed, backend), format)
     rowwise = allocate(x.shape, format, x.device)
     if hadamard and x.shape[-1] % 16:
         raise ValueError(f"the Hadamard transform takes runs of 16, which do not divide a length of {x.shape[-1]}")
@@ -53,7 +53,7 @@ def quantize_dual(
         rowwise = quantize(x, format)
         return rowwise, Quantized(rowwise.codes.mT, None, format)
     if torch.compiler.is_compiling():
-        return traced.quantize(x, format, True, hadamard, seed, backend)
+        return pair(_quantize(x, format.name, True, hadamard, seed, backend), format)
     if hadamard or seed is not None:
         second = quantize(x.mT, format, hadamard=hadamard, seed=None if seed is None else ~seed, backend=backend)
         return quantize(x, format, seed=seed, backend=backend), second
@@ -87,7 +87,8 @@ def quantize_grouped(
         rowwise = quantize(x, format, backend=backend)
         return rowwise, rowwise if columnwise else None
     if torch.compiler.is_compiling():
-        return traced.quantize_grouped(x, format, splits, columnwise, hadamard, seed, backend)
+        tensors = _quantize_grouped(x, format.name, *two_ways(splits), columnwise, hadamard, seed, backend)
+        return pair(tensors, format) if columnwise else (whole(tensors, format), None)
     results = allocate_grouped(x, format, len(splits), columnwise)
     quantize_grouped_into(x, splits, results, Rounding(hadamard, seed), backend)
     return results[0], results[1] if columnwise else None
@@ -98,8 +99,7 @@ def quantize_grouped_into(
 ) -> None:
     """Fills what `allocate_grouped` returned."""
     if x.numel():
-        in_triton = backends.choose_memory_bound(backend, x.device, results[0].format) == "triton"
-        fill = import_module(f"gemmexp_kernels.quantizers.{'groups' if in_triton else 'reference'}").fill_grouped
+        fill = implementation(backend, x.device, results[0].format, grouped=True).fill_grouped
         with backends.on(x.device):
             fill(x, splits, results[0], results[1] if len(results) > 1 else None, rounding)
     else:
@@ -126,9 +126,13 @@ def quantize_into(
 
 
 @functools.cache
-def implementation(backend: Backend, device: torch.device, format: Format) -> Any:
-    in_triton = backends.choose_memory_bound(backend, device, format) == "triton"
-    return import_module(f"gemmexp_kernels.quantizers.{_KERNELS[format.scheme] if in_triton else 'reference'}")
+def implementation(backend: Backend, device: torch.device, format: Format, grouped: bool = False) -> Any:
+    if backends.choose_memory_bound(backend, device, format) != "triton":
+        return reference
+    from gemmexp_kernels.quantizers import blocks, groups, micro, rows, tensors
+
+    by_scheme = {"block": blocks, "tensor": tensors, "row": rows, "integer": rows, "mx": micro, "nvfp4": micro}
+    return groups if grouped else by_scheme[format.scheme]
 
 
 def checked(x: torch.Tensor, format: Format, ranks: tuple[int, ...]) -> torch.Tensor:
@@ -151,3 +155,36 @@ def _checked_options(x: torch.Tensor, format: Format, hadamard: bool, seed: Seed
     if seed is not None and not (is_tensor and (seed.dtype, seed.numel(), seed.device) == (torch.int64, 1, x.device)):
         raise ValueError(f"seed must be an int, or one int64 on {x.device}, not {describe(seed)}")
     return seed
+
+
+@torch.library.custom_op("gemmexp::quantize", mutates_args=())
+def _quantize(
+    x: torch.Tensor, format: str, dual: bool, hadamard: bool, seed: torch.Tensor | None, backend: str
+) -> list[torch.Tensor]:
+    options: dict[str, Any] = {"hadamard": hadamard, "seed": seed, "backend": backend}
+    return flat(*quantize_dual(x, NAMED[format], **options)) if dual else flat(quantize(x, NAMED[format], **options))
+
+
+@_quantize.register_fake
+def _(x: torch.Tensor, format: str, dual: bool, *rest: Any) -> list[torch.Tensor]:
+    return flat(*(allocate(each.shape, NAMED[format], x.device) for each in ((x, x.mT) if dual else (x,))))
+
+
+@torch.library.custom_op("gemmexp::quantize_grouped", mutates_args=())
+def _quantize_grouped(
+    x: torch.Tensor,
+    format: str,
+    splits: torch.Tensor | None,
+    counts: list[int] | None,
+    columnwise: bool,
+    hadamard: bool,
+    seed: torch.Tensor | None,
+    backend: str,
+) -> list[torch.Tensor]:
+    options: dict[str, Any] = {"columnwise": columnwise, "hadamard": hadamard, "seed": seed, "backend": backend}
+    return flat(*quantize_grouped(x, NAMED[format], one_way(splits, counts), **options)[: 1 + columnwise])
+
+
+@_quantize_grouped.register_fake
+def _(x: torch.Tensor, format: str, splits: Any, counts: list[int], columnwise: bool, *rest: Any) -> list[torch.Tensor]:
+    return flat(*allocate_grouped(x, NAMED[format], len(counts) if splits is None else splits.shape[0], columnwise))

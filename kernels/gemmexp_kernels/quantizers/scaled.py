@@ -5,15 +5,16 @@ from typing import Any, Self
 
 import torch
 
-from gemmexp_kernels import backends, traced
+from gemmexp_kernels import backends
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
-from gemmexp_kernels.formats import Format
+from gemmexp_kernels.columnwise import allocate_grouped
+from gemmexp_kernels.formats import NAMED, Format
 from gemmexp_kernels.quantized import Quantized, allocate, describe
 from gemmexp_kernels.quantizers.api import checked, implementation, quantize_grouped_into, quantize_into
-from gemmexp_kernels.quantizers.columnwise import allocate_grouped
 from gemmexp_kernels.quantizers.reference import Ring, Rounding
 from gemmexp_kernels.splits import Splits
+from gemmexp_kernels.traced import flat, one_way, two_ways, whole
 
 _MAILBOXES = 512
 
@@ -136,7 +137,10 @@ def _cast(
         results = [allocate(each.shape, format, x.device) for each in ((x, x.mT) if dual else (x,))]
     else:
         results = allocate_grouped(x, format, len(splits), dual)
-    (traced.fill_scaled if torch.compiler.is_compiling() else fill)(x, results, splits, state, margin, backend)
+    if torch.compiler.is_compiling():
+        _fill_scaled(x, format.name, flat(*results), *two_ways(splits), state, margin, backend)
+    else:
+        fill(x, results, splits, state, margin, backend)
     return tuple(results) if dual else results[0]
 
 
@@ -166,3 +170,18 @@ def fill(
             quantize_grouped_into(x, splits, results, Rounding(multiplier=multiplier, amax=amax), backend)
         if isinstance(to, Ring):
             kernels.update_rings(to, multiplier, amax, rowwise.format)
+
+
+@torch.library.custom_op("gemmexp::fill_scaled", mutates_args=("results", "state"))
+def _fill_scaled(
+    x: torch.Tensor,
+    format: str,
+    results: list[torch.Tensor],
+    splits: torch.Tensor | None,
+    counts: list[int] | None,
+    state: list[torch.Tensor],
+    margin: int,
+    backend: str,
+) -> None:
+    operands = [whole(results[i : i + 2], NAMED[format]) for i in range(0, len(results), 2)]
+    fill(x, operands, one_way(splits, counts), state, margin, backend)  # type: ignore[arg-type]

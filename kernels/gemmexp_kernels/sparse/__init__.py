@@ -1,8 +1,8 @@
-"""Block-sparse matrices, their products, and the routing of a dropless mixture of experts. None is differentiable."""
+"""Block-sparse matrices, their GEMMs, and the routing of a dropless mixture of experts. None is differentiable."""
 
-from gemmexp_kernels.sparse.matrix import Matrix, Topology
-from gemmexp_kernels.sparse.products import dds, dsd, sdd
+from gemmexp_kernels.sparse.matmul import dds, dsd, sdd
 from gemmexp_kernels.sparse.routing import Routes, histogram, padded_gather, padded_scatter, route, sort, topology
+from gemmexp_kernels.sparse_matrix import Matrix, Topology
 
 __all__ = [
     "Matrix",

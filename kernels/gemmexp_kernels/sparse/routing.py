@@ -15,7 +15,7 @@ from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.formats import BLOCK, NAMED
 from gemmexp_kernels.quantized import FLOAT_NAMES, describe
 from gemmexp_kernels.sparse import routing_reference
-from gemmexp_kernels.sparse.matrix import Indices, Topology
+from gemmexp_kernels.sparse_matrix import Indices, Topology
 from gemmexp_kernels.splits import most_tiles
 
 

@@ -1,0 +1,220 @@
+"""The kernel's compile-time choices, and the header that carries them into CUDA."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from gemmexp_kernels.formats import BLOCK, Element, Float
+from gemmexp_kernels.spec import Epilogue, Linear, Problem
+from gemmexp_kernels.splits import most_tiles
+
+SHARED_LIMIT_BYTES = 227 * 1024
+EDGE_ROWS = 16
+"""A group's last tokens are loaded this many at a time."""
+SWIZZLE_GROUP = 8
+"""The scheduler goes down this many rows of tiles before it moves across."""
+Scaling = Literal["none", "block", "row"]
+Scheduler = Literal["m_grouped", "k_grouped", "sdd", "dsd", "dds"]
+"""A dense GEMM is an M-grouped one with one group."""
+
+_CHUNK_BYTES, _QUEUE_BYTES, _MOST_STAGES = 2048, 512, 14
+_INTEGERS = ("int8", "int4")
+_PTX_TYPES = {"fp16": "f16", "int8": "s8", "int4": "s8"}
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How the work is cut. m counts the rows of wgmma's operand a, and n those of b."""
+
+    tile_m: int
+    tile_n: int
+    swapped: bool = False
+    """a is the weights and b the tokens, so that a few tokens need not fill 64 rows."""
+    cluster_m: int = 1
+    cluster_n: int = 1
+    """Neighbouring tiles whose CTAs share the loads of b, or of a, by multicast."""
+    split_k: int = 1
+    ctas_per_sm: int = 1
+
+    @property
+    def name(self) -> str:
+        options = {
+            "_swapped": self.swapped,
+            f"_cluster{self.cluster_m}x{self.cluster_n}": self.cluster_m * self.cluster_n > 1,
+            f"_splitk{self.split_k}": self.split_k > 1,
+            f"_{self.ctas_per_sm}ctas": self.ctas_per_sm > 1,
+        }
+        return f"{self.tile_m}x{self.tile_n}" + "".join(word for word, holds in options.items() if holds)
+
+    @property
+    def spans(self) -> tuple[int, int]:
+        """The rows and the columns of the output that one cluster covers."""
+        of_a, of_b = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
+        return (of_b, of_a) if self.swapped else (of_a, of_b)
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n * self.split_k
+
+    @property
+    def warpgroup_store(self) -> bool:
+        """The warps of a swapped tile put their few columns of the output together, so that TMA can store it."""
+        return self.swapped and self.split_k == 1 and self.tile_n >= 64
+
+    @property
+    def consumer_warps(self) -> int:
+        return 8 if self.tile_m == 256 else self.tile_m // 16
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    """out = a[m, k] b[n, k]^T. All sizes are run-time values, so one kernel serves every shape."""
+
+    a: Element
+    b: Element
+    out: Float
+    scheduler: Scheduler
+    tiling: Tiling
+    epilogue: Epilogue = Linear()  # noqa: RUF009
+    """Its class names a file in csrc/epilogues/, to which its fields are constants."""
+    a_scaling: Scaling = "none"
+    b_scaling: Scaling = "none"
+    """For every k-block, a scale for each row of the operand or for each 128 rows."""
+    promote: bool = False
+    row_scaled: bool = False
+    a_transposed: bool = False
+    b_transposed: bool = False
+    ragged: bool = False
+    """These five mean what they do in `GemmSpec`."""
+
+    @cached_property
+    def name(self) -> str:
+        """No two configurations share one."""
+        flags = {
+            "blockscaled": self.a_scaling != "none",
+            "rowscaled": self.row_scaled,
+            "promoted": self.promote and self.a_scaling == "none",
+            "ta": self.a_transposed,
+            "tb": self.b_transposed,
+            "ragged": self.ragged,
+        }
+        operation = "gemm" if self.scheduler == "m_grouped" else self.scheduler
+        words = (operation, self.a, self.b, *(word for word, holds in flags.items() if holds), self.out)
+        return "_".join(("gemmexp_hopper", *words, self.epilogue.name, self.tiling.name))
+
+    @property
+    def tile_k(self) -> int:
+        """A k-block, which fills one stage, is 128 bytes of a row of a."""
+        return {"bf16": 64, "fp16": 64, "int4": 256}.get(self.a, 128)
+
+    @property
+    def converter_warps(self) -> int:
+        """They upconvert int4 tokens in shared memory."""
+        return 3 if self.b == "int4" else 0
+
+    @property
+    def threads(self) -> int:
+        """The producer warps must be a whole warpgroup where they give their registers to the consumers."""
+        consumers, others = self.tiling.consumer_warps, 1 + max(1, self.converter_warps)
+        return 384 if consumers == 8 and self.tiling.ctas_per_sm == 1 else 32 * (consumers + others)
+
+    @property
+    def prefetched(self) -> int:
+        """The k-blocks whose weights prologue.cuh loads. The other warps wait for it, so larger tiles get fewer."""
+        if self.scheduler != "m_grouped":
+            return 0
+        area = self.tiling.tile_m * self.tiling.tile_n
+        return min(4 if area <= 64 * 32 else 2 if area <= 64 * 64 else 1, self.shared["stages"])
+
+    @property
+    def looks_ahead(self) -> bool:
+        """The largest promoted tile waits for each stage a k-block early, which pays only with a fourth stage."""
+        return self.promote and (self.tiling.tile_m, self.tiling.tile_n) == (256, 128) and self.b_scaling != "row"
+
+    def most_tiles(self, problem: Problem) -> int:
+        """A bound on the tiles that clusters take, whatever the splits or the topology on the device are."""
+        down, across = self.tiling.spans
+        if self.scheduler == "m_grouped":
+            return most_tiles(problem.m, problem.groups, down) * -(-problem.n // across)
+        if self.scheduler != "sdd":
+            return problem.groups * -(-problem.m // down) * -(-problem.n // across)
+        # A run of blocks that passes the end of a block row takes a second tile.
+        blocks, rows, run = problem.blocks, problem.m // BLOCK, across // BLOCK
+        alignment = 1 if blocks % rows else math.gcd(blocks // rows, run)
+        return -(-blocks // run) + min(rows, blocks) * (run - alignment) // run
+
+    @cached_property
+    def shared(self) -> dict[str, int]:
+        """The sizes from which `Shared` in pipeline.cuh lays out shared memory, and the total that it must reach."""
+        t, warps = self.tiling, self.tiling.consumer_warps
+        a_scales, b_scales = (
+            {"none": 0, "block": 16, "row": 4 * rows}[scaling]
+            for scaling, rows in ((self.a_scaling, t.tile_m), (self.b_scaling, t.tile_n))
+        )
+        barriers = 24 if self.converter_warps else 16
+        stage = 128 * (t.tile_m + t.tile_n * (2 if self.a == "int4" else 1)) + a_scales + b_scales + barriers
+        reduction = -(-warps // t.split_k) * (t.split_k - 1) * 4 * t.tile_m * t.tile_n // warps
+        free = (SHARED_LIMIT_BYTES + 1024) // t.ctas_per_sm - 1024 - reduction - _QUEUE_BYTES - 8
+        # More slots let more of the output leave under the next tile, but not at the price of a short pipeline.
+        chunks = t.tile_m // (16 * warps) * -(-t.tile_n // (32 if self.out == "fp32" else 64))
+        enough = 3 if t.tile_m > 128 and (self.promote or t.swapped) and not self.looks_ahead else 4
+        slots = max(
+            count
+            for count in range(1, 2 if (t.swapped and not t.warpgroup_store) or t.split_k > 1 else 5)
+            if count == 1 or (chunks % count == 0 and free - warps * count * _CHUNK_BYTES >= enough * stage)
+        )
+        staging = 0 if t.split_k > 1 else warps * slots * _CHUNK_BYTES
+        stages = min(_MOST_STAGES, (free - staging) // stage)
+        total = stages * stage + staging + reduction + _QUEUE_BYTES + 8
+        sizes = {"a_scale_bytes": a_scales, "b_scale_bytes": b_scales, "reduction_bytes": reduction}
+        return sizes | {"shared_bytes": total, "stages": stages, "chunk_slots": slots}
+
+    def header(self) -> str:
+        """The text of config.cuh."""
+        own = ("tile_k", "threads", "converter_warps", "prefetched", "promote", "looks_ahead", "row_scaled")
+        constants = {name: getattr(self, name) for name in (*own, "a_transposed", "b_transposed", "ragged", "out")}
+        constants |= {name: getattr(self.tiling, name) for name in ("consumer_warps", "warpgroup_store")}
+        constants |= {"edge_rows": EDGE_ROWS, "swizzle_group": SWIZZLE_GROUP, "int4_a": self.a == "int4"}
+        constants |= vars(self.tiling) | self.shared | vars(self.epilogue)
+        lines = [
+            '#pragma once\n#include "ptx.cuh"',
+            f"#define KERNEL_NAME {self.name}",
+            "enum class Type { NONE, BF16, FP16, FP32 };",
+            "enum class Schedule { M_GROUPED, K_GROUPED, SDD, DSD, DDS };",
+            "enum class Scaling { NONE, BLOCK, ROW };",
+            f"using Acc = {'int' if self.b in _INTEGERS else 'float'};",
+            f"constexpr Schedule SCHEDULE = Schedule::{self.scheduler.upper()};",
+            f"constexpr Scaling A_SCALING = Scaling::{self.a_scaling.upper()};",
+            f"constexpr Scaling B_SCALING = Scaling::{self.b_scaling.upper()};",
+            *(f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in constants.items()),
+            self._wgmma(),
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _wgmma(self) -> str:
+        """Inline PTX names each accumulator register, so this one function is generated."""
+        count, integer, is_16_bit = self.tiling.tile_n // 2, self.b in _INTEGERS, self.tile_k == 64
+        types = ".".join(("s32" if integer else "f32", *(_PTX_TYPES.get(name, name) for name in (self.a, self.b))))
+        options = "" if integer else ", 1, 1" + (f", {self.a_transposed:d}, {self.b_transposed:d}" if is_16_bit else "")
+        outputs = ", ".join(f'"+{"r" if integer else "f"}"(d[{i}])' for i in range(count))
+        a_type, a_operand, a_inputs = "u64", f"%{count + 2}", '"l"(a)'
+        if self.a == "int4":
+            a_type, a_operand = "const u32*", _registers(count + 2, 4)
+            a_inputs = ", ".join(f'"r"(a[{i}])' for i in range(4))
+        return (
+            f"DEVICE void wgmma(Acc* d, {a_type} a, u64 b, int add) {{\n"
+            f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 1}, 0; "\n'
+            f'    "wgmma.mma_async.sync.aligned.m64n{self.tiling.tile_n}k{16 if is_16_bit else 32}.{types} "\n'
+            f'    "{_registers(0, count)}, {a_operand}, %{count}, p{options};}}"\n'
+            f'    : {outputs} : "l"(b), "r"(add), {a_inputs});\n'
+            "}"
+        )
+
+
+def _literal(value: int | Float | None) -> str:
+    return str(value).lower() if isinstance(value, int) else f"Type::{str(value).upper()}"
+
+
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{i}" for i in range(first, first + count)) + "}"

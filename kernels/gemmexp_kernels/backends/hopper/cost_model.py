@@ -1,0 +1,142 @@
+"""Predicts each candidate's time from the problem's sizes and the GPU's, for shapes that are in no table."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from gemmexp_kernels.backends.hopper.config import KernelConfig
+from gemmexp_kernels.formats import BLOCK
+from gemmexp_kernels.spec import Config, Problem
+
+COSTS_FILE = Path(__file__).with_name("costs.json")
+
+
+class Gpu(NamedTuple):
+    sms: int
+    bytes_per_us: float
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In microseconds, for dense and M-grouped GEMMs. benchmarks/fit_cost_model.py fits them to measured rows.
+
+    The terms stand in for each other, so none is a time by itself.
+    """
+
+    mma: float
+    """Of one multiplication of 8-bit numbers in one SM."""
+    k_block: float
+    shared_byte: float
+    latency: float
+    """Of a k-block that nothing overlaps."""
+    l2_byte: float
+    sm_byte: float
+    round_trip: float
+    """From a stage's release until it is full again."""
+    reread: float
+    """What each further CTA adds to the cost of weights that are still on their way from DRAM, as a share."""
+    tile: float
+    output: float
+    partial_store: float
+    """Of the columns that TMA cannot store."""
+    swapped: float
+    """What swapping adds to the wgmmas of a wide tile, as a share. Ragged groups make up for it."""
+    tall_tile: float
+    tall_k_block: float
+    exposed: float
+    """The share of a tile's epilogue that is left for each further CTA on its SM."""
+    split_k: float
+    split_k_output: float
+    multicast: float
+    converted_byte: float
+    """Of int4 tokens."""
+    sharpness: float
+    """Limits that are close to each other overlap imperfectly: the time is their norm of this order."""
+
+
+COSTS = {name: Costs(**fitted) for name, fitted in json.loads(COSTS_FILE.read_text()).items()}
+"""By `mainloop_of`."""
+
+_FEW_TOKENS = 128
+"""With more of them in a group, upconverting int4 activations once beats doing so in each tile."""
+_WAVE_COSTS = {(1, False): (0.5, 0.8), (1, True): (0.42, 0.8), (2, False): (0.82, 2.3), (2, True): (0.72, 2.3)}
+"""Microseconds on an H100 for a k-block and for an epilogue, by a tile's area in blocks and whether it multicasts."""
+_PAIRED_K_BLOCK = 0.01
+"""What a k-block costs more where two CTAs have different block rows of a sparse operand."""
+
+
+def cost(config: Config[KernelConfig], problem: Problem, gpu: Gpu) -> float:
+    kernel, gpu = config.kernel, gpu._replace(sms=gpu.sms - problem.sm_margin)
+    if kernel.scheduler != "m_grouped":
+        return _in_waves(kernel, problem, gpu)
+    int4_tokens = kernel.a == "int4" and (config.upconverts or kernel.b == "int4")
+    if int4_tokens and config.upconverts != (problem.m > _FEW_TOKENS * problem.groups):
+        return math.inf
+    return predicted_us(kernel, problem, gpu, COSTS[mainloop_of(kernel)])
+
+
+def mainloop_of(kernel: KernelConfig) -> str:
+    return "int4" if kernel.a == "int4" else "promoted" if kernel.promote else "plain"
+
+
+def predicted_us(kernel: KernelConfig, problem: Problem, gpu: Gpu, costs: Costs) -> float:
+    """Of a dense or M-grouped GEMM. Leaves out what all tilings pay alike."""
+    t, (m, n, k, groups, *_), b_row_bytes = kernel.tiling, problem, 256 if kernel.a == "int4" else 128
+    down, across = t.spans
+    tiles_down = math.ceil(m / down) if groups == 1 else min(m, groups * _tiles_in_a_group(m / groups / down))
+    ctas, resident = tiles_down * math.ceil(n / across) * t.cluster, 1 if problem.sm_margin else t.ctas_per_sm
+    # Larger clusters leave some SMs of each GPC unused.
+    sms = gpu.sms if t.cluster <= 2 else gpu.sms * 10 // 11
+    waves, k_blocks = math.ceil(ctas / sms), math.ceil(math.ceil(k / kernel.tile_k) / t.split_k)
+
+    a_bytes, b_bytes, area = 128 * t.tile_m, b_row_bytes * t.tile_n, t.tile_m * t.tile_n
+    # Rows past the last token are not fetched.
+    used = min(1, m / (tiles_down * down))
+    fetched = a_bytes / t.cluster_n * (1 if t.swapped else used) + b_bytes / t.cluster_m * (used if t.swapped else 1)
+    mma = area * b_row_bytes * costs.mma * (1 + (t.warpgroup_store and groups == 1) * costs.swapped)
+    tall, alone = t.tile_m == 256, t.tile_m == 64 and (waves == 1 or resident == 1)
+    k_block = mma + costs.k_block + (a_bytes + b_bytes) * costs.shared_byte
+    k_block += alone * costs.latency + tall * costs.tall_k_block
+    conversion = bool(kernel.converter_warps) * b_bytes * used * costs.converted_byte
+    k_block = _slowest(costs, k_block, fetched * costs.sm_byte, conversion)
+    epilogue = costs.tile + area * costs.output + tall * costs.tall_tile + bool(t.tile_n % 64) * costs.partial_store
+    if t.split_k > 1:
+        epilogue += costs.split_k + area * costs.split_k_output * (t.split_k - 1) / t.split_k
+
+    weights = min(groups, m) * n * k * 128 / kernel.tile_k
+    streamed = weights * (1 + costs.reread * min(3, tiles_down / min(groups, m) - 1)) + m * (k + 2 * n)
+    # Split-K CTAs take one tile each, so every wave fills its pipelines anew.
+    refill = (t.split_k > 1 and resident == 1) * 2 * costs.round_trip
+    limits = (
+        waves * k_blocks * k_block + (waves - 1) * (epilogue * costs.exposed ** (resident - 1) + refill),
+        ctas * k_blocks * fetched * costs.l2_byte,
+        streamed / gpu.bytes_per_us,
+        math.ceil(waves / resident) * k_blocks * costs.round_trip / kernel.shared["stages"],
+    )
+    return _slowest(costs, *limits) + epilogue + (t.cluster > t.split_k) * costs.multicast
+
+
+def _in_waves(kernel: KernelConfig, problem: Problem, gpu: Gpu) -> float:
+    """K-grouped and sparse GEMMs have only large tiles, which the tensor cores bound."""
+    t = kernel.tiling
+    k_block, epilogue = _WAVE_COSTS[t.tile_m * t.tile_n // BLOCK**2, t.cluster > 1]
+    k = problem.k / problem.groups
+    if kernel.scheduler in ("dsd", "dds"):
+        rows, paired = (problem.m, t.cluster_m) if kernel.scheduler == "dsd" else (problem.n, t.cluster_n)
+        k, k_block = math.ceil(problem.blocks * BLOCK / rows) * BLOCK, k_block + (paired - 1) * _PAIRED_K_BLOCK
+    return math.ceil(kernel.most_tiles(problem) / (gpu.sms // t.cluster)) * (k / kernel.tile_k * k_block + epilogue)
+
+
+def _tiles_in_a_group(mean: float) -> float:
+    """The splits are on the device, so suppose that they are spread evenly from half their mean to one and a half."""
+
+    def integral_of_ceiling(x: float) -> float:
+        return math.ceil(x) * (x - (math.ceil(x) - 1) / 2)
+
+    return (integral_of_ceiling(1.5 * mean) - integral_of_ceiling(0.5 * mean)) / mean
+
+
+def _slowest(costs: Costs, *times: float) -> float:
+    return sum(time**costs.sharpness for time in times) ** (1 / costs.sharpness)

@@ -1,0 +1,36 @@
+// The one Hopper GEMM: persistent CTAs, each with one to three consumer warpgroups and two to four producer warps.
+#include "consumer.cuh"
+#include "converter.cuh"
+#include "producer.cuh"
+
+// Three warpgroups share 504 registers a thread. A scale for each of b's rows needs the most that can be had.
+constexpr bool SHARES_REGISTERS = THREADS == 384;
+constexpr int CONSUMER_REGISTERS = B_SCALING == Scaling::ROW && TILE_N >= 128 ? 240 : 232;
+
+DEVICE void prefetch_maps(const Maps& maps) {
+  tma_prefetch_map(maps.a), tma_prefetch_map(maps.b);
+  if constexpr (SCHEDULE == Schedule::M_GROUPED) tma_prefetch_map(maps.edge);
+  tma_prefetch_map(maps.out);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) __cluster_dims__(CLUSTER, 1, 1)
+KERNEL_NAME(const __grid_constant__ Arguments args, const __grid_constant__ Maps maps) {
+  const int warp = uniform(threadIdx.x / 32);
+  if (PREFETCHED && warp == 0 && elected()) prefetch_weights(maps, args);
+  if (warp < CONSUMER_WARPS) {
+    if (warp == 1 && elected()) prefetch_maps(maps);
+    if (warp == 2 && elected()) init_barriers();
+    await_barriers();
+    if constexpr (SHARES_REGISTERS) take_registers<CONSUMER_REGISTERS>();
+    consume(warp, maps.out, args);
+  } else {
+    if constexpr (SHARES_REGISTERS) give_up_registers<504 - 2 * CONSUMER_REGISTERS>();
+    if (warp == CONSUMER_WARPS) {
+      produce_operands(maps, args);
+    } else {
+      await_barriers();
+      if (SCALED && warp == CONSUMER_WARPS + 1) produce_scales(args);
+      if constexpr (CONVERTER_WARPS) upconvert_tokens();
+    }
+  }
+}

@@ -1,0 +1,89 @@
+"""The candidate configs of each spec."""
+
+import functools
+import math
+from dataclasses import replace
+
+from gemmexp_kernels.backends.hopper.config import KernelConfig, Tiling
+from gemmexp_kernels.formats import BLOCK, Element
+from gemmexp_kernels.spec import Config, GemmSpec
+
+_M_GROUPED = [
+    *(Tiling(64, n, True, split_k=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 2, 4)),
+    Tiling(64, 16, True, split_k=8, ctas_per_sm=2),
+    *(Tiling(64, n, split_k=split, ctas_per_sm=2) for n in (32, 64) for split in (1, 2, 4)),
+    *(Tiling(128, n, split_k=split) for n, split in ((32, 1), (64, 2), (64, 4), (96, 2), (128, 4), (192, 2))),
+    *(Tiling(128, n, cluster_m=cluster) for n in (64, 96, 112, 128, 144, 176, 192, 256) for cluster in (1, 2)),
+    *(Tiling(m, n, cluster_n=2) for m, n in ((128, 128), (128, 192), (256, 112), (256, 128))),
+    Tiling(128, 160),
+    Tiling(128, 160, True),
+]
+# int4 weights go through registers, which only wgmma's operand a can.
+_INT4_WEIGHTS = [
+    *(Tiling(64, n, True, split_k=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 4)),
+    *(Tiling(64, 16, True, split_k=split, ctas_per_sm=3) for split in (1, 2)),
+    Tiling(64, 32, True, split_k=2, ctas_per_sm=2),
+    *(Tiling(m, n, True, split_k=split) for m, n in ((64, 64), (64, 128), (128, 128)) for split in (1, 2)),
+    Tiling(64, 64, True, split_k=4),
+    *(Tiling(m, n, True, split_k=2) for m, n in ((128, 64), (192, 128), (256, 64))),
+    *(Tiling(m, n, True) for m, n in ((128, 64), (128, 96), (128, 176), (192, 96), (192, 128), (256, 64), (256, 128))),
+]
+_K_GROUPED = [Tiling(128, 256, cluster_m=2), Tiling(128, 128)]
+_K_GROUPED_PROMOTED = [Tiling(256, 128, cluster_m=2), Tiling(128, 128)]
+# A sparse tile is one block row high. Two CTAs share that row's loads, or take neighbouring block rows.
+_SDD = [Tiling(BLOCK, width, cluster_n=across) for width in (128, 256) for across in (1, 2)]
+_DSD = [*_SDD, Tiling(BLOCK, 256, cluster_m=2)]
+_DDS = [Tiling(t.tile_n, t.tile_m, cluster_m=t.cluster_n, cluster_n=t.cluster_m) for t in _DSD]
+
+
+@functools.cache
+def candidates(spec: GemmSpec) -> list[Config[KernelConfig]]:
+    """int4 activations are upconverted either in the kernel or before it."""
+    ways = [False, True] if spec.a.element == "int4" else [spec.emulated]
+    return [
+        Config(f"hopper_{tiling.name}{'_upconverted' * upconverts}", kernel, upconverts)
+        for upconverts in ways
+        for tiling in _tilings(spec)
+        if _is_possible(kernel := _kernel(spec, tiling, upconverts))
+    ]
+
+
+def _tilings(spec: GemmSpec) -> list[Tiling]:
+    if spec.schedule == "k_grouped":
+        return _K_GROUPED_PROMOTED if spec.promotes else _K_GROUPED
+    sparse = {"sdd": _SDD, "dsd": _DSD, "dds": _DDS}
+    return sparse.get(spec.schedule, _INT4_WEIGHTS if spec.b.element == "int4" else _M_GROUPED)
+
+
+def _kernel(spec: GemmSpec, tiling: Tiling, upconverts: bool) -> KernelConfig:
+    a: Element = "bf16" if spec.emulated else "int8" if upconverts else spec.a.element
+    b: Element = "bf16" if spec.emulated else spec.b.element
+    k_grouped = spec.schedule == "k_grouped"
+    kernel = KernelConfig(
+        a,
+        b,
+        spec.out,
+        "m_grouped" if spec.schedule == "dense" else spec.schedule,
+        tiling,
+        spec.epilogue,
+        promote=spec.promotes,
+        row_scaled=spec.row_scaled,
+        a_transposed=spec.a_transposed or (k_grouped and spec.emulated),
+        b_transposed=spec.b_transposed or (k_grouped and spec.emulated),
+        ragged=spec.ragged,
+    )
+    if spec.block_scaled:
+        kernel = replace(kernel, a_scaling="row", b_scaling="row" if k_grouped else "block")
+    if tiling.swapped:
+        return replace(kernel, a=b, b=a, a_scaling=kernel.b_scaling, b_scaling=kernel.a_scaling)
+    return kernel
+
+
+def _is_possible(kernel: KernelConfig) -> bool:
+    tiling = kernel.tiling
+    if kernel.b_transposed and (tiling.swapped or tiling.tile_n // tiling.cluster_m % 64):
+        return False
+    # The kernel reads two of b's block scales, and promotion needs a second accumulator.
+    if kernel.b_scaling == "block" and tiling.tile_n - math.gcd(tiling.tile_n, 128) > 128:
+        return False
+    return not (kernel.promote and tiling.tile_n > 192) and kernel.shared["stages"] >= 3

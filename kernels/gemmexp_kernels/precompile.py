@@ -1,0 +1,76 @@
+"""Compiles ahead all that a layer's shape can need, so that a server does not stall on a new token count."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from gemmexp_kernels import backends
+from gemmexp_kernels.backends import Backend
+from gemmexp_kernels.formats import Recipe, as_recipe
+from gemmexp_kernels.matmul import layer, select
+from gemmexp_kernels.matmul.api import gemm, grouped_gemm
+from gemmexp_kernels.matmul.plan import checked_margin
+from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES
+from gemmexp_kernels.quantizers.api import quantize, quantize_grouped
+from gemmexp_kernels.quantizers.scaled import DelayedScaling
+from gemmexp_kernels.splits import on_device
+
+
+def warm_up(
+    recipe: Recipe | str,
+    n: int,
+    k: int,
+    groups: int | None = None,
+    max_m: int = 8192,
+    *,
+    dtype: torch.dtype | None = None,
+    bias: bool = False,
+    sm_margin: int = 0,
+    backend: Backend = "auto",
+    device: torch.device | str | None = None,
+) -> None:
+    """Afterwards, quantizing up to `max_m` tokens and multiplying them by [n, k] or [groups, n, k] compiles nothing.
+
+    `dtype` is that of the activations, the bias and the result: bf16, or the recipe's own 16-bit type.
+    It needs memory for one call's tensors, weights included. `device` is the current GPU unless given.
+    """
+    recipe = as_recipe(recipe)
+    for name, size in {"n": n, "k": k, "groups": 1 if groups is None else groups, "max_m": max_m}.items():
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must be a positive whole number, not {size!r}")
+    dtype = dtype or DTYPES[recipe.x.element if recipe.x.bits == 16 else "bf16"]
+    if dtype not in FLOAT_NAMES:
+        raise ValueError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
+    device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    spec, problem = layer.forward(recipe, max_m, n, k, groups, dtype, bias)
+    problem = problem._replace(sm_margin=checked_margin(sm_margin, device))
+    if backends.choose(backend, device, recipe.x) == "reference":
+        return
+
+    counts = range(max_m, 0, -1)
+    chosen = {m: select.select(spec, problem._replace(m=m), device, backend, None) for m in counts}
+    fewest = {chosen[m].config.id: m for m in counts}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda m: chosen[m].build(spec, problem._replace(m=m), device), fewest.values()))
+
+    # Triton compiles on a launch, and anew by whether m, or the stride of its scales, is 1 or a multiple of 16.
+    kinds = {(chosen[m].config.id, m == 1, m % 16 == 0, -m % 16 < 4): m for m in counts}
+    batch = () if groups is None else (groups,)
+    w = layer.unfilled(recipe.w, *batch, n, k, device=device)
+    added = torch.zeros(*batch, n, dtype=dtype, device=device) if bias else None
+    options: dict[str, Any] = {"bias": added, "out_dtype": dtype, "fast_accumulation": recipe.fast_accumulation}
+    options |= {"backend": backend, "sm_margin": sm_margin}
+    for m in kinds.values():
+        x = torch.zeros(m, k, dtype=dtype, device=device)
+        splits = None if groups is None else on_device([m] + [0] * (groups - 1), device)
+        if recipe.amax_history:
+            ring: dict[str, Any] = {"amax_history": recipe.amax_history, "margin": recipe.margin, "groups": groups}
+            DelayedScaling(recipe.x, **ring, backend=backend, device=device)(x, splits=splits)
+        x_q = quantize(x, recipe.x, backend=backend)
+        if splits is None:
+            gemm(x_q, w, **options)
+            continue
+        for each in (x_q, quantize_grouped(x, recipe.x, splits, columnwise=False, backend=backend)[0]):
+            grouped_gemm(each, w, splits, **options)

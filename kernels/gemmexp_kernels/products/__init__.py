@@ -1,1 +1,0 @@
-"""Dense and grouped products: public functions, a PyTorch reference, Triton kernels and the Hopper launcher."""

@@ -1,0 +1,144 @@
+"""A call that is like an earlier one reuses its plan, but must launch just the same. The driver is left out."""
+
+import sys
+import weakref
+
+import pytest
+import torch
+
+from gemmexp_kernels import (
+    Quantized,
+    Recipe,
+    backends,
+    gemm,
+    grouped_gemm,
+    grouped_wgrad,
+    quantize,
+    quantize_dual,
+    quantize_grouped,
+    sparse,
+)
+from gemmexp_kernels.backends import hopper
+from gemmexp_kernels.formats import NAMED
+from gemmexp_kernels.matmul import layer, plan
+
+RECIPES = ["bf16", "fp8_block", "fp8_rowwise", "s8s4"]
+
+
+def operands(name, m=16, device="cpu"):
+    recipe, x, w = Recipe.named(name), torch.randn(m, 512, device=device), torch.randn(256, 512, device=device)
+    return quantize(x, recipe.x, backend="reference"), quantize(w, recipe.w, backend="reference")
+
+
+def planned(call):
+    with plan.recording() as plans:
+        call()
+    (only,) = plans
+    return only
+
+
+@pytest.mark.parametrize("m", [16, 1000])
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_reused_plan_launches_what_a_new_one_would(launches, name, m):
+    first, second, bias = operands(name, m), operands(name, m), torch.ones(2, 256)
+    out = torch.empty(m, 256, dtype=torch.bfloat16)
+    with plan.recording() as plans:
+        gemm(*first, bias=bias[0], out=out)
+        gemm(*second, bias=bias[1], out=out)
+    plan.forget()
+    gemm(*second, bias=bias[1], out=out)
+    assert len(plans) == 1 and launches[0] != launches[1] == launches[2]
+
+
+def test_a_plan_keeps_no_tensor_alive(launches):
+    x, w = operands("fp8_block")
+    seen = [weakref.ref(tensor) for tensor in (x.codes, x.scales, w.codes, w.scales, gemm(x, w))]
+    del x, w
+    assert launches and [each() for each in seen] == [None] * 5
+
+
+@pytest.mark.parametrize(("m", "tokens"), [(128, "int4"), (129, "int8")])
+def test_only_few_int4_tokens_are_upconverted_by_the_mainloop(launches, interpreter, m, tokens):
+    gemm(*operands("s4s4", m))
+    assert launches[0].kernel.b == tokens
+
+
+def test_a_call_that_differs_is_checked_again(launches):
+    x, w = operands("bf16")
+    gemm(x, w, backend="hopper")
+    grouped_gemm(x, w[None], [16], backend="hopper")
+    shifted = Quantized(torch.zeros(16 * 512 + 1, dtype=torch.bfloat16)[1:].view(16, 512), None, x.format)
+    for call, message in [
+        (lambda: gemm(shifted, w, backend="hopper"), "multiple of 16 bytes"),
+        (lambda: gemm(x, w, bias=torch.ones(3), backend="hopper"), "bias must be"),
+        (lambda: gemm(x, quantize(w.codes, NAMED["fp16"]), backend="hopper"), "do not mix"),
+        (lambda: grouped_gemm(x, w[None], [15], backend="hopper"), "must sum to the 16 rows"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8_block", "fp8_tensor", "fp8_rowwise"])
+def test_a_layers_specs_are_those_of_its_real_calls(name):
+    recipe, splits, (m, n, k), dtype = Recipe.named(name), [100, 0, 60], (160, 136, 264), torch.bfloat16
+    (x, x_t), (dy, dy_t) = (
+        quantize_grouped(torch.ones(m, columns), format, splits) for format, columns in ((recipe.x, k), (recipe.dy, n))
+    )
+    w, w_t = quantize_dual(torch.ones(3, n, k), recipe.w)
+    fast, bias = {"fast_accumulation": recipe.fast_accumulation}, torch.ones(3, n, dtype=dtype)
+    for described, call in [
+        (layer.forward(recipe, m, n, k, None, dtype, False), lambda: gemm(x, w[0], **fast)),
+        (layer.forward(recipe, m, n, k, 3, dtype, True), lambda: grouped_gemm(x, w, splits, bias=bias, **fast)),
+        (layer.dgrad(recipe, m, n, k, 3, dtype), lambda: grouped_gemm(dy, w_t, splits, **fast)),
+        (layer.wgrad(recipe, m, n, k, 3, torch.float32), lambda: grouped_wgrad(dy_t, x_t, splits, torch.ones(3, n, k))),
+    ]:
+        real = planned(call)
+        assert (real.spec, real.problem) == described
+
+
+@pytest.mark.parametrize("margin", [1, 8, 31, 100, 131])
+def test_no_launch_has_more_ctas_than_the_sms_that_are_left(launches, margin):
+    for m, n, k in ((1, 576, 7168), (16, 24576, 512), (777, 2112, 512), (4096, 4096, 128)):
+        x, w = (layer.unfilled(NAMED["bf16"], rows, k, device=torch.device("cpu")) for rows in (m, n))
+        gemm(x, w, sm_margin=margin)
+    grouped_wgrad(x, x, [4096], torch.empty(1, k, k), sm_margin=margin)
+    dense = torch.empty(4096, 64, dtype=torch.float16)
+    sparse.sdd(dense, dense.T, sparse.Topology.from_mask(torch.ones(32, 32, dtype=torch.bool)), sm_margin=margin)
+    ctas = [each.ctas for each in launches]
+    assert len(ctas) == 6 and min(ctas) > 0 and 130 - margin <= max(ctas) <= 132 - margin
+
+
+@pytest.mark.parametrize("margin", [-1, 132, 2.5, "8", None])
+def test_a_margin_must_leave_an_sm(launches, margin):
+    with pytest.raises(ValueError, match=r"sm_margin .* fewer than the GPU's 132"):
+        gemm(*operands("bf16"), sm_margin=margin)
+
+
+def test_without_nvrtc_auto_takes_triton_and_says_so_once(launches, interpreter, monkeypatch, assert_near):
+    monkeypatch.delattr("cuda.bindings.nvrtc")
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+    hopper._why_no_nvrtc.cache_clear()
+    with pytest.warns(UserWarning, match="NVRTC cannot be loaded") as warned, plan.recording() as plans:
+        for x, w in (operands("bf16"), operands("fp8_block")):
+            assert_near(gemm(x, w), x.dequantize() @ w.dequantize().T)
+        with pytest.raises(ValueError, match="install cuda-bindings and nvidia-cuda-nvrtc"):
+            gemm(x, w, backend="hopper")
+    hopper._why_no_nvrtc.cache_clear()
+    assert len(warned) == 1 and not launches and [each.id[:6] for each in plans] == ["triton"] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RECIPES)
+def test_reused_plans_follow_their_tensors(assert_near, name):
+    pairs = [operands(name, device="cuda") for _ in range(3)]
+    for (x, w), y in [(pair, gemm(*pair)) for pair in pairs * 2]:
+        assert_near(y, x.dequantize() @ w.dequantize().T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("margin", [1, 20, 101])
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_margin_changes_no_result(assert_near, name, margin):
+    margin = min(margin, backends.sm_count(torch.device("cuda", 0)) - 1)
+    for x, w in (operands(name, m, "cuda") for m in (3, 20000)):
+        assert_near(gemm(x, w, sm_margin=margin), x.dequantize() @ w.dequantize().T)
