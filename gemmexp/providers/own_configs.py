@@ -42,7 +42,7 @@ class Configured(Provider):
         if case.variant not in _GEMMS:
             return f"a config belongs to one GEMM, and the variant {case.variant} is not one"
         if self.config not in (known := select.candidates(_GEMMS[case.variant](case)[0])):
-            return f"this case has no config {self.config!r}; it has {', '.join(known)}"
+            return f"this case has no config {self.config!r} (`all` runs each); it has {', '.join(known)}"
         return None
 
     def option_values(self, option: str, case: Case, device: torch.device) -> Sequence[str] | None:

@@ -99,7 +99,7 @@ def test_the_provider_sweeps_forces_and_names_its_configs(tmp_path):
     assert plain["provider_version"].startswith(f"{gemmexp.__version__}+")
     assert json.loads(swept["provider_options"]) == {"config": "reference"}
     assert winners(table)[swept["device"]][0][:3] == ("dense_fp8block_fp8block", "16x128x128", "reference")
-    assert absent["status"] == "unsupported" and "hopper_128x128" in absent["reason"]
+    assert absent["status"] == "unsupported" and "it has hopper_64x16" in absent["reason"]
 
 
 @pytest.mark.gpu

@@ -104,7 +104,7 @@ def tensor_key(value: Any) -> Hashable:
         return None
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, value.stride(), value.get_device(), value.data_ptr() % 16
-    return len(value) if isinstance(value, list) else type(value)
+    return len(value) if isinstance(value, list) else "other"
 
 
 def _is_ready(spec: GemmSpec, operands: Operands) -> bool:
