@@ -1,11 +1,12 @@
 """Time and peak memory of `gemmexp report` on many rows, for each format.
 
-    python benchmarks/report.py [--rows 1000000] [--samples 40] [--rows-per-file 2000]
+    python benchmarks/report.py [--rows 1000000] [--samples 40] [--rows-per-file 200] [--against CHECKOUT]
 
 The rows are made up: sweeps of six recipes over many models, with three providers and a baseline. Every case differs.
 """
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import sys
@@ -85,23 +86,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--samples", type=int, default=40, help="in each row")
-    parser.add_argument("--rows-per-file", type=int, default=2000)
+    parser.add_argument("--rows-per-file", type=int, default=200)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="also time this copy of the source, in turns")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         # A child's peak memory starts from its parent's, so the rows are made in another process.
         sizes = options.rows, options.rows_per_file, options.samples
         with multiprocessing.Pool(1) as pool:
             pool.apply(write_results, (Path(scratch), *sizes))
-        print(f"{'format':10}{'seconds':>9}{'CPU s':>9}{'peak GB':>9}{'output MB':>11}")
-        for kind in FORMATS:
+        sources = {"this": dict(os.environ)}
+        if other := options.against:
+            sources["other"] = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (other, other / "kernels")))}
+        print(f"{'format':10}{'source':7}{'seconds':>9}{'CPU s':>9}{'peak GB':>9}{'output MB':>11}")
+        for kind, source in itertools.product(options.formats, sources):
             output, started = Path(scratch, "report"), time.perf_counter()
-            command = [sys.executable, "-m", "gemmexp", "report", scratch, "--format", kind, "--output", str(output)]
-            _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
+            command = [sys.executable, "-P", "-m", "gemmexp", "report", scratch, "--format", kind, f"--output={output}"]
+            _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, sources[source]), 0)
             if status:
                 sys.exit(f"--format {kind} failed")
             seconds, cpu_s = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
             peak_gb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-            print(f"{kind:10}{seconds:9.1f}{cpu_s:9.1f}{peak_gb:9.2f}{output.stat().st_size / 1e6:11.1f}", flush=True)
+            output_mb = output.stat().st_size / 1e6
+            print(f"{kind:10}{source:7}{seconds:9.1f}{cpu_s:9.1f}{peak_gb:9.2f}{output_mb:11.1f}", flush=True)
             output.unlink()
 
 

@@ -17,9 +17,10 @@ from gemmexp.report.sections import Report
 from gemmexp.report.table import print_standings
 from gemmexp.report.terminal import print_chapters, print_summaries
 from gemmexp.report.text import make_console, plain
+from gemmexp.results.frames import annotated
 from gemmexp.results.layout import unfinished
-from gemmexp.results.ranking import Standings
-from gemmexp.results.store import find
+from gemmexp.results.ranking import COLUMNS, standings
+from gemmexp.results.store import find, read_frame
 from gemmexp.spec.errors import InputError
 
 MOST_ROWS_LISTED = 50_000
@@ -37,10 +38,12 @@ def execute(options: Namespace) -> int:
     files = find(runs, options.output_dir)
     if output:
         check_destination(output, files, is_folder=kind in _IMAGES)
-    standings = Standings.of_files(files) if files else None
-    if standings is None or not len(standings.table):
+    named = [Path(run).expanduser() for run in runs]
+    frame = read_frame(files, COLUMNS, needed=files if len(files) == 1 else named)
+    if frame.is_empty():
         raise InputError(f"there are no results in {' or '.join(runs)}")
-    report = Report(standings, options.provider)
+    report = Report(standings(annotated(frame)), options.provider)
+    del frame  # and with it the samples
     if output and kind in _IMAGES:
         _write_images(report, kind, output)
     elif kind == "table" and not output:
@@ -93,7 +96,7 @@ def _print_table(report: Report, section: str | None, console: Console) -> None:
         console.print("\n".join(preface(report)))
         print_chapters(chapters(report, [section], whole=True), console)
     else:
-        if len(report.standings.table) <= MOST_ROWS_LISTED:
+        if len(report.standings) <= MOST_ROWS_LISTED:
             print_standings(report.standings, console)
         else:
             console.print("\n".join([*preface(report), "That is too many to list; --format csv has every row."]))

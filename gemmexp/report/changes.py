@@ -9,9 +9,8 @@ from gemmexp.report.document import Chapter, Grid
 from gemmexp.report.markdown import markdown
 from gemmexp.report.notes import shortened
 from gemmexp.report.text import amount, counted, plain, setting, work
-from gemmexp.results.columns import json_object
 from gemmexp.results.comparison import Comparison, Loss, Pair
-from gemmexp.results.schema import Row
+from gemmexp.results.schema import Row, json_object
 
 _MOST_LINES = 40
 _VERDICTS = ("slower", "faster", "same", "unsure")

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-import pyarrow as pa
+import polars as pl
 
 from gemmexp.report.layouts import LAYOUTS, Layout
 from gemmexp.report.notes import mixed_versions, shrinking
 from gemmexp.report.sections import Report
 from gemmexp.report.text import OptionNames, counted, plain
-from gemmexp.results.columns import distinct, group_ids, rows_of
+from gemmexp.results.frames import first_of
 from gemmexp.results.ranking import SETTING
 from gemmexp.results.schema import Row
 
@@ -45,9 +44,9 @@ class Chapter:
 class Captions:
     """Names what a row was measured under. Options and small details are named only where they vary."""
 
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(self, table: pl.DataFrame) -> None:
         self._options = {name: OptionNames(table, name) for name in ("provider", "recipe", "timing")}
-        self._quiet = {name for name in ("seed", "bias", "grad_dtype") if len(distinct(table[name])[0]) <= 2}
+        self._quiet = {name for name in ("seed", "bias", "grad_dtype") if table[name].drop_nulls().n_unique() <= 1}
 
     def named(self, row: Row) -> Row:
         return row | {name: names(row) for name, names in self._options.items() if f"{name}_options" in row}
@@ -60,34 +59,36 @@ class Captions:
 
 
 def preface(report: Report) -> list[str]:
-    table = report.standings.table
-    runs = distinct(table["run_id"])[0].drop_null()
-    named = ", ".join(runs[:_MOST_RUNS_NAMED].to_pylist()) + (" and more" if len(runs) > _MOST_RUNS_NAMED else "")
-    statuses, codes = distinct(table["status"])
-    tally = ", ".join(f"{count:,} {name}" for name, count in zip(statuses, np.bincount(codes), strict=False) if count)
+    table = report.standings
+    runs = table["run_id"].unique(maintain_order=True).drop_nulls()
+    named = ", ".join(runs[:_MOST_RUNS_NAMED]) + (" and more" if len(runs) > _MOST_RUNS_NAMED else "")
+    statuses = table.group_by("status", maintain_order=True).len().drop_nulls()
+    tally = ", ".join(f"{count:,} {name}" for name, count in statuses.iter_rows())
     summary = plain(f"{counted(len(table), 'row')} ({tally}) from {counted(len(runs), 'run')}: {named}.")
     return [summary, *filter(None, [shrinking(table), mixed_versions(table)])]
 
 
 def chapters(report: Report, names: Sequence[str], whole: bool) -> list[Chapter]:
     """`whole` keeps long sections uncut, and empty ones in."""
-    captions, found = Captions(report.standings.table), []
+    captions, found = Captions(report.standings), []
     for name in names:
         table, layout = report.section(name), LAYOUTS[name]
         if not len(table) and not whole:
             continue
         paragraphs = [layout.explanation] if len(table) else ["These results have nothing for this section."]
-        if name == "models" and any(table["synthetic"].to_numpy()):
+        if name == "models" and table["synthetic"].any():
             paragraphs.append(_SYNTHETIC)
-        if name == "models" and any(table[each].null_count < len(table) for each in ("outliers_rel_l2", "real_rel_l2")):
+        if name == "models" and any(table[each].count() for each in ("outliers_rel_l2", "real_rel_l2")):
             paragraphs.append(_OTHER_DATA)
-        keys = [key for key in (*SETTING, *layout.captioned) if key in table.column_names]
-        ids = group_ids(table, [*keys, "recipe_options"] if "recipe" in keys else keys)
-        shown = np.argsort(ids, kind="stable")[: None if whole else MOST_LINES]
+        keys = [key for key in (*SETTING, *layout.captioned) if key in table.columns]
+        grid = first_of(*keys, *["recipe_options"] * ("recipe" in keys)) if keys else pl.lit(0)
+        shown = (
+            table.with_row_index("row").select("row", grid=grid).sort("grid", "row")[: None if whole else MOST_LINES]
+        )
         if len(shown) < len(table):
             paragraphs.append(f"These are the first {len(shown):,} of {len(table):,} lines; --section {name} has all.")
         parts: dict[int, list[Row]] = {}
-        for number, row in zip(ids[shown].tolist(), rows_of(table.take(shown)), strict=True):
+        for number, row in zip(shown["grid"], table[shown["row"]].to_dicts(), strict=True):
             parts.setdefault(number, []).append(captions.named(row))
         grids = [_grid(layout, rows, captions) for rows in parts.values()]
         found.append(Chapter(plain(layout.title.format(provider=report.provider)), paragraphs, grids))

@@ -3,14 +3,13 @@
 import re
 from dataclasses import dataclass, field
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+import polars as pl
+from polars import col
 from rich.table import Table
 
 from gemmexp.planning.sizes import SHRUNK
 from gemmexp.report.text import counted, plain
-from gemmexp.results.columns import distinct, distinct_rows, firsts, group_ids
+from gemmexp.results.frames import distinct
 from gemmexp.results.schema import FAILURES, Row
 
 _LONGEST_NOTE = 600
@@ -58,51 +57,40 @@ class Notes:
             table.add_row(f"[{note.number}]", line, style="red" if note.kind in FAILURES else None)
         return table
 
-    def as_arrow(self) -> pa.Table:
-        notes = self._notes.values()
-        return pa.table(
-            {
-                "providers": pa.array([", ".join(note.providers) for note in notes], pa.string()),
-                "kind": pa.array([note.kind for note in notes], pa.string()),
-                "rows": pa.array([note.rows for note in notes], pa.int64()),
-                "example": pa.array([note.text for note in notes], pa.string()),
-            }
-        )
+    def frame(self) -> pl.DataFrame:
+        lines = [(", ".join(note.providers), note.kind, note.rows, note.text) for note in self._notes.values()]
+        return pl.DataFrame(lines, {"providers": str, "kind": str, "rows": int, "example": str}, orient="row")
 
 
-def gathered(table: pa.Table) -> pa.Table:
+def gathered(table: pl.DataFrame) -> pl.DataFrame:
     """The notes of a table of any size."""
-    table = table.select(["provider", "status", "reason", "warnings"])
-    patterns = {}
-    for name in ("reason", "warnings"):
-        values, codes = distinct(table[name])
-        patterns[name] = pc.replace_substring_regex(values, _NUMBER.pattern, "0").dictionary_encode().take(codes)
-    ids = group_ids(pa.table(patterns), list(patterns), group_ids(table, ("provider", "status")))
+    texts = col("reason", "warnings")
+    said = table.group_by("provider", "status", texts, maintain_order=True).len()
+    patterns = texts.cast(pl.String).str.replace_all(_NUMBER.pattern, "0").name.suffix("_pattern")
+    kinds = said.group_by("provider", "status", patterns, maintain_order=True).agg(texts.first(), pl.sum("len"))
     notes = Notes()
-    for row, times in zip(table.take(firsts(ids)).to_pylist(), np.bincount(ids), strict=True):
-        notes.add(row, int(times))
-    return notes.as_arrow()
+    for row in kinds.iter_rows(named=True):
+        notes.add(row, row["len"])
+    return notes.frame()
 
 
 def shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_NOTE else f"{text[:_LONGEST_NOTE]}..."
 
 
-def shrinking(table: pa.Table) -> str | None:
+def shrinking(table: pl.DataFrame) -> str | None:
     """A sentence that says how sizes were shrunk, if any were."""
-    values, codes = distinct(table["warnings"])
-    lines = pc.list_flatten(pc.split_pattern(values.take(np.flatnonzero(np.bincount(codes))), "\n"))
-    shrunk = pc.unique(lines.filter(pc.starts_with(lines, SHRUNK))).to_pylist()
-    changes = list(dict.fromkeys(part for line in shrunk for part in line.removeprefix(f"{SHRUNK}: ").split(", ")))
+    found = table["shrinking"].unique(maintain_order=True).drop_nulls()
+    changes = list(dict.fromkeys(part for line in found for part in line.split(", ")))
     shown = ", ".join(changes[:_MOST_CHANGES]) + (" and more" if len(changes) > _MOST_CHANGES else "")
-    return plain(f"{SHRUNK[0].upper()}{SHRUNK[1:]}: {shown}.") if shrunk else None
+    return plain(f"{SHRUNK[0].upper()}{SHRUNK[1:]}: {shown}.") if changes else None
 
 
-def mixed_versions(table: pa.Table) -> str | None:
+def mixed_versions(table: pl.DataFrame) -> str | None:
     """A sentence that names the providers that changed within a run, as when one was edited before a resume."""
     versions: dict[tuple[str, str], list[str]] = {}
-    for row in distinct_rows(table, ["run_id", "provider", "provider_version"]):
-        if row["provider_version"]:
-            versions.setdefault((row["provider"], row["run_id"]), []).append(row["provider_version"])
+    for provider, run_id, version in distinct(table, "provider", "run_id", "provider_version").iter_rows():
+        if version:
+            versions.setdefault((provider, run_id), []).append(version)
     mixed = [f"{name} in {run} ({', '.join(found)})" for (name, run), found in versions.items() if len(found) > 1]
     return shortened(plain(f"One run has rows from several versions of {'; '.join(mixed)}.")) if mixed else None

@@ -1,16 +1,14 @@
-"""A report's sections as Arrow tables. Each is worked out when it is first asked for."""
+"""A report's sections as Polars frames. Each is worked out when it is first asked for."""
 
 from functools import cached_property
 
-import pyarrow as pa
+import polars as pl
 
 from gemmexp.report.notes import gathered
-from gemmexp.results.cases import best_providers, judged_rows
-from gemmexp.results.columns import distinct, flags
+from gemmexp.results.cases import WORKING, best_providers, judged_rows
 from gemmexp.results.crossovers import crossovers
 from gemmexp.results.models import model_totals
 from gemmexp.results.providers import provider_summary, versus_cases, versus_summary
-from gemmexp.results.ranking import Standings
 from gemmexp.spec.errors import choose
 
 _OWN_PROVIDER = "gemmexp"
@@ -19,51 +17,47 @@ _OWN_PROVIDER = "gemmexp"
 class Report:
     """The properties are the sections that `--section` names."""
 
-    def __init__(self, standings: Standings, provider: str | None = None) -> None:
+    def __init__(self, standings: pl.DataFrame, provider: str | None = None) -> None:
         self.standings, self.provider = standings, _OWN_PROVIDER
         if provider is not None:
-            names, _ = distinct(standings.table["provider"].filter(standings.competes).cast(pa.string()))
-            self.provider = choose("provider", provider, names.drop_null().to_pylist())
+            names = standings["provider"].filter(standings["competes"]).unique(maintain_order=True).drop_nulls()
+            self.provider = choose("provider", provider, names)
 
-    def section(self, name: str) -> pa.Table:
-        return getattr(self, name)
-
-    @cached_property
-    def _totals(self) -> pa.Table:
-        return model_totals(self.best, self.standings.table)
+    def section(self, name: str) -> pl.DataFrame:
+        return getattr(self, name).drop(WORKING, strict=False)
 
     @cached_property
-    def models(self) -> pa.Table:
-        return self._totals.drop_columns("failed")
+    def models(self) -> pl.DataFrame:
+        return model_totals(self.best, self.standings)
 
     @cached_property
-    def kept_16_bit(self) -> pa.Table:
-        return self.best.filter(flags(self.best, "keeps_16_bits"))
+    def kept_16_bit(self) -> pl.DataFrame:
+        return self.best.filter("keeps_16_bits")
 
     @cached_property
-    def crossovers(self) -> pa.Table:
-        return crossovers(self.best, self._totals)
+    def crossovers(self) -> pl.DataFrame:
+        return crossovers(self.best, self.models)
 
     @cached_property
-    def providers(self) -> pa.Table:
+    def providers(self) -> pl.DataFrame:
         return provider_summary(self.standings)
 
     @cached_property
-    def versus(self) -> pa.Table:
+    def versus(self) -> pl.DataFrame:
         return versus_summary(self.versus_cases)
 
     @cached_property
-    def versus_cases(self) -> pa.Table:
+    def versus_cases(self) -> pl.DataFrame:
         return versus_cases(self.standings, self.provider)
 
     @cached_property
-    def best(self) -> pa.Table:
+    def best(self) -> pl.DataFrame:
         return best_providers(self.standings)
 
     @cached_property
-    def notes(self) -> pa.Table:
-        return gathered(self.standings.table)
+    def notes(self) -> pl.DataFrame:
+        return gathered(self.standings)
 
     @cached_property
-    def rows(self) -> pa.Table:
+    def rows(self) -> pl.DataFrame:
         return judged_rows(self.standings)

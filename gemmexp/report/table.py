@@ -8,23 +8,27 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
+import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
+from polars import col
 from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
+from gemmexp.planning.ops import OPS
 from gemmexp.report.notes import Notes, mixed_versions, shrinking
 from gemmexp.report.sections import Report
 from gemmexp.report.terminal import print_summaries
 from gemmexp.report.text import DETAILS, OptionNames, amount, error, plain, ratio, setting, work
-from gemmexp.results.columns import among, extra_is, group_ids, rows_of
-from gemmexp.results.ranking import LABELS, Standings
+from gemmexp.results.frames import among, annotated, first_of, in_extra
+from gemmexp.results.models import QUANTIZES
+from gemmexp.results.ranking import COLUMNS, OWN_VERDICT, standings
 from gemmexp.results.schema import FAILURES, Row
+from gemmexp.results.store import frame_of
 
-_SECTION = ("device", "timing", "timing_options", "quantizes", "routes")
+_SECTION = ("device", "timing", "timing_options", "quantizes", "moves")
+_MOVES_ONLY = among("variant", *(name for op in OPS.values() for name, each in op.variants.items() if not each.flops))
 _SHAPE = ("op", "variant", "layer", "m", "n", "k", "splits", "tp", "ep")
 _REMARKS_WIDTH = 12
 
@@ -60,31 +64,23 @@ _QUANTIZER_LEGEND = (
 
 
 def print_results(table: pa.Table, console: Console) -> None:
-    report = Report(Standings.of_table(table))
+    report = Report(standings(annotated(frame_of(table, COLUMNS))))
     print_standings(report.standings, console)
     print_summaries(report, console)
 
 
-def print_standings(standings: Standings, console: Console) -> None:
+def print_standings(table: pl.DataFrame, console: Console) -> None:
     """Device models and timing policies are never compared, so each gets a section of its own."""
-    table = standings.table
-    agree, differ = (extra_is(table, "orientations_agree", value) for value in (True, False))
-    quantizes = among(table, "op", "quantize")
-    for name, column in {
-        "quantizes": quantizes,
-        "routes": among(table, "variant", "route"),
-        "orientations": pa.array(np.where(agree, "agree", "differ"), mask=~(agree | differ)),
-        "verdict": standings.row_verdicts(),
-        "paired": standings.paired[standings.contest],
-        "superseded": ~standings.current & among(table, "status", "ok", *FAILURES),
-        "profiled": extra_is(table, "profiled"),
-        "keeps_16_bits": extra_is(table, "keeps_16_bits"),
-        "place": group_ids(table, LABELS, standings.contest),
-    }.items():
-        table = table.append_column(name, pa.array(column))
-    notes, timings, sections = Notes(), OptionNames(table, "timing"), group_ids(table, _SECTION)
-    for number in range(sections.max(initial=-1) + 1):
-        lines = _Section(table.filter(sections == number), notes, console.width).lines(timings)
+    table = table.with_columns(
+        quantizes=QUANTIZES,
+        moves=_MOVES_ONLY,
+        orientations=in_extra("orientations_agree").replace({"true": "agree", "false": "differ"}),
+        verdict=OWN_VERDICT,
+        superseded=~col("current") & among("status", "ok", *FAILURES),
+    )
+    notes, timings, quantizes = Notes(), OptionNames(table, "timing"), table["quantizes"]
+    for section in table.partition_by(_SECTION):
+        lines = _Section(section, notes, console.width).lines(timings)
         segments = [part for text, style in lines for part in (Segment(text, Style.parse(style)), Segment.line())]
         console.print(Segments(segments), crop=False)
     console.print(notes.table())
@@ -94,14 +90,14 @@ def print_standings(standings: Standings, console: Console) -> None:
 
 
 class _Section:
-    def __init__(self, table: pa.Table, notes: Notes, page_width: int) -> None:
+    def __init__(self, table: pl.DataFrame, notes: Notes, page_width: int) -> None:
         self._table, self._notes, self._page_width = table, notes, page_width
-        self._details = {name: pc.unique(table[name]).drop_null().to_pylist() for name in (*DETAILS, "model")}
+        self._details = {name: table[name].unique().drop_nulls().to_list() for name in (*DETAILS, "model")}
         self._varying = [name for name, values in self._details.items() if len(values) > 1]
         self._name, self._recipe = OptionNames(table, "provider"), OptionNames(table, "recipe")
-        quantizes, routes = (table[name][0].as_py() for name in ("quantizes", "routes"))
-        self._figures: Sequence[_Figure] = _QUANTIZER if quantizes else _ROUTING if routes else _PRODUCT
-        if table["orientations"].null_count < len(table):
+        quantizes, moves = table["quantizes"][0], table["moves"][0]
+        self._figures: Sequence[_Figure] = _QUANTIZER if quantizes else _ROUTING if moves else _PRODUCT
+        if table["orientations"].count():
             self._figures = (*self._figures, _ORIENTATIONS)
         others = sum(figure.width + 1 for figure in self._figures) + _REMARKS_WIDTH + 3
         longest = max(map(cell_len, ["provider", *self._name.names.values()]))
@@ -111,8 +107,7 @@ class _Section:
     def lines(self, timings: OptionNames) -> Iterator[_Line]:
         table = self._table
         # A sweep's runs of one shape come together, and the layers that stay 16-bit come last.
-        keys = [group_ids(table, ["run_id"]), table["place"], group_ids(table, _SHAPE), table["keeps_16_bits"]]
-        rows = rows_of(table.drop_columns("timestamp").take(np.lexsort([np.asarray(key) for key in keys])))
+        rows = table.sort("keeps_16_bits", first_of(*_SHAPE), "place", first_of("run_id"), "row").to_dicts()
         constant = [f"{name}={values[0]}" for name, values in self._details.items() if len(values) == 1]
         yield from self._wrapped(plain(str(rows[0]["device"])), "bold")
         yield from self._wrapped(plain(", ".join([f"timing={timings(rows[0])}", *constant])), "bold")

@@ -17,7 +17,7 @@ _GAP = 2
 
 def print_summaries(report: Report, console: Console) -> None:
     """A mean over one case would only repeat that case."""
-    means = [name for name in ("providers", "versus") if (report.section(name)["cases"].to_numpy() > 1).any()]
+    means = [name for name in ("providers", "versus") if (report.section(name)["cases"] > 1).any()]
     print_chapters(chapters(report, [*means, "crossovers", "kept_16_bit", "models"], whole=False), console)
 
 

@@ -4,15 +4,16 @@ import json
 import math
 import os
 from collections.abc import Collection
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
-import pyarrow as pa
 from rich.console import Console
 
 from gemmexp.planning.routing import imbalance
-from gemmexp.results.columns import distinct_rows, json_object
-from gemmexp.results.schema import Row
+from gemmexp.results.schema import Row, json_object
 from gemmexp.spec.errors import InputError
+
+if TYPE_CHECKING:
+    import polars as pl
 
 _LOG_WIDTH = 200
 
@@ -61,11 +62,10 @@ def error(value: float | None) -> str:
 class OptionNames:
     """Names a provider, recipe or timing policy, with those of its options that vary in a table."""
 
-    def __init__(self, table: pa.Table, column: str) -> None:
+    def __init__(self, table: "pl.DataFrame", column: str) -> None:
         self._columns = column, f"{column}_options"
         every: dict[str, dict[str, Row]] = {}
-        for row in distinct_rows(table, self._columns):
-            name, text = row.values()
+        for name, text in table.select(self._columns).unique(maintain_order=True).iter_rows():
             every.setdefault(name, {})[text] = json_object(text, self._columns[1])
         self.names: dict[tuple[str, str], str] = {}
         for name, kinds in every.items():

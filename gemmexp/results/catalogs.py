@@ -1,13 +1,14 @@
 """What rows record of their model's catalog: enough to tell two models of one name apart, and to name absent layers."""
 
-from collections import Counter, defaultdict
+import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
+import polars as pl
 
-from gemmexp.results.columns import distinct_rows, firsts, group_ids, json_object, mentions, rows_of
+from gemmexp.results.frames import distinct, in_extra, mapped
 from gemmexp.spec.canonical import canonical
 from gemmexp.spec.identity import digest
 
@@ -36,38 +37,32 @@ def catalog_mark(catalog: "Catalog") -> dict[str, Any]:
     return {_KEY: {"hash": digest(shapes)[:6], "count": len(names), "names": names[:_MOST_NAMED]}}
 
 
-def with_namesakes_told_apart(table: pa.Table) -> pa.Table:
+def model_names(frame: pl.DataFrame) -> pl.Series:
     """Where runs had different catalogs under one name, each name gets its catalog's hash."""
-    hashes = {(record.model, record.run_id): record.hash for record in _records(table)}
+    hashes = {(record.model, record.run_id): record.hash for record in _records(frame)}
     catalogs = Counter(model for model, _ in {(model, mark) for (model, _), mark in hashes.items()})
     renamed = {key: f"{key[0]} #{mark}" for key, mark in hashes.items() if catalogs[key[0]] > 1}
-    if not renamed:
-        return table
-    ids = group_ids(table, ["model", "run_id"])
-    runs = rows_of(table.select(["model", "run_id"]).take(firsts(ids)))
-    names = pa.array([renamed.get((run["model"], run["run_id"]), run["model"]) for run in runs], pa.string())
-    column = names.dictionary_encode().take(ids).cast(table["model"].type)
-    return table.set_column(table.column_names.index("model"), "model", column)
+    return mapped(frame, ("model", "run_id"), lambda *key: renamed.get(key, key[0])) if renamed else frame["model"]
 
 
-def never_run(results: pa.Table, layers: pa.Table) -> dict[str, str]:
+def never_run(results: pl.DataFrame, layers: pl.DataFrame) -> dict[str, str]:
     """For each model, the layers that `results` say it has, and that are not among `layers` at all."""
-    measured: dict[str, set[str]] = defaultdict(set)
-    for row in distinct_rows(layers, ["model", "layer"]):
-        measured[row["model"]].add(row["layer"])
+    measured = dict(distinct(layers, "model", "layer").group_by("model").agg("layer").iter_rows())
     texts = {}
     for model, record in {record.model: record for record in _records(results)}.items():
-        absent = [name for name in record.names if name not in measured[model]]
-        if (unnamed := record.count - len(measured[model]) - len(absent)) > 0:
+        absent = [name for name in record.names if name not in measured.get(model, ())]
+        if (unnamed := record.count - len(measured.get(model, ())) - len(absent)) > 0:
             absent.append(f"{unnamed:,} more" if absent else f"{unnamed:,} of its layers")
         if absent:
             texts[model] = ", ".join(f"{name} (not measured)" for name in absent)
     return texts
 
 
-def _records(table: pa.Table) -> Iterator[_Record]:
-    marked = table.select(["model", "run_id", "extra"]).filter(mentions(table, "extra", _KEY))
-    for row in rows_of(marked.take(firsts(group_ids(marked, ["model", "run_id"])))):
-        match json_object(row["extra"], "extra").get(_KEY):
+def _records(frame: pl.DataFrame) -> Iterator[_Record]:
+    marked = distinct(frame, "model", "run_id", "extra")
+    marked = marked.filter(pl.col("extra").cast(pl.String).str.contains(_KEY, literal=True))
+    marked = marked.unique(["model", "run_id"], keep="first", maintain_order=True)
+    for model, run_id, text in marked.with_columns(extra=in_extra(_KEY)).iter_rows():
+        match json.loads(text) if text and text.startswith("{") else None:
             case {"hash": str(mark), "count": int(count), "names": list(names)}:
-                yield _Record(row["model"], row["run_id"], mark, count, list(map(str, names)))
+                yield _Record(model, run_id, mark, count, list(map(str, names)))

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gemmexp.results.columns import Floats
 from gemmexp.results.schema import Row
-from gemmexp.results.statistics import DRIFT, median_interval
+from gemmexp.results.statistics import DRIFT, Floats, median_interval
 
 PAIRED_DRIFT = 0.02
 """On a GPU, a kernel's ratio to the baseline that ran beside it holds this well between runs."""

@@ -3,23 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
+import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
+from polars import col
 
 from gemmexp.results.change import Change, Timing, baseline_ratio, cpu_drift, judge
-from gemmexp.results.columns import distinct_rows, extra_is, flags, group_ids, json_object, least
-from gemmexp.results.data_names import with_copies_named_alike
-from gemmexp.results.ranking import standing_rows, usable_times
-from gemmexp.results.schema import Row
+from gemmexp.results.frames import ROW, annotated, distinct, lowest
+from gemmexp.results.ranking import CANDIDATE, PRECEDENCE, USABLE_US, at
+from gemmexp.results.schema import SCHEMA, Row, json_object
+from gemmexp.results.store import frame_of
+from gemmexp.results.work_ids import WORK
 from gemmexp.spec.errors import InputError
+from gemmexp.spec.recipe import RecipeConfig
 
 _UNMIXABLE = {"cards": ("device",), "timing policies": ("timing", "timing_options"), "data": ("data",)}
-_WORK = (
-    *("op", "variant", "m", "n", "k", "splits", "microbatches", "bias", "out_dtype", "grad_dtype"),
-    *("seed", "recipe_options"),
-)
-"""What `case_id` hashes, less the data."""
+_WORK = (*(name for name in WORK if name not in ("data", "recipe_options")), "formats")
 _MACHINE = ("host", "device", "device_uuid", "power_limit_w", "driver_version", "cuda_version", "torch_version")
 _ENVIRONMENT = (*_MACHINE, "compute_capability", "triton_version", "gemmexp_version", "timing", "timer", "data")
 
@@ -70,7 +68,8 @@ class Comparison:
 
 def compare(before: pa.Table, after: pa.Table, allow_mixed: bool = False) -> Comparison:
     """Layers of equal shape count once, and of repeated measurements the latest. Profiled rows are left out."""
-    sides = [table.filter(~extra_is(table, "profiled")) for table in with_copies_named_alike(*_apart(before, after))]
+    frame = annotated(frame_of(pa.concat_tables([before, after]), SCHEMA.names))
+    sides = [side.filter(~col("profiled")) for side in _apart(frame[: len(before)], frame[len(before) :])]
     if not all(map(len, sides)):
         raise InputError(f"RUN_{'B' if len(sides[0]) else 'A'} has only profiled rows, whose times do not count")
     key = _join_key(sides[0], sides[1], allow_mixed)
@@ -96,14 +95,13 @@ def compare(before: pa.Table, after: pa.Table, allow_mixed: bool = False) -> Com
     return Comparison(pairs, losses, gained, _differences(*sides), ratios, swept)
 
 
-def _apart(before: pa.Table, after: pa.Table) -> tuple[pa.Table, pa.Table]:
+def _apart(before: pl.DataFrame, after: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """A run on both sides, as when a folder holds it, would vouch for itself. It stays in A unless it is all of B."""
-    old, new = (table["run_id"] for table in (before, after))
-    if len(later := after.filter(pc.invert(pc.is_in(new, old.unique())))):
+    if len(later := after.join(before, "run_id", "anti", nulls_equal=True, maintain_order="left")):
         return before, later
-    if len(earlier := before.filter(pc.invert(pc.is_in(old, new.unique())))):
+    if len(earlier := before.join(after, "run_id", "anti", nulls_equal=True, maintain_order="left")):
         return earlier, after
-    raise InputError(f"RUN_A and RUN_B are the same results ({old[0]}); name two different runs")
+    raise InputError(f"RUN_A and RUN_B are the same results ({before['run_id'][0]}); name two different runs")
 
 
 def _ok(timing: Timing | None) -> bool:
@@ -114,11 +112,11 @@ def _wrong(timing: Timing | None) -> bool:
     return timing is not None and timing.row["status"] == "wrong"
 
 
-def _join_key(before: pa.Table, after: pa.Table, allow_mixed: bool) -> list[str]:
+def _join_key(before: pl.DataFrame, after: pl.DataFrame, allow_mixed: bool) -> list[str]:
     """Where one side merely has more cards, policies or data than the other, like is joined with like."""
     key: list[str] = []
     for what, names in _UNMIXABLE.items():
-        old, new = ({tuple(row.values()) for row in distinct_rows(table, names)} for table in (before, after))
+        old, new = (set(distinct(table, *names).rows()) for table in (before, after))
         if old <= new or new <= old:
             key += names
             continue
@@ -128,34 +126,28 @@ def _join_key(before: pa.Table, after: pa.Table, allow_mixed: bool) -> list[str]
             raise InputError(f"the runs differ in their {what}: {details}. To compare them anyway, add --allow-mixed")
         if len(old) > 1 or len(new) > 1:
             raise InputError(f"cannot tell which {what} to pair ({details}); name runs that have one each")
-    return [*key, *(["case_id"] if "data" in key else _WORK)]
+    return [*key, *(["work_id"] if "data" in key else _WORK)]
 
 
-def _swept(sides: Sequence[pa.Table]) -> set[str]:
+def _swept(sides: Sequence[pl.DataFrame]) -> set[str]:
     """The providers that one side ran with several options. For the others, new options are the change to judge."""
-    swept = set()
-    for table in sides:
-        names = [row["provider"] for row in distinct_rows(table, ("provider", "provider_options"))]
-        swept |= {name for name in names if names.count(name) > 1}
-    return swept
+    names = (distinct(table, *CANDIDATE)["provider"] for table in sides)
+    return {name for side in names for name in side.filter(side.is_duplicated())}
 
 
-def _timings(table: pa.Table, key: Sequence[str], swept: set[str]) -> dict[tuple[object, ...], Timing]:
-    is_baseline = flags(table, "is_baseline")
-    cases = group_ids(table, ("run_id", "case_id"))
-    baselines = least(cases, np.where(is_baseline, usable_times(table), np.nan))[cases]
-    standing = standing_rows(table, group_ids(table, (*key, "provider", "provider_options")))
-    standing = standing[~is_baseline[standing]]
-    rows = table.take(standing).to_pylist()
-    beside = table.select(["median_us", "samples_us", "kernels"]).take(baselines[standing].clip(0)).to_pylist()
+def _timings(table: pl.DataFrame, key: Sequence[str], swept: set[str]) -> dict[tuple[object, ...], Timing]:
+    table = table.with_row_index("row").with_columns(order=PRECEDENCE, us=pl.when("is_baseline").then(USABLE_US))
+    table = table.with_columns(baseline=lowest(col("us"), "run_id", "case_id"))
+    beside = pl.struct(at("baseline", name) for name in ("median_us", "samples_us", "kernels"))
+    table = table.with_columns(beside=pl.when(col("baseline").is_not_null()).then(beside))
     timings = {}
-    for row, baseline, index in zip(rows, beside, baselines[standing], strict=True):
-        entrant = row["provider"], row["provider_options"] if row["provider"] in swept else None
-        timings[(*(row[name] for name in key), *entrant)] = Timing(row, baseline if index >= 0 else None)
+    for row in table.filter(lowest(col("order"), *key, *CANDIDATE) == ROW, ~col("is_baseline")).to_dicts():
+        candidate = row["provider"], row["provider_options"] if row["provider"] in swept else None
+        timings[(*(row[name] for name in key), *candidate)] = Timing(row, row["beside"])
     return timings
 
 
-def _differences(before: pa.Table, after: pa.Table) -> list[Difference]:
+def _differences(before: pl.DataFrame, after: pl.DataFrame) -> list[Difference]:
     old, new = _environment(before), _environment(after)
     return [
         Difference(name, sorted(old.get(name, ["unset"])), sorted(new.get(name, ["unset"])))
@@ -164,17 +156,17 @@ def _differences(before: pa.Table, after: pa.Table) -> list[Difference]:
     ]
 
 
-def _environment(table: pa.Table) -> dict[str, set[str]]:
-    facts = [(name, row[name]) for row in distinct_rows(table, _ENVIRONMENT) for name in _ENVIRONMENT]
-    for row in distinct_rows(table, ["timing_options"]):
-        options = json_object(row["timing_options"], "timing_options")
-        facts += [(f"timing.{name}", value) for name, value in options.items()]
-    for row in distinct_rows(
-        table.filter(~flags(table, "is_baseline")), ("provider", "provider_version", "provider_options")
-    ):
-        options = json_object(row["provider_options"], "provider_options")
-        facts.append((f"{row['provider']} (version)", row["provider_version"]))
-        facts += [(f"provider.{row['provider']}.{name}", value) for name, value in options.items()]
+def _environment(table: pl.DataFrame) -> dict[str, set[str]]:
+    facts = [(name, value) for name in _ENVIRONMENT for value in table[name].unique()]
+    for text in table["timing_options"].unique(maintain_order=True):
+        facts += [(f"timing.{name}", value) for name, value in json_object(text, "timing_options").items()]
+    for text in table["recipe_options"].unique(maintain_order=True):
+        options = json_object(text, "recipe_options")
+        facts += [(f"recipe.{name}", value) for name, value in options.items() if RecipeConfig.is_limit(name)]
+    for provider, text, version in distinct(table.filter(~col("is_baseline")), *CANDIDATE, "provider_version").rows():
+        options = json_object(text, "provider_options")
+        facts.append((f"{provider} (version)", version))
+        facts += [(f"provider.{provider}.{name}", value) for name, value in options.items()]
     found: dict[str, set[str]] = {}
     for name, value in facts:
         if value is not None:

@@ -1,133 +1,120 @@
 """A model's linear layers, summed for each token count and recipe."""
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+import polars as pl
+from polars import col
 
-from gemmexp.planning.ops import ON_TOKENS
-from gemmexp.results.cases import failed
+from gemmexp.planning.ops import ON_TOKENS, OPS
+from gemmexp.results.cases import FAILED
 from gemmexp.results.catalogs import never_run
-from gemmexp.results.columns import (
-    Floats,
-    Indices,
-    among,
-    count,
-    firsts,
-    flags,
-    group_ids,
-    largest,
-    listed,
-    mapped,
-    numbers,
-    pick,
-    tabulate,
-)
+from gemmexp.results.frames import ROW, among, first_of, looked_up, mapped
 from gemmexp.results.ranking import SETTING
 from gemmexp.spec.values import SYNTHETIC_DATA
 
+QUANTIZES = among("op", *(name for name, op in OPS.items() if op.quantizer))
+_OF_TOKENS = among("op", *(name for name, op in OPS.items() if op.tokens))
+_ROUTED = among("op", *(name for name, op in OPS.items() if op.experts)) & col("tokens").is_not_null()
+
 _QUESTION = (*SETTING, "model", "variant", "tp", "bias", "seed", "tokens")
-_RECIPE = ("recipe", "recipe_options", "out_dtype")
-_EXPERTS = ("ep", "groups", "routing")
+_RECIPE = ("recipe", "formats", "out_dtype")
+EXPERTS = ("ep", "groups", "routing")
 
 
-def by_tokens(table: pa.Table) -> pa.Table:
+def by_tokens(frame: pl.DataFrame) -> pl.DataFrame:
     """`tokens` falls back on m, and routed experts are labelled like their model's dense layers."""
-    routed = among(table, "op", "grouped") & ~np.isnan(numbers(table, "tokens"))
-    twins = mapped(table["variant"], lambda name: ON_TOKENS.get(name, name))
-    changed = {
-        "variant": pc.if_else(routed, twins.cast(pa.string()), table["variant"].cast(pa.string())),
-        "tokens": pc.coalesce(table["tokens"], table["m"]),
-        "microbatches": pc.if_else(routed, None, table["microbatches"]),
-        "routed": routed,
-    }
-    return tabulate(dict(zip(table.column_names, table.columns, strict=True)) | changed)
+    dense = mapped(frame, ["variant"], lambda name: ON_TOKENS.get(name, name))
+    return frame.with_columns(
+        variant=pl.when(_ROUTED).then(dense).otherwise("variant"),
+        tokens=pl.coalesce("tokens", "m"),
+        microbatches=pl.when(~_ROUTED).then("microbatches"),
+        routed=_ROUTED,
+    )
 
 
-def model_totals(best: pa.Table, results: pa.Table) -> pa.Table:
+def model_layers(best: pl.DataFrame) -> pl.DataFrame:
+    """The lines of `best_providers` that are part of a model's step."""
+    in_model = (_OF_TOKENS | _ROUTED) & col("model").is_not_null() & col("layer_count").is_not_null()
+    return by_tokens(best.filter(in_model))
+
+
+def model_totals(best: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
     """From `best_providers` of `results`. With a layer missing there is no total, which would flatter the recipe.
 
     `failed` says that a layer was tried in vain, and not merely left out.
     """
-    layers = by_tokens(best)
-    in_model = (among(layers, "op", "gemm") | flags(layers, "routed")) & layers["model"].is_valid().to_numpy()
-    layers = layers.filter(in_model & ~flags(layers, "keeps_16_bits") & ~np.isnan(numbers(layers, "layer_count")))
-    rows, experts, ids = _members(layers)
-    parts, heads = layers.take(rows), firsts(ids)
-    names = group_ids(parts, ["layer"], ids)
+    parts = _terms(model_layers(best.filter(~col("keeps_16_bits"))))
     # Results from shrunk and full sizes must not be added up.
-    ambiguous = np.bincount(names)[names] > 1
-    spent_us = np.where(ambiguous, np.nan, numbers(parts, "median_us") * numbers(parts, "layer_count"))
-    timed = ~np.isnan(spent_us)
-    gaps = _missing(parts, ids, names, np.where(ambiguous, 2, ~timed))
-    absent = mapped(parts["model"].take(heads), never_run(results, parts).get).cast(pa.string())
-    missing = pc.coalesce(pc.binary_join_element_wise(gaps, absent, ", "), gaps, absent)
-    whole = missing.is_null().to_numpy(zero_copy_only=False)
-
-    def total(values: Floats) -> Floats:
-        return np.where(count(ids, timed) > 0, np.bincount(ids[timed], values[timed], minlength=len(heads)), np.nan)
-
-    time_us = np.where(whole, total(spent_us), np.nan)
+    parts = parts.with_columns(ambiguous=pl.len().over("sum", "layer") > 1, failed=FAILED)
+    parts = parts.with_columns(spent_us=pl.when(~col("ambiguous")).then(col("median_us") * col("layer_count")))
+    timed = col("spent_us").is_not_null()
     # Each layer's speedup is over the baseline that ran beside it, so the drift between jobs cancels.
-    speedups = {name: total(spent_us * numbers(parts, name)) / time_us for name in ("speedup", "speedup_low")}
-    totals = tabulate(
-        pick(parts, (*_QUESTION, *_RECIPE), heads)
-        | pick(layers, _EXPERTS, experts[heads])
-        | {"time_us": time_us, **speedups, "format_rel_l2": largest(ids, numbers(parts, "format_rel_l2"))}
-        | {"synthetic": among(parts, "data", *SYNTHETIC_DATA)[heads]}
-        | _errors_on_other_data(best, parts.take(heads))
-        | {"layers": listed(ids[timed], parts["layer"].filter(timed), len(heads)), "missing": missing}
-        | {"partial_us": np.where(whole, np.nan, total(spent_us))}
-        | {"paired": count(ids, ~flags(parts, "paired")) == 0, "failed": count(ids, failed(parts)) > 0}
-        | {name: count(ids, flags(parts, name)) > 0 for name in ("emulated", "shrunk")}
+    speedups = col("speedup", "speedup_low")
+    parts = parts.with_columns(speedups * col("spent_us"), name=pl.when(timed).then(col("layer").cast(pl.String)))
+    totals = parts.group_by("sum", maintain_order=True).agg(
+        *(col(*_QUESTION, *_RECIPE, "recipe_options", *EXPERTS).first(), col("format_rel_l2").max()),
+        *(pl.when(speedups.count() == pl.len()).then(speedups.sum()), col("name").alias("layers")),
+        *(col("paired").all(), col("failed", "emulated", "shrunk").any()),
+        spent_us=pl.when(timed.any()).then(col("spent_us").sum()),
     )
-    question = group_ids(totals, [name for name in _QUESTION if name != "tokens"])
-    return totals.take(np.lexsort((time_us, -speedups["speedup"], numbers(totals, "tokens"), question)))
+    totals = looked_up(totals, _gaps(parts), "sum")
+    absent = mapped(totals, ["model"], never_run(results, parts).get).cast(pl.String)
+    totals = totals.with_columns(
+        missing=pl.concat_str("gaps", absent, separator=", ", ignore_nulls=True), layers=col("layers").list.join(", ")
+    ).with_columns(col("missing", "layers").replace("", None))
+    whole = col("missing").is_null()
+    totals = _with_errors_on_other_data(totals, best).with_row_index("row")
+    return (
+        totals.with_columns(
+            pl.when(whole).then(speedups / col("spent_us")).name.keep(),
+            time_us=pl.when(whole).then("spent_us"),
+            partial_us=pl.when(~whole).then("spent_us"),
+            synthetic=among("data", *SYNTHETIC_DATA),
+        )
+        .sort(first_of(*_QUESTION[:-1]), "tokens", -col("speedup"), "time_us", nulls_last=True, maintain_order=True)
+        .select(
+            *(*_QUESTION, "recipe", "recipe_options", "out_dtype", *EXPERTS, "time_us", speedups, "format_rel_l2"),
+            *("synthetic", "outliers_rel_l2", "real_rel_l2", "layers", "missing", "partial_us", "paired"),
+            *("emulated", "shrunk", "failed", "formats"),
+        )
+    )
 
 
-def _members(layers: pa.Table) -> tuple[Indices, Indices, Indices]:
-    """The terms of all sums: each one's row, the row that describes its sum's experts, and its sum's number.
+def _terms(layers: pl.DataFrame) -> pl.DataFrame:
+    """The terms of all sums, each with its `sum` and that sum's experts.
 
     Dense layers are the same however the experts are shared out and routed, so they go into each such sum.
     """
-    jobs, routed = group_ids(layers, (*_QUESTION, *_RECIPE)), flags(layers, "routed")
-    setups = group_ids(layers, _EXPERTS, jobs * 2 + routed)
-    setup_rows = firsts(setups)
-    experts = setup_rows[routed[setup_rows]]
-    terms = firsts(group_ids(layers, ("layer", "case_id"), np.where(routed, setups * 2 + 1, jobs * 2)))
-    dense, sparse = terms[~routed[terms]], terms[routed[terms]]
-    spread = pa.table({"job": jobs[dense], "row": dense}).join(pa.table({"job": jobs[experts], "of": experts}), "job")
-    rows = np.append(spread["row"].to_numpy(), sparse)
-    of = np.append(spread["of"].fill_null(-1).to_numpy(), setup_rows[setups[sparse]])
-    order = np.lexsort((of, rows))
-    rows, of = rows[order], of[order]
-    return rows, of, group_ids(pa.table({"job": jobs[rows], "of": of}), ("job", "of"))
+    figures = ("layer", "layer_count", "median_us", "speedup", "speedup_low", "format_rel_l2", "status")
+    layers = layers.select(
+        *(*_QUESTION, *_RECIPE, "recipe_options", *figures, "paired", "emulated", "shrunk", "routed", "work_id"),
+        pl.when("routed").then(col(EXPERTS)),
+    ).with_row_index("row")
+    layers = layers.with_columns(job=first_of(*_QUESTION, *_RECIPE))
+    layers = layers.filter(pl.struct("job", "routed", *EXPERTS, "layer", "work_id").is_first_distinct())
+    routed = layers.filter("routed")
+    setups = routed.select("job", *EXPERTS).unique(maintain_order=True)
+    dense = layers.filter(~col("routed")).drop(EXPERTS).join(setups, "job", "left", maintain_order="left_right")
+    terms = pl.concat([dense, routed], how="diagonal").sort(ROW, maintain_order=True).drop("row").with_row_index("row")
+    return terms.with_columns(sum=first_of("job", *EXPERTS))
 
 
-def _missing(parts: pa.Table, ids: Indices, names: Indices, faults: Indices) -> pa.Array:
+def _gaps(parts: pl.DataFrame) -> pl.DataFrame:
     """For each sum, the layers that its model has anywhere in these results but that it lacks, each with the cause."""
-    models, layer_ids = group_ids(parts, ["model"]), group_ids(parts, ["layer"])
-    heads, known, present = firsts(ids), firsts(group_ids(parts, ["layer"], models)), firsts(names)
-    sums = pa.table({"sum": np.arange(len(heads)), "model": models[heads]})
-    wanted = sums.join(pa.table({"model": models[known], "layer": layer_ids[known], "known": known}), "model")
-    found = pa.table({"sum": ids[present], "layer": layer_ids[present], "row": present, "fault": faults[present]})
-    gaps = wanted.join(found, ["sum", "layer"]).filter(pc.field("fault").is_null() | (pc.field("fault") > 0))
-    gaps = gaps.sort_by("known")
-    status = parts["status"].take(gaps["row"]).cast(pa.string()).fill_null("not measured")
-    causes = pc.if_else(pc.equal(gaps["fault"].fill_null(0), 2), "several shapes", status)
-    layer = parts["layer"].take(gaps["known"]).cast(pa.string()).fill_null("")
-    return listed(gaps["sum"].to_numpy(), pc.binary_join_element_wise(layer, " (", causes, ")", ""), len(heads))
+    sums, known = (parts.select("model", name).unique(maintain_order=True) for name in ("sum", "layer"))
+    found = parts.select("sum", "layer", "ambiguous", "status", "spent_us").unique(["sum", "layer"], keep="first")
+    gaps = looked_up(sums.join(known, "model", maintain_order="left_right"), found, "sum", "layer")
+    status = col("status").cast(pl.String).fill_null("not measured")
+    cause = pl.when("ambiguous").then(pl.lit("several shapes")).otherwise(status)
+    gaps = gaps.filter(col("spent_us").is_null())
+    gaps = gaps.select("sum", gaps=pl.format("{} ({})", col("layer").cast(pl.String).fill_null(""), cause))
+    return gaps.group_by("sum").agg("gaps").with_columns(col("gaps").list.join(", "))
 
 
-def _errors_on_other_data(best: pa.Table, sums: pa.Table) -> dict[str, Floats]:
+def _with_errors_on_other_data(totals: pl.DataFrame, best: pl.DataFrame) -> pl.DataFrame:
     """The recipe's largest error on each kind of data: on this model's layers, or else on any that were run."""
-    keys = ("recipe", "recipe_options", "model")
-    both = pa.concat_tables([best.select(keys), sums.select(keys)])
-    own, any_model = group_ids(both, keys), group_ids(both, keys[:2])
-    products = ~among(best, "op", "quantize") & ~flags(best, "keeps_16_bits")
-    real = ~among(best, "data", *SYNTHETIC_DATA) & best["data"].is_valid().to_numpy()
-    columns = {}
-    for name, data in {"outliers_rel_l2": among(best, "data", "outliers"), "real_rel_l2": real}.items():
-        errors = np.append(np.where(products & data, numbers(best, "format_rel_l2"), np.nan), [np.nan] * len(sums))
-        near, far = (largest(ids, errors)[ids[len(best) :]] for ids in (own, any_model))
-        columns[name] = np.where(np.isnan(near), far, near)
-    return columns
+    keys, real = ("recipe", "formats", "model"), ~among("data", *SYNTHETIC_DATA) & col("data").is_not_null()
+    for name, data in {"outliers_rel_l2": among("data", "outliers"), "real_rel_l2": real}.items():
+        errors = best.filter(data, ~QUANTIZES, ~col("keeps_16_bits"))
+        totals = looked_up(totals, errors.group_by(keys).agg(near=col("format_rel_l2").max()), *keys)
+        totals = looked_up(totals, errors.group_by(keys[:2]).agg(far=col("format_rel_l2").max()), *keys[:2])
+        totals = totals.with_columns(pl.coalesce("near", "far").alias(name))
+    return totals

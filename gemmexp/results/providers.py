@@ -1,94 +1,81 @@
 """How each provider did over an experiment, and how one did against all the others. Equal shapes count once."""
 
-import numpy as np
-import pyarrow as pa
+import polars as pl
+from polars import col
 
-from gemmexp.results.cases import ENTRANT
-from gemmexp.results.columns import (
-    Indices,
-    among,
-    at,
-    count,
-    firsts,
-    flags,
-    geometric_mean,
-    group_ids,
-    least,
-    numbers,
-    pick,
-    tabulate,
-)
-from gemmexp.results.ranking import CASE, SETTING, Standings
+from gemmexp.results.frames import ROW, among, first_of, looked_up
+from gemmexp.results.ranking import CANDIDATE, CASE, SETTING, at
 
-SCOPE = (*SETTING, "experiment", "op", "variant", "routing", "recipe", "recipe_options")
+_SHOWN = (*SETTING, "experiment", "op", "variant", "routing", "recipe", "recipe_options")
+_SCOPE = (*_SHOWN[:-1], "formats")
 """A mean is taken over the cases that agree in these columns."""
 
 
-def provider_summary(standings: Standings) -> pa.Table:
+def provider_summary(standings: pl.DataFrame) -> pl.DataFrame:
     """A provider that was unavailable throughout has no line."""
-    table, cases = standings.table, _case_rows(standings)
-    scopes = group_ids(table, SCOPE)
-    lines = group_ids(table, ENTRANT, scopes)
-    entries = firsts(group_ids(table, ["case_id"], lines))
-    entries = entries[~flags(table, "is_baseline")[entries]]
-    ids, rows = group_ids(table.select(ENTRANT).take(entries), ENTRANT, scopes[entries]), standings.standing[entries]
-    heads, contests = entries[firsts(ids)], standings.contest[rows]
-    times_us = standings.times_us[rows]
-    timed, leads = ~np.isnan(times_us), standings.leader[contests] == rows
-    won, tie = (among(pa.table({"verdict": standings.verdicts}), "verdict", name) for name in ("winner", "tie"))
-    summary = tabulate(
-        pick(table, (*SCOPE, *ENTRANT), heads)
-        | {
-            "cases": np.bincount(scopes[cases])[scopes[heads]],
-            "measured": count(ids, timed),
-            "wins": count(ids, leads & won[contests]),
-            "ties": count(ids, leads & tie[contests] | standings.tied[rows]),
-            "speedup": geometric_mean(ids, np.where(timed, numbers(table, "speedup")[rows], np.nan)),
-            "of_best": geometric_mean(ids, at(standings.times_us, standings.leader[contests]) / times_us),
-            "paired": count(ids, timed & ~standings.paired[contests]) == 0,
-            "emulated": count(ids, timed & flags(table, "emulated")[rows]) > 0,
-        }
+    own = [at("standing", name) for name in ("time_us", "speedup", "emulated", "tied", "status")]
+    rows = standings.select(
+        col("row", "contest", *CANDIDATE, "is_baseline", "verdict", "paired"),
+        *own,
+        scope=first_of(*_SCOPE),
+        leads=col("standing").eq_missing(col("leader")),
+        best_us=at("leader", "time_us"),
     )
-    available = count(ids, ~among(table, "status", "unavailable")[rows]) > 0
-    order = np.argsort(scopes[heads], kind="stable")
-    return summary.take(order[available[order]])
+    cases = rows.group_by("scope").agg(cases=col("contest").n_unique())
+    rows = rows.filter(~col("is_baseline"), pl.struct("scope", "contest", *CANDIDATE).is_first_distinct())
+    timed = col("time_us").is_not_null()
+    lines = rows.with_columns(
+        measured=timed,
+        wins=col("leads") & among("verdict", "winner"),
+        ties=col("leads") & among("verdict", "tie") | col("tied"),
+        speedup=_log(pl.when(timed).then("speedup")),
+        of_best=_log(col("best_us") / col("time_us")),
+        paired=col("paired") | ~timed,
+        emulated=col("emulated") & timed,
+        available=~among("status", "unavailable"),
+    ).group_by("scope", *CANDIDATE, maintain_order=True)
+    summary = lines.agg(
+        *(ROW.first(), col("measured", "wins", "ties").sum(), col("speedup", "of_best").mean().exp()),
+        *(col("paired").all(), col("emulated", "available").any()),
+    )
+    summary = looked_up(summary.filter("available").sort("scope", "row"), cases, "scope")
+    figures = ("cases", "measured", "wins", "ties", "speedup", "of_best", "paired", "emulated")
+    return standings.select(_SHOWN)[summary["row"]].hstack(summary.select(*CANDIDATE, *figures))
 
 
-def versus_cases(standings: Standings, provider: str) -> pa.Table:
+def versus_cases(standings: pl.DataFrame, provider: str) -> pl.DataFrame:
     """`provider` against the fastest other one, in each case that it was asked. A ratio above 1 is in its favour."""
-    table, times_us = standings.table, standings.times_us
-    own = among(table, "provider", provider) & standings.competes
-    cases = _case_rows(standings)
-    mine = least(standings.contest, np.where(own, np.nan_to_num(times_us, nan=np.inf), np.nan))
-    cases = cases[mine[standings.contest[cases]] >= 0]
-    mine = mine[standings.contest[cases]]
-    rivals = least(standings.contest, np.where(own, np.nan, times_us))[standings.contest[cases]]
-    ratios = at(times_us, rivals) / times_us[mine]
-    return tabulate(
-        pick(table, (*SETTING, "experiment", *CASE), cases)
-        | pick(table, (*ENTRANT, "status", "emulated"), mine)
-        | {
-            "median_us": times_us[mine],
-            "rival": pick(table, ["provider"], rivals)["provider"],
-            "rival_us": at(times_us, rivals),
-            "ratio": ratios,
-            "paired": (standings.run[mine] == standings.run[rivals]) | np.isnan(ratios),
-        }
+    ranked = standings.select("contest", *CANDIDATE, "status", "emulated", "time_us", "run_id", "competes")
+    ranked = ranked.filter("competes").sort("time_us", nulls_last=True, maintain_order=True)
+    own = among("provider", provider)
+    mine = ranked.filter(own).unique("contest", keep="first")
+    rivals = ranked.filter(~own, col("time_us").is_not_null()).unique("contest", keep="first")
+    rivals = rivals.select("contest", rival="provider", rival_us="time_us", rival_run="run_id")
+    firsts = standings.select(pl.struct(*_SCOPE, "contest").is_first_distinct()).to_series()
+    cases = standings.select(*SETTING, "experiment", *CASE, "formats", "contest").filter(firsts)
+    cases = looked_up(looked_up(cases, mine, "contest").filter("competes"), rivals, "contest")
+    ratio = col("rival_us") / col("time_us")
+    return cases.select(
+        *(*SETTING, "experiment", *CASE, *CANDIDATE, "status", "emulated", col("time_us").alias("median_us")),
+        *("rival", "rival_us", "formats"),
+        ratio=ratio,
+        paired=col("run_id").eq_missing(col("rival_run")) | ratio.is_null(),
     )
 
 
-def versus_summary(cases: pa.Table) -> pa.Table:
+def versus_summary(cases: pl.DataFrame) -> pl.DataFrame:
     """From `versus_cases`: the geometric mean of the ratios, and the case with the lowest."""
-    ids, ratios = group_ids(cases, SCOPE), numbers(cases, "ratio")
-    worst = pick(cases, ("ratio", "layer", "m", "n", "k", "groups", "rival", "case_id"), least(ids, ratios))
-    return tabulate(
-        pick(cases, (*SCOPE, "provider"), firsts(ids))
-        | {"cases": np.bincount(ids), "compared": count(ids, ratios > 0), "ratio": geometric_mean(ids, ratios)}
-        | {f"worst_{name}": column for name, column in worst.items()}
-        | {"paired": count(ids, ~flags(cases, "paired")) == 0, "emulated": count(ids, flags(cases, "emulated")) > 0}
+    worst = col("ratio", "layer", "m", "n", "k", "groups", "rival", "case_id").get(col("ratio").arg_min())
+    return cases.group_by(_SCOPE, maintain_order=True).agg(
+        col("recipe_options", "provider").first(),
+        pl.len().alias("cases"),
+        col("ratio").count().alias("compared"),
+        _log(col("ratio")).mean().exp().alias("ratio"),
+        worst.name.prefix("worst_"),
+        col("paired").all(),
+        col("emulated").any(),
     )
 
 
-def _case_rows(standings: Standings) -> Indices:
-    """One row for each case of each scope."""
-    return firsts(group_ids(standings.table, SCOPE, standings.contest))
+def _log(values: pl.Expr) -> pl.Expr:
+    return pl.when(values > 0).then(values.log())

@@ -4,33 +4,16 @@ Baselines and profiled or failed rows never compete, and nothing is ranked acros
 """
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from pathlib import Path
 
-import numpy as np
+import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
+from polars import col
 
-from gemmexp.results.catalogs import with_namesakes_told_apart
-from gemmexp.results.columns import (
-    Floats,
-    Indices,
-    Mask,
-    among,
-    at,
-    count,
-    extra_is,
-    flags,
-    group_ids,
-    least,
-    mapped,
-    numbers,
-)
-from gemmexp.results.data_names import with_copies_named_alike
+from gemmexp.results.catalogs import model_names
+from gemmexp.results.frames import ROW, among, annotated, first_of, lowest, mapped
 from gemmexp.results.schema import FAILURES
 from gemmexp.results.statistics import DRIFT, clearly_faster
-from gemmexp.results.store import load_compact, stream_samples
+from gemmexp.results.store import frame_of
 
 SETTING = ("device", "timing", "timing_options", "data")
 """Times are ranked and summed only where these columns agree."""
@@ -42,160 +25,116 @@ CASE = (
     *("case_id", "op", "variant", "model", "layer", "layer_count", "tokens", "m", "n", "k", "groups", "tp", "ep"),
     *("routing", "microbatches", "bias", "out_dtype", "grad_dtype", "seed", "recipe", "recipe_options"),
 )
+CANDIDATE = ("provider", "provider_options")
 FIGURES = (
     *("median_us", "p20_us", "p80_us", "tflops", "gb_per_s", "speedup", "speedup_low", "speedup_high"),
     *("kernel_rel_l2", "format_rel_l2", "format_max_abs"),
 )
-_ENTRY = ("provider", "provider_options", "is_baseline")
-_LONGEST_SPLITS = 24
-_READ = (
-    *(*SETTING, *CASE, *FIGURES, "run_id", "timestamp", "experiment", "splits", "roofline_fraction"),
-    *("provider_version", *_ENTRY, "emulated", "status", "reason", "warnings", "extra"),
+COLUMNS = (
+    *(*SETTING, *CASE, *CANDIDATE, *FIGURES, "run_id", "timestamp", "experiment", "splits", "roofline_fraction"),
+    *("provider_version", "is_baseline", "emulated", "status", "reason", "warnings", "extra", "samples_us"),
 )
+"""What a report reads."""
+
+USABLE_US = pl.when(status="ok").then(
+    pl.when(~col("profiled"), col("median_us") > 0, col("median_us").is_finite()).then("median_us")
+)
+"""The median, unless the row failed or ran under a profiler."""
+
+AGE = -col("timestamp").fill_null(0)
+PRECEDENCE = AGE - pl.when(among("status", "ok", *FAILURES), ~col("profiled")).then(1 << 62).otherwise(
+    pl.when(among("status", "unavailable")).then(0).otherwise(1 << 61)
+)
+"""Lowest for the latest attempt. An environment that lacks a provider says nothing against one that measured it."""
+
+_LONGEST_SPLITS = 24
+_PAIRS_AT_ONCE = 20_000
 
 
 def best(table: pa.Table) -> pa.Table:
     """The fastest correct row of each case and layer, for each device model and timing policy.
 
-    A provider's latest attempt at a case stands, so one that has since failed is out.
+    A provider's latest attempt at a case stands, under whichever layer's name. So one that has since failed is out.
     """
-    contests = group_ids(with_copies_named_alike(table)[0], ("case_id", *SETTING))
-    entries, places = group_ids(table, _ENTRY, contests), group_ids(table, LABELS, contests)
-    times_us = np.where(flags(table, "is_baseline"), np.nan, usable_times(table))
-    still_right = ~np.isnan(times_us[standing_rows(table, entries)[entries]])
-    latest = np.zeros(len(table), bool)
-    latest[standing_rows(table, group_ids(table, _ENTRY, places))] = True
-    fastest = least(places, np.where(latest & still_right, times_us, np.nan))
-    return table.take(np.sort(fastest[fastest >= 0]))
+    places = _ranked(annotated(frame_of(table, COLUMNS[:-1]))).filter(col("is_place"), col("winner").is_not_null())
+    places = places.sort("winner", maintain_order=True)
+    rows, labels = (table.take(places[name].to_arrow()) for name in ("winner", "row"))
+    for name in {*LABELS, "layer_count"} & {*table.column_names}:
+        rows = rows.set_column(table.column_names.index(name), table.field(name), labels[name])
+    return rows
 
 
-def usable_times(table: pa.Table) -> Floats:
-    """The medians, with NaN for rows that failed or ran under a profiler."""
-    medians = numbers(table, "median_us")
-    usable = among(table, "status", "ok") & ~extra_is(table, "profiled") & (medians > 0) & np.isfinite(medians)
-    return np.where(usable, medians, np.nan)
+def _ranked(frame: pl.DataFrame) -> pl.DataFrame:
+    """A `contest` is a case in one setting, whatever its labels and runs, and a `place` is a contest under its labels.
 
-
-def standing_rows(table: pa.Table, ids: Indices) -> Indices:
-    """The row that speaks for each group: its latest attempt, if there was one.
-
-    An environment that lacks a provider says nothing against the one that measured it.
+    Of a candidate's rows in a contest one is `standing`, and the fastest of those is the `leader`. A place's `winner`
+    is its own row of the leader's measurement, if it has one. All five are row numbers.
     """
-    attempted = among(table, "status", "ok", *FAILURES) & ~extra_is(table, "profiled")
-    tier = np.where(attempted, 2, ~among(table, "status", "unavailable"))
-    top = np.zeros(ids.max(initial=-1) + 1, np.intp)
-    np.maximum.at(top, ids, tier)
-    return least(ids, np.where(tier == top[ids], ages(table), np.nan))
-
-
-def ages(table: pa.Table) -> Floats:
-    """Lower for later rows."""
-    return -table["timestamp"].cast(pa.int64()).fill_null(0).to_numpy().astype(np.float64)
-
-
-def _with_given_splits_named(table: pa.Table) -> pa.Table:
-    """Recorded splits have no `routing`, which is what tells one spread of the rows from another in a summary."""
-
-    def name(splits: str | None) -> str | None:
-        if splits is None or len(splits) <= _LONGEST_SPLITS:
-            return splits
-        return f"{splits[: _LONGEST_SPLITS - 10].rpartition(',')[0]},... #{zlib.crc32(splits.encode()) >> 8:06x}"
-
-    given = table["routing"].is_null().to_numpy() & table["splits"].is_valid().to_numpy()
-    if not given.any():
-        return table
-    names = mapped(table["splits"], name).cast(pa.string())
-    routing = pc.coalesce(table["routing"].cast(pa.string()), names).combine_chunks().dictionary_encode()
-    return table.set_column(table.column_names.index("routing"), "routing", routing)
-
-
-class Standings:
-    """A contest is a case in one setting, whatever its labels and runs. An entrant is a provider with its options.
-
-    Of an entrant's rows in a contest, one stands and the others point to it. `leader`, `paired` and `verdicts` have
-    an element for each contest, and the other arrays one for each row.
-    """
-
-    def __init__(self, table: pa.Table, samples_us: Iterable[pa.Array]) -> None:
-        """`samples_us` is that column in pieces, which `table` then need not have."""
-        (table,) = with_copies_named_alike(table)
-        self.table = table = with_namesakes_told_apart(_with_given_splits_named(table))
-        self.contest = group_ids(table, ("case_id", *SETTING))
-        self.run = group_ids(table, ["run_id"])
-        entries = group_ids(table, _ENTRY, self.contest)
-        self.standing = standing_rows(table, entries)[entries]
-        self.stands = self.standing == np.arange(len(table))
-        self.competes = self.stands & ~flags(table, "is_baseline")
-        self.times_us = np.where(self.competes, usable_times(table), np.nan)
-        self.leader = least(self.contest, self.times_us)
-        timed, leaders = ~np.isnan(self.times_us), self.leader[self.contest]
-        rivals, same_run = timed & (leaders != np.arange(len(table))), self.run == self.run[leaders]
-        self.paired = count(self.contest, rivals & ~same_run) == 0
-        # Samples of different runs do not pair up, so the lead must exceed both the drift and the samples' spread.
-        beaten = self.times_us > at(self.times_us, leaders) * (1 + DRIFT)
-        beaten &= ~(numbers(table, "p20_us") <= at(numbers(table, "p80_us"), leaders))
-        # The baselines show whether one run had the slower machine.
-        speedups = numbers(table, "speedup")
-        beaten &= ~(at(speedups, leaders) <= speedups * (1 + DRIFT))
-        pairs = np.flatnonzero(rivals & same_run)
-        self.rounds = np.zeros(len(table), np.intp)
-        beaten[pairs] = _clear_leads(leaders[pairs], pairs, self._counting_rounds(samples_us), len(table))
-        self.tied = rivals & ~beaten
-        outcomes = [self.leader < 0, count(self.contest, rivals) == 0, count(self.contest, self.tied) > 0]
-        self.verdicts = (
-            pa.array(["none", "only", "tie", "winner"]).dictionary_encode().take(np.select(outcomes, [0, 1, 2], 3))
+    frame = frame.with_row_index("row").with_columns(
+        model=model_names(frame), routing=pl.coalesce("routing", mapped(frame, ["splits"], _splits_name))
+    )
+    return (
+        frame.with_columns(contest=first_of("work_id", *SETTING), order=PRECEDENCE, usable_us=USABLE_US)
+        .with_columns(
+            standing=lowest(col("order"), "contest", *CANDIDATE, "is_baseline"), place=first_of("contest", *LABELS)
         )
-
-    @classmethod
-    def of_files(cls, files: Sequence[Path]) -> "Standings":
-        return cls(load_compact(files, _READ), stream_samples(files))
-
-    @classmethod
-    def of_table(cls, table: pa.Table) -> "Standings":
-        return cls(table.select(_READ).combine_chunks(), table["samples_us"].chunks)
-
-    @property
-    def current(self) -> Mask:
-        """The rows that hold the standing measurement, under any of its labels."""
-        return self.run == self.run[self.standing]
-
-    @cached_property
-    def places(self) -> Indices:
-        """A row for each place that a contest has in a model: the latest with those labels."""
-        return least(group_ids(self.table, LABELS, self.contest), ages(self.table))
-
-    @property
-    def leads(self) -> Mask:
-        return self.current & (self.standing == self.leader[self.contest])
-
-    def row_verdicts(self) -> pa.Array:
-        """The contest's verdict for its leader and those tied with it, and null for the rest."""
-        return self.verdicts.take(pa.array(self.contest, mask=~(self.leads | self.current & self.tied[self.standing])))
-
-    def _counting_rounds(self, samples_us: Iterable[pa.Array]) -> Iterator[pa.Array]:
-        start = 0
-        for piece in samples_us:
-            self.rounds[start : start + len(piece)] = pc.list_value_length(piece).fill_null(0)
-            start += len(piece)
-            yield piece
+        .with_columns(competes=(col("standing") == ROW) & ~col("is_baseline"))
+        .with_columns(time_us=pl.when("competes").then("usable_us"), current=_same_run("standing"))
+        .with_columns(leader=lowest(col("time_us"), "contest"), is_place=lowest(AGE, "place") == ROW)
+        .with_columns(leads=col("current") & col("standing").eq_missing(col("leader")))
+        .with_columns(own=pl.when("leads", col("usable_us").is_not_null()).then(ROW))
+        .with_columns(winner=pl.coalesce(col("own").max().over("place"), "leader"))
+        .drop("order", "own")
+    )
 
 
-def _clear_leads(leaders: Indices, rivals: Indices, samples_us: Iterable[pa.Array], all_rows: int) -> Mask:
-    """Judges each pair of rows as soon as both have been read, and holds only the samples that are still wanted."""
-    clear = np.zeros(len(rivals), bool)
-    ready_at = np.maximum(leaders, rivals)
-    order = np.argsort(ready_at, kind="stable")
-    wanted_until = np.zeros(all_rows, np.intp)
-    for rows in (leaders, rivals):
-        np.maximum.at(wanted_until, rows, ready_at)
-    ready_at = ready_at[order]
-    held: list[pa.Array] = []
-    held_rows, start = np.arange(0), 0
-    for piece in samples_us:
-        end = start + len(piece)
-        samples, rows = pa.concat_arrays([*held, piece]), np.append(held_rows, np.arange(start, end))
-        due = order[np.searchsorted(ready_at, start) : np.searchsorted(ready_at, end)]
-        clear[due] = clearly_faster(*(samples.take(np.searchsorted(rows, side[due])) for side in (leaders, rivals)))
-        keep = wanted_until[rows] >= end
-        held, held_rows, start = [samples.filter(keep)], rows[keep], end
-    return clear
+def standings(frame: pl.DataFrame) -> pl.DataFrame:
+    """An `annotated` frame, ranked. Each row has its contest's `verdict` and `paired`, and says if it `tied`."""
+    samples, frame = frame["samples_us"], _ranked(frame.drop("samples_us"))
+    rival = col("time_us").is_not_null() & (col("leader") != ROW)
+    pairs = frame.select("row", "leader", paired=rival & _same_run("leader")).filter("paired")
+    clear = pl.zeros(len(frame), pl.Boolean, eager=True)
+    for some in pairs.iter_slices(_PAIRS_AT_ONCE):
+        clear.scatter(some["row"], clearly_faster(*(_gathered(samples, some[side]) for side in ("leader", "row"))))
+    # Samples of different runs do not pair up, so the lead must exceed both the drift and the samples' spread. The
+    # baselines show whether one run had the slower machine.
+    apart = pl.all_horizontal(
+        col("time_us") > at("leader", "time_us") * (1 + DRIFT),
+        col("p20_us") > at("leader", "p80_us"),
+        at("leader", "speedup") > col("speedup") * (1 + DRIFT),
+    ).fill_null(True)
+    frame = frame.with_columns(
+        rival=rival, same_run=_same_run("leader"), rounds=samples.list.len().fill_null(0)
+    ).with_columns(tied=col("rival") & ~pl.when("same_run").then(clear).otherwise(apart))
+    unopposed = pl.when(col("leader").is_null()).then(0).when(~col("rival").any().over("contest")).then(1)
+    verdict = unopposed.when(col("tied").any().over("contest")).then(2).otherwise(3)
+    return frame.with_columns(
+        verdict=pl.lit(pl.Series(["none", "only", "tie", "winner"], dtype=pl.Categorical)).gather(verdict),
+        paired=~(col("rival") & ~col("same_run")).any().over("contest"),
+    ).drop("rival", "same_run")
+
+
+def at(rows: str, name: str) -> pl.Expr:
+    """The column `name` at the row numbers in the column `rows`. Only for the whole standings."""
+    return col(name).gather(col(rows))
+
+
+OWN_VERDICT = pl.when(col("leads") | col("current") & at("standing", "tied")).then("verdict")
+"""The contest's verdict for its leader and those tied with it, and null for the rest."""
+
+
+def _same_run(rows: str) -> pl.Expr:
+    return col("run_id").eq_missing(at(rows, "run_id"))
+
+
+def _gathered(samples: pl.Series, rows: pl.Series) -> pa.Array:
+    """A gather from the whole column would copy all of it."""
+    start, end = rows.sort()[[0, -1]]
+    return samples[start : end + 1].gather(rows - start).to_arrow()
+
+
+def _splits_name(splits: str | None) -> str | None:
+    """Recorded splits have no `routing`, which is what tells one spread of the rows from another in a summary."""
+    if splits is None or len(splits) <= _LONGEST_SPLITS:
+        return splits
+    return f"{splits[: _LONGEST_SPLITS - 10].rpartition(',')[0]},... #{zlib.crc32(splits.encode()) >> 8:06x}"

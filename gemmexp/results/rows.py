@@ -73,6 +73,7 @@ class RowMaker:
             "profiled": self.job.settings.profile,
             "tag": self.job.settings.tag,
             "git_commit": self.commit,
+            "shrunk": {name: [asked, ran] for name, asked, ran in label.shrunk},
         }
         marks = {name: value for name, value in marks.items() if value}
         if has_other_limits(options_text(planned.case.recipe)):

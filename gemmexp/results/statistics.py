@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from gemmexp.results.columns import Floats, Mask
+Floats = NDArray[np.float64]
 
 CONFIDENCE = 0.99
 NOISE_FLOOR = 0.01
@@ -61,7 +62,7 @@ def median_interval(values: Sequence[float] | Floats) -> Ratio:
     return Ratio(float(np.median(ordered)), float(ordered[outside]), float(ordered[-1 - outside]))
 
 
-def clearly_faster(samples_us: pa.Array, rivals_us: pa.Array) -> Mask:
+def clearly_faster(samples_us: pa.Array, rivals_us: pa.Array) -> NDArray[np.bool_]:
     """For each pair of lists, whether the interval of the paired ratios lies above the noise floor."""
     rounds, rival_rounds = (pc.list_value_length(each).fill_null(0).to_numpy() for each in (samples_us, rivals_us))
     clear = (rounds == rival_rounds) & (rounds >= FEWEST_ROUNDS)

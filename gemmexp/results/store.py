@@ -1,28 +1,27 @@
 """The results folder: one Parquet file per run, written whole or not at all."""
 
 import contextlib
-import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from polars import col
 
 from gemmexp.results.layout import begun_after
-from gemmexp.results.schema import SCHEMA, Row
+from gemmexp.results.schema import SCHEMA, SCHEMA_VERSION, Row
 from gemmexp.spec.canonical import OPTIONS_COLUMNS, stored_options_text
 from gemmexp.spec.errors import InputError, choose
 
 _ROWS_PER_GROUP = 4096
-_READERS = min(4, os.cpu_count() or 1)
-_SMALL_FILE_BYTES = 256 << 10
-_SMALL_FILES_AT_ONCE = 32
-_COMPACT_TEXT = pa.dictionary(pa.int32(), pa.string())
+_BYTES_AT_ONCE = 16 << 20
 _ESSENTIAL = ("schema_version", "run_id", "case_id", "provider", "status")
+_TYPES = pl.DataFrame(SCHEMA.empty_table()).schema
 
 
 def publish(rows: Iterable[Row], path: Path, draft: Path) -> None:
@@ -49,8 +48,8 @@ def load(*runs: str | os.PathLike[str], output_dir: str | os.PathLike[str] = "ou
 
     A run is a Parquet file, a folder of them, or, within `output_dir`, a run id, a sweep id or "last".
     """
-    tables = [_read(file) for file in find(runs, output_dir)]
-    return pa.concat_tables(tables) if tables else SCHEMA.empty_table()
+    tables = [_read(file, SCHEMA.names) for file in find(runs, output_dir)]
+    return _with_canonical_options(pa.concat_tables(tables)) if tables else SCHEMA.empty_table()
 
 
 def find(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.PathLike[str]) -> list[Path]:
@@ -60,65 +59,58 @@ def find(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.PathLike[s
     return list({file.resolve(): file for file in files}.values())
 
 
-def load_compact(files: Sequence[Path], columns: Sequence[str]) -> pa.Table:
-    """These columns in one chunk each, with text dictionary-encoded, which takes a tenth of the memory."""
-    with ThreadPoolExecutor(_READERS) as pool:
-        tables = list(pool.map(lambda batch: _read_compact(batch, columns), _batches(files)))
-    return pa.concat_tables(tables).combine_chunks()
+def read_frame(files: Sequence[Path], columns: Sequence[str], needed: Collection[Path] = ()) -> pl.DataFrame:
+    """A file that cannot be read is named on stderr and left out, unless it is `needed`."""
+    parts = (_compact(part.select(columns)) for part in _scanned(files, ["schema_version", *columns], needed))
+    return _joined([frame_of(SCHEMA.empty_table(), columns), *parts])
 
 
-def stream_samples(files: Sequence[Path]) -> Iterator[pa.Array]:
-    """The column `samples_us`, a few thousand rows at a time. It can outweigh all the others together."""
-    pieces = _joined(_sample_pieces(files))
-    with ThreadPoolExecutor(1) as pool:  # The next piece is decoded while the caller works on this one.
-        coming = pool.submit(next, pieces, None)
-        while (piece := coming.result()) is not None:
-            coming = pool.submit(next, pieces, None)
-            yield piece
+def frame_of(table: pa.Table, columns: Sequence[str]) -> pl.DataFrame:
+    return _joined([_compact(pl.DataFrame(_conformed(table, columns, "the table")))])
 
 
-def _batches(files: Sequence[Path]) -> Iterator[list[Path]]:
-    """In order: each large file by itself, and small ones together."""
-    for small, group in itertools.groupby(files, _is_small):
-        while batch := list(itertools.islice(group, _SMALL_FILES_AT_ONCE if small else 1)):
-            yield batch
+def _compact(frame: pl.DataFrame) -> pl.DataFrame:
+    """Samples can outweigh all else, and a report only asks which of two is larger by a percent."""
+    return frame.rechunk().with_columns(
+        col(pl.String).cast(pl.Categorical),
+        col(pl.Datetime("us", "UTC")).cast(pl.Int64),
+        col(pl.List(pl.Float64)).cast(pl.List(pl.Float32)),
+    )
 
 
-def _is_small(path: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return path.stat().st_size < _SMALL_FILE_BYTES
-    return False
+def _joined(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    frame = pl.concat(parts, rechunk=False)
+    frame = frame.with_columns(column.rechunk() for column in frame if column.name != "samples_us")
+    for name in OPTIONS_COLUMNS.keys() & frame.columns:
+        today = {text: stored_options_text(name, text) for text in frame[name].unique().drop_nulls()}
+        if changed := {text: new for text, new in today.items() if new != text}:
+            frame = frame.with_columns(col(name).cast(pl.String).replace(changed).cast(pl.Categorical))
+    return frame
 
 
-def _read_compact(batch: Sequence[Path], columns: Sequence[str]) -> pa.Table:
-    """A dictionary for each column of each small file would cost more than reading it."""
-    if len(batch) == 1:
-        return _read(batch[0], columns, compact=True)
-    table = pa.concat_tables([_read(file, columns) for file in batch]).combine_chunks()
-    encoded = [column.dictionary_encode() if column.type == pa.string() else column for column in table.columns]
-    return pa.table(encoded, names=table.column_names)
-
-
-def _joined(pieces: Iterable[pa.Array]) -> Iterator[pa.Array]:
-    held: list[pa.Array] = []
-    for piece in pieces:
-        held.append(piece)
-        if sum(map(len, held)) >= _ROWS_PER_GROUP:
-            yield held[0] if len(held) == 1 else pa.concat_arrays(held)
-            held = []
-    if held:
-        yield pa.concat_arrays(held)
-
-
-def _sample_pieces(files: Sequence[Path]) -> Iterator[pa.Array]:
-    kind = SCHEMA.field("samples_us").type
-    for path in files:
-        with _opened(path) as (file, present):
-            if "samples_us" not in present:
-                yield pa.nulls(file.metadata.num_rows, kind)
-                continue
-            for batch in file.iter_batches(_ROWS_PER_GROUP, columns=["samples_us"], use_threads=False):
-                yield batch.column(0).cast(kind)
+def _scanned(files: Sequence[Path], columns: Sequence[str], needed: Collection[Path]) -> Iterator[pl.DataFrame]:
+    """With the column `file`. Polars reads many files at once, if all are sound and as this release writes them."""
+    starts = itertools.accumulate((file.stat().st_size if file.exists() else 0 for file in files), initial=0)
+    for _, group in itertools.groupby(zip(files, starts, strict=False), lambda pair: pair[1] // _BYTES_AT_ONCE):
+        batch = [file for file, _ in group]
+        try:
+            paths = [file.absolute() for file in batch]
+            scan = pl.scan_parquet(paths, glob=False, hive_partitioning=False, include_file_paths="file")
+            frame = scan.select(*columns, "file").collect()
+            later = "schema_version" in columns and (frame["schema_version"].cast(pl.Int64) > SCHEMA_VERSION).any()
+            usual = not later and all(frame.schema[name] == _TYPES[name] for name in columns)
+        except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
+            usual = False
+        if usual:
+            yield frame
+            continue
+        for file in batch:
+            try:
+                yield pl.DataFrame(_read(file, columns)).with_columns(file=pl.lit(str(file.absolute())))
+            except InputError as error:
+                if file in needed:
+                    raise
+                print(f"gemmexp: left out: {error}", file=sys.stderr)
 
 
 def _files(run: str | os.PathLike[str], output: Path) -> list[Path]:
@@ -127,24 +119,24 @@ def _files(run: str | os.PathLike[str], output: Path) -> list[Path]:
         return _folder(path) if path.is_dir() else [path]
     if not isinstance(run, str) or path.name != run or path.suffix:
         raise InputError(f"{path} does not exist")
-    files = _folder(output) if output.is_dir() else []
-    if not files:
-        raise InputError(f"there are no results in {output}, so there is no run {run!r}")
-    ids: dict[str, list[Path]] = {}
+    files = {str(file.absolute()): file for file in (_folder(output) if output.is_dir() else [])}
+    ids: dict[str, dict[Path, None]] = {}
     latest = []
-    for file in files:
-        table = _read(file, ("run_id", "sweep_id", "timestamp"))
-        for column in ("sweep_id", "run_id"):
-            for found in pc.unique(table[column]).drop_null().to_pylist():
-                ids.setdefault(found, []).append(file)
-        if newest := pc.max(table["timestamp"].cast(pa.int64())).as_py():
-            latest.append((newest, table["sweep_id"][-1].as_py() or table["run_id"][-1].as_py()))
+    named = [file for file in files.values() if file.stem == run]
+    for part in _scanned(list(files.values()), ("run_id", "sweep_id", "timestamp"), named):
+        ends = part.group_by("file", "sweep_id", "run_id", maintain_order=True).agg(col("timestamp").max())
+        for file, sweep_id, run_id, newest in ends.with_columns(col("timestamp").cast(pl.Int64)).iter_rows():
+            for found in filter(None, (sweep_id, run_id)):
+                ids.setdefault(found, {})[files[file]] = None
+            latest += [(newest, sweep_id or run_id)] if newest else []
+    if not ids:
+        raise InputError(f"there are no results in {output}, so there is no run {run!r}")
     if not latest or run.casefold() != "last":
-        return ids[choose("run", run, reversed(ids))]
+        return list(ids[choose("run", run, reversed(ids))])
     newest, name = max(latest)
     if later := begun_after(newest, output, ids):
         raise InputError(f"the last command, {later}, has no results yet; resume it, or name a run such as {name}")
-    return ids[name]
+    return list(ids[name])
 
 
 def _folder(folder: Path) -> list[Path]:
@@ -154,63 +146,42 @@ def _folder(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!._]*.parquet"))
 
 
-def _read(path: Path, columns: Sequence[str] = tuple(SCHEMA.names), compact: bool = False) -> pa.Table:
-    """Columns that the file lacks are null."""
-    with _opened(path) as (file, present):
-        wanted = [name for name in columns if name in present]
-        if compact:
-            with pq.ParquetFile(path, metadata=file.metadata, read_dictionary=wanted, pre_buffer=False) as encoded:
-                table = encoded.read(wanted, use_threads=False)
-        else:
-            table = file.read(wanted, use_threads=not _is_small(path))
-    schema = _schema(tuple(columns), compact)
-    if table.schema == schema:
-        return _with_canonical_options(table.replace_schema_metadata())
-    arrays = []
-    for name, stored in zip(columns, schema.types, strict=True):
-        kind = SCHEMA.field(name).type
-        column = table[name] if name in present else pa.nulls(len(table), stored)
-        try:
-            arrays.append(column if column.type == stored else _converted(column, kind, stored))
-        except pa.ArrowException:
-            raise InputError(f"column {name!r} of {path} holds {column.type} values that are not {kind}") from None
-    return _with_canonical_options(pa.table(arrays, names=list(columns)))
-
-
-def _with_canonical_options(table: pa.Table) -> pa.Table:
-    for name in OPTIONS_COLUMNS.keys() & table.column_names:
-        stored = table[name].unique().drop_null().cast(pa.string())
-        today = pa.array([stored_options_text(name, text) for text in stored.to_pylist()], pa.string())
-        if today != stored:
-            column = today.take(pc.index_in(table[name].cast(pa.string()), stored)).cast(table[name].type)
-            table = table.set_column(table.column_names.index(name), name, column)
-    return table
-
-
-@functools.cache
-def _schema(columns: tuple[str, ...], compact: bool) -> pa.Schema:
-    fields = (SCHEMA.field(name) for name in columns)
-    return pa.schema(each.with_type(_COMPACT_TEXT) if compact and each.type == pa.string() else each for each in fields)
-
-
-def _converted(column: pa.ChunkedArray, kind: pa.DataType, stored: pa.DataType) -> pa.ChunkedArray:
-    """Other libraries write the results back with types of their own, above all for an empty column."""
-    if column.null_count == len(column):
-        return pa.chunked_array([pa.nulls(len(column), stored)])
-    column = column.cast(kind)
-    return column if stored == kind else column.dictionary_encode()
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[pq.ParquetFile, set[str]]]:
-    """The file and the names of its columns."""
+def _read(path: Path, columns: Sequence[str]) -> pa.Table:
     try:
-        # One read of a small file is cheaper than one for each column, above all on a network.
-        source = pa.BufferReader(path.read_bytes()) if _is_small(path) else path
-        with pq.ParquetFile(source, pre_buffer=False) as file:
+        with pq.ParquetFile(path) as file:
             present = set(file.schema_arrow.names)
             if missing := [name for name in _ESSENTIAL if name not in present]:
                 raise InputError(f"{path} does not hold gemmexp results: it has no column {missing[0]!r}")
-            yield file, present
-    except (OSError, pa.ArrowException) as error:
+            table = file.read([name for name in columns if name in present])
+            table.validate(full=True)
+    except (OSError, UnicodeError, pa.ArrowException) as error:
         raise InputError(f"cannot read {path} as Parquet results: {str(error).splitlines()[0]}") from None
+    with contextlib.suppress(KeyError, TypeError, pa.ArrowException):
+        if (version := pc.max(table["schema_version"]).as_py()) > SCHEMA_VERSION:
+            later = f"{path} has schema_version {version}, and this release writes {SCHEMA_VERSION}"
+            print(f"gemmexp: {later}; its rows may be misread, so upgrade gemmexp", file=sys.stderr)
+    return _conformed(table, columns, path)
+
+
+def _conformed(table: pa.Table, columns: Sequence[str], source: object) -> pa.Table:
+    """Absent columns are null. Other libraries write results back with types of their own, above all if empty."""
+    arrays, present = [], set(table.column_names)
+    for name in columns:
+        kind = SCHEMA.field(name).type
+        column = table[name] if name in present else pa.nulls(len(table), kind)
+        try:
+            if column.type != kind:
+                column = pa.nulls(len(table), kind) if column.null_count == len(table) else column.cast(kind)
+        except pa.ArrowException:
+            raise InputError(f"column {name!r} of {source} holds {column.type} values that are not {kind}") from None
+        arrays.append(column)
+    return pa.table(arrays, names=list(columns))
+
+
+def _with_canonical_options(table: pa.Table) -> pa.Table:
+    for name in OPTIONS_COLUMNS:
+        stored = table[name].unique().drop_null()
+        today = pa.array([stored_options_text(name, text) for text in stored.to_pylist()], pa.string())
+        if today != stored:
+            table = table.set_column(table.column_names.index(name), name, today.take(pc.index_in(table[name], stored)))
+    return table

@@ -24,7 +24,7 @@ def stored_work_id(row: Row) -> str:
         if stored := json.loads(row["extra"]).get("work_id"):
             return str(stored)
         recipe = RecipeConfig(name="", **json.loads(row["recipe_options"]))
-        sizes = {"m": row["m"] or 0, "splits": tuple(json.loads(row["splits"] or "[]"))}
+        sizes: Row = {"m": row["m"] or 0, "splits": tuple(json.loads(row["splits"] or "[]"))}
         return work_id(Case(**{name: row[name] for name in WORK[:-1]} | sizes, recipe=recipe))
     except (ValueError, TypeError, AttributeError):
         return row["case_id"]

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +48,15 @@ def test_names_are_never_formulas_in_csv_and_are_untouched_in_json(results):
         lines = csv.DictReader(io.StringIO(results.report("--format", "csv", "--section", section)))
         assert [line["layer"] for line in lines] == [f"'{name}" for name in risky] + harmless
     assert results.section("best", "layer") == [(name,) for name in risky + harmless]
+
+
+@pytest.mark.parametrize("section", ["rows", "notes"])
+def test_no_control_character_of_a_providers_reaches_a_csv(results, section):
+    text = "a\x1b[2J\x00\x07\r\x7f\x9b\u202eb"
+    results.run("r1", results.case({text: "error"}), results.case({"a": 1}, m=2, warnings=text))
+    written = results.report("--format", "csv", "--section", section)
+    assert written.replace("\n", "").isprintable()
+    assert r"a\x1b[2J\x00\x07\r\x7f\x9b\u202eb is error" in written
 
 
 def test_csv_has_every_row_and_marks_the_best(results):
@@ -145,14 +155,15 @@ def test_a_column_of_the_wrong_type_is_named(results):
     assert "column 'm' of" in results.command("report", path)[2]
 
 
-def test_the_benchmark_runs_every_format():
-    command = [sys.executable, "benchmarks/report.py", "--rows", "120", "--rows-per-file", "40"]
-    root = Path(__file__).parents[2]
-    done = subprocess.run(
-        command, cwd=root, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert [line.split()[0] for line in done.stdout.splitlines()[1:]] == ["table", "markdown", "csv", "json", "html"]
+def test_the_benchmarks_rows_are_reported_in_every_format(results):
+    script = Path(__file__).parents[2] / "benchmarks/report.py"
+    benchmark = runpy.run_path(str(script))
+    benchmark["write_results"](results.folder / "results", 120, 40, 10)
+    assert all("expert_up" in results.report("--format", kind) for kind in benchmark["FORMATS"])
+    command = [sys.executable, script, "--rows", "40", "--formats", "csv"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()[1].split()[0]) == (0, "csv"), done.stderr
 
 
 @pytest.mark.parametrize("kind", ["table", "markdown", "csv", "json"])

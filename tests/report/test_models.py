@@ -2,9 +2,8 @@
 
 import json
 
+import pytest
 from pytest import approx
-
-from gemmexp.planning.sizes import SHRUNK
 
 EXPERTS = {"op": "grouped", "variant": "layer_fwd", "layer": "expert_up", "n": 256, "groups": 2, "routing": "uniform"}
 HEAD = {"layer": "lm_head", "n": 32000, "recipe": "bf16", "extra": '{"job_recipe":"fp8","keeps_16_bits":true}'}
@@ -84,8 +83,17 @@ def test_an_m_that_was_not_fully_tried_is_no_loss(results):
     assert results.section("crossovers", "layer from_m to_m") == [(layer, 16, 256) for layer in (None, "qkv", "o")]
 
 
-def test_exports_mark_shrunk_sizes(results):
-    results.run("r1", results.case({"a": 1}, warnings=f"{SHRUNK}: n 4096 -> 1024"), results.case({"a": 1}, m=32))
+@pytest.mark.parametrize(
+    "mark",
+    [
+        {"extra": '{"shrunk":{"k":[2048,512],"n":[4096,1024]}}', "warnings": "in any words"},
+        {"warnings": "noisy\nno GPU in use, so sizes were shrunk: n 4096 -> 1024, k 2048 -> 512"},
+    ],
+    ids=["today", "first release"],
+)
+def test_reports_mark_shrunk_sizes(results, mark):
+    results.run("r1", results.case({"a": 1}, **mark), results.case({"a": 1}, m=32))
+    assert "shrunk: n 4096 -> 1024, k 2048 -> 512." in results.report()
     for section in ("models", "best"):
         assert results.section(section, "shrunk") == [(True,), (False,)]
 

@@ -12,7 +12,9 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 from gemmexp.report import points
 from gemmexp.report.charts import charts
-from gemmexp.results.ranking import Standings
+from gemmexp.results.frames import annotated
+from gemmexp.results.ranking import COLUMNS, standings
+from gemmexp.results.store import read_frame
 
 NAME = "</script><img src=x onerror=alert(1)>"
 CHARTS = ["time", "tflops", "roofline", "speedup", "error"]
@@ -91,7 +93,7 @@ def test_devices_never_share_a_chart_and_what_is_left_out_is_said(results, tmp_p
 
 
 def _points(results):
-    sets, _ = points.point_sets(Standings.of_files(sorted(results.folder.glob("results/*"))))
+    sets, _ = points.point_sets(standings(annotated(read_frame(sorted(results.folder.glob("results/*")), COLUMNS))))
     return sets
 
 

@@ -1,7 +1,11 @@
 """The dispatch table and the providers' means."""
 
+import json
+
 import pytest
 from pytest import approx
+
+import gemmexp
 
 
 def test_each_case_has_a_winner_a_tie_or_a_cause(results):
@@ -93,3 +97,35 @@ def test_each_routing_and_each_recorded_split_has_its_own_line(results):
     assert lines[3][0].startswith("[0,1,2,3,4,5,... #")
     for section in ("best", "crossovers"):
         assert len(set(results.section(section, "routing"))) >= 5
+
+
+def test_best_and_the_report_agree_on_a_shape_that_is_measured_again_under_another_name(results):
+    results.run("r1", results.case({"a": 10, "b": 20}, layer="first"))
+    results.run("r2", results.case({"a": 30, "b": 15}, layer="second", layer_count=2))
+    columns = "layer layer_count provider median_us run_id"
+    rows = gemmexp.best(gemmexp.load(results.folder)).select(columns.split()).to_pylist()
+    expected = [("first", 1, "b", 15, "r2"), ("second", 2, "b", 15, "r2")]
+    assert [tuple(row.values()) for row in rows] == results.section("best", columns) == expected
+
+
+def test_options_swept_inside_one_case_are_paired_and_told_apart(results):
+    tiles = ((64, 103), (128, 100))
+    results.run("r1", *(results.case({"mine": us}, provider_options=f'{{"tile":{tile}}}') for tile, us in tiles))
+    assert results.section("best", "provider_options verdict paired") == [('{"tile":128}', "winner", True)]
+    assert results.section("providers", "provider_options wins") == [('{"tile":64}', 0), ('{"tile":128}', 1)]
+    assert all(f"mine tile={tile} " in results.report() for tile, _ in tiles)
+
+
+def test_rows_under_other_limits_of_the_gate_are_ranked_and_summed_with_the_rest(results):
+    def limited(limit, rows):
+        return [
+            row
+            | {"recipe_options": json.dumps({"max_rel_l2": limit}), "case_id": f"{row['case_id']}{limit}"}
+            | {"extra": json.dumps({"work_id": row["case_id"]})}
+            for row in rows
+        ]
+
+    results.run("r1", limited(0.02, results.case({"a": 10}) + results.case({"a": 1}, layer="o", n=64)))
+    results.run("r2", limited(0.03, results.case({"b": 5})))
+    assert results.section("best", "layer provider verdict") == [("qkv", "b", "winner"), ("o", "a", "only")]
+    assert results.section("models", "time_us") == [(6,)]

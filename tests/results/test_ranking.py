@@ -1,10 +1,13 @@
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pytest
 
 import gemmexp
-from gemmexp.results.ranking import Standings
+from gemmexp.results import ranking
+from gemmexp.results.frames import annotated
 from gemmexp.results.schema import SCHEMA
+from gemmexp.results.store import frame_of
 
 DATA_FILES = [
     ("here", 2, "/a/x.safetensors#1f"),
@@ -16,6 +19,10 @@ DATA_FILES = [
 def _row(provider, median_us, **columns):
     times = {"median_us": median_us, "samples_us": [median_us] * 10}
     return {"case_id": "c1", "provider": provider, "status": "ok", "is_baseline": False} | times | columns
+
+
+def _standings(*rows):
+    return ranking.standings(annotated(frame_of(pa.Table.from_pylist(list(rows), SCHEMA), ranking.COLUMNS)))
 
 
 def _best(*rows):
@@ -33,7 +40,7 @@ def test_one_file_of_data_is_the_same_in_any_folder():
     here, there, other = (_row(name, us, data=data) for name, us, data in DATA_FILES)
     assert _best(here, there, other) == ["there", "other"]
     assert gemmexp.best(pa.Table.from_pylist([here, there], SCHEMA))["data"].to_pylist() == ["/b/x.safetensors#1f"]
-    assert Standings.of_table(pa.Table.from_pylist([here, there, other], SCHEMA)).contest.tolist() == [0, 0, 1]
+    assert _standings(here, there, other)["contest"].to_list() == [0, 0, 2]
 
 
 def test_best_ranks_across_runs_but_not_across_cases_devices_or_timing():
@@ -45,9 +52,9 @@ def test_best_ranks_across_runs_but_not_across_cases_devices_or_timing():
     ("later", "names"),
     [
         ({"status": "wrong"}, ["b"]),
-        ({"status": "wrong", "layer": "another"}, ["b"]),
+        ({"status": "wrong", "layer": "another"}, ["b", "b"]),
         ({"status": "unavailable"}, ["a"]),
-        ({"layer": "another"}, ["a", "a"]),
+        ({"layer": "another"}, ["b", "b"]),
         ({}, ["b"]),
     ],
 )
@@ -56,7 +63,7 @@ def test_best_goes_by_each_providers_latest_attempt(later, names):
 
 
 def _verdicts(*rows):
-    return Standings.of_table(pa.Table.from_pylist(list(rows), SCHEMA)).row_verdicts().to_pylist()
+    return _standings(*rows).select(ranking.OWN_VERDICT).to_series().to_list()
 
 
 def test_a_case_has_a_winner_or_a_tie():
@@ -94,13 +101,20 @@ def test_a_providers_latest_attempt_stands(later, verdicts):
     assert _verdicts(*first, _row("a", 300, run_id="r2", timestamp=2) | later) == verdicts
 
 
-def test_samples_pair_up_however_far_apart_their_rows_lie():
+def test_samples_pair_up_however_far_apart_their_rows_lie(monkeypatch):
+    monkeypatch.setattr(ranking, "_PAIRS_AT_ONCE", 7)
     rows = [
         _row(name, us, case_id=f"c{case}")
         for case in range(40)
         for name, us in (("a", 100), ("b", 105 if case % 3 else 100.5), ("c", 200))
     ]
-    shuffled = pa.Table.from_pylist(rows, SCHEMA).take(np.random.default_rng(0).permutation(len(rows)))
-    standings = Standings.of_table(pa.Table.from_batches(shuffled.to_batches(max_chunksize=7)))
-    tied = shuffled.filter(standings.tied).select(["provider", "case_id"]).to_pylist()
-    assert {tuple(row.values()) for row in tied} == {("b", f"c{case}") for case in range(0, 40, 3)}
+    standings = _standings(*np.random.default_rng(0).permutation(rows))
+    tied = standings.filter("tied").select("provider", "case_id").rows()
+    assert set(tied) == {("b", f"c{case}") for case in range(0, 40, 3)}
+
+
+@pytest.mark.parametrize("rewrite", [lambda table: pl.DataFrame(table).to_arrow(), lambda table: table.drop(["seed"])])
+def test_best_takes_a_table_that_was_worked_on_and_keeps_its_columns(rewrite):
+    table = rewrite(pa.Table.from_pylist([_row("a", 2), _row("b", 1)], SCHEMA)).append_column("mine", [[7, 8]])
+    assert gemmexp.best(table) == table.slice(1)
+    assert gemmexp.best(table.slice(0, 0)) == table.slice(0, 0)

@@ -22,7 +22,7 @@ from gemmexp.config.compose import Composer
 from gemmexp.measure.bench import Bench
 from gemmexp.planning.plan import plan
 from gemmexp.results.rows import RowMaker
-from gemmexp.results.store import load_compact, publish
+from gemmexp.results.store import publish, read_frame
 from gemmexp.spec.messages import Machine, Outcome
 
 ROOT = Path(__file__).parents[2]
@@ -70,7 +70,7 @@ def test_options_are_read_in_one_form_and_unknown_ones_are_kept(file, tmp_path):
     assert timing.pop("warmup_calls") == 1
     texts = [json.dumps(timing, indent=1), json.dumps(timing | {"unknown": 1})]
     publish([row | {"timing_options": text} for text in texts], tmp_path / "r.parquet", tmp_path / "draft")
-    for table in (gemmexp.load(tmp_path), load_compact([tmp_path / "r.parquet"], ["timing_options"])):
+    for table in (gemmexp.load(tmp_path), read_frame([tmp_path / "r.parquet"], ["timing_options"]).to_arrow()):
         respelt, later = table["timing_options"].to_pylist()
         assert (respelt, json.loads(later)["unknown"]) == (row["timing_options"], 1)
 
@@ -117,3 +117,13 @@ def test_an_interrupted_sweep_resumes_ranks_and_compares(file, release, tmp_path
     for name in ("timing_options", "provider_options"):
         assert {row[name] for row in rows} == {before[0][name]}
     assert len({json.loads(row["extra"])["model_layers"]["hash"] for row in rows}) == 1
+
+    # The second job's limit is looser, and its rows are later measurements of the first job's work.
+    first, second = sorted(outputs.glob("results/*"))
+    assert main(["compare", str(first), str(second), "--allow-mixed"]) == 0
+    compared = capsys.readouterr().out
+    assert "0 lost or wrong, 0 new" in compared
+    assert "| recipe.max_rel_l2 |" in compared
+    table = gemmexp.load(outputs)
+    table = table.set_column(table.column_names.index("device"), "device", [[here] * len(table)])
+    assert set(gemmexp.best(table)["run_id"].to_pylist()) == {second.stem}

@@ -40,6 +40,14 @@ def test_rows_have_the_tag_and_the_working_folders_commit(tmp_path, monkeypatch)
     assert git_commit() is None
 
 
+def test_shrunk_sizes_are_stored_as_data():
+    (job,) = Composer().jobs(["model=square", "m=16"])
+    planned, machine = plan(job, shrunk=True)[-1], Machine(host="", device="", torch_version="")
+    (row,) = RowMaker(job, "r", None).rows(planned, [Outcome(provider="torch", status="unsupported")], machine)
+    asked = planned.labels[0].shard
+    assert json.loads(row["extra"])["shrunk"] == {"n": [asked.n, row["n"]], "k": [asked.k, row["k"]]}
+
+
 def test_each_swept_option_has_a_row_whose_command_measures_it_alone(tmp_path):
     (tmp_path / "provider").mkdir()
     (tmp_path / "provider/mine.yaml").write_text(

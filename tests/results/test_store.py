@@ -6,8 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import gemmexp
+from gemmexp.results import store
 from gemmexp.results.schema import SCHEMA
-from gemmexp.results.store import find, load_compact, publish, stream_samples
+from gemmexp.results.store import find, publish, read_frame
 from gemmexp.spec.errors import InputError
 
 COLUMNS = """
@@ -93,10 +94,11 @@ def test_a_failed_write_leaves_the_earlier_file(output):
     assert not (output / "draft").exists()
 
 
-def test_small_and_large_files_are_read_in_order_whatever_their_mix(tmp_path):
-    for number, rows in enumerate([1] * 40 + [5000, 2, 5000, 3, 3]):
-        made = ({"run_id": f"r{number}", "samples_us": [random.random() for _ in range(10)]} for _ in range(rows))
+def test_small_and_large_files_are_read_in_order_whatever_their_mix(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_BYTES_AT_ONCE", 100_000)
+    for number, rows in enumerate([1] * 10 + [5000, 2, 5000, 3, 3]):
+        made = ({"run_id": f"r{number}", "samples_us": [*random.sample(range(1 << 20), 10)]} for _ in range(rows))
         publish(made, tmp_path / f"r{number:02}.parquet", tmp_path / "draft")
     files, whole = find([tmp_path], tmp_path), gemmexp.load(tmp_path)
-    assert load_compact(files, ["run_id", "reason"]).to_pylist() == whole.select(["run_id", "reason"]).to_pylist()
-    assert pa.chunked_array(stream_samples(files)) == whole["samples_us"]
+    columns = ["run_id", "reason", "samples_us"]
+    assert read_frame(files, columns).to_dicts() == whole.select(columns).to_pylist()
