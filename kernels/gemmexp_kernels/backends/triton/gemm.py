@@ -194,9 +194,10 @@ def k_grouped(spec: GemmSpec, tiling: Tiling, problem: Problem, operands: Operan
 
 
 def _constants(kernel: str, spec: GemmSpec, tiling: Tiling, groups: int) -> dict[str, Any]:
-    types = f"{spec.a.element}_{spec.b.element}_{spec.out}"
+    flags = {"grouped": spec.schedule == "m_grouped", "fast": spec.fast_accumulation, "tb": spec.b_transposed}
+    words = (kernel, spec.a.element, spec.b.element, spec.a.scheme, *(word for word, holds in flags.items() if holds))
     return {
-        "NAME": f"gemmexp_{kernel}_{spec.kind}_{types}_{spec.epilogue.name}_{tiling.name}",
+        "NAME": "_".join(("gemmexp", *words, spec.out, spec.epilogue.name, tiling.name)),
         "BLOCK_SCALED": spec.block_scaled,
         "TILE_M": tiling.tile_m,
         "TILE_N": tiling.tile_n,
