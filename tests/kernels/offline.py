@@ -16,9 +16,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import gemmexp_kernels as library
-from gemmexp_kernels import backends, sparse
+from gemmexp_kernels import backends, column_sums, sparse
 from gemmexp_kernels.formats import NAMED
-from gemmexp_kernels.nn import column_sums
 
 
 @dataclass(frozen=True)

@@ -167,6 +167,32 @@ def test_checkpointing_changes_nothing_in_a_delayed_recipe(device, reentrant, is
     assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
 
 
+@pytest.mark.parametrize("is_first", [(None, None, None), (True, False, False)])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_has_its_own_microbatchs_scale(device, reentrant, is_first):
+    """Three microbatches are in flight, and each calls the layer twice."""
+
+    def gradients(wrap):
+        torch.manual_seed(0)
+        layer, found = GroupedLinear(2, 16, 16, recipe=DELAYED, device=device), []
+
+        def block(x, first):
+            return layer(3 * layer(x, [3, 5], first).tanh(), [3, 5], first and False).tanh()
+
+        call = functools.partial(checkpoint, block, use_reentrant=reentrant) if wrap else block
+        for step in range(2):
+            batches = [(torch.randn(8, 16, device=device) * 3 ** (step + i)).requires_grad_() for i in range(3)]
+            outputs = [call(x, first) for x, first in zip(batches, is_first, strict=True)]
+            for index in (0, 2, 1):
+                outputs[index].sum().backward()
+            found += [x.grad for x in batches]
+        return [*found, *layer.state_dict().values()], layer.weight.grad
+
+    (plain, plain_dw), (recomputed, recomputed_dw) = gradients(False), gradients(True)
+    assert all(torch.equal(*pair) for pair in zip(plain, recomputed, strict=True))
+    torch.testing.assert_close(recomputed_dw, plain_dw)
+
+
 def test_a_layer_can_be_pickled_or_assigned_its_state():
     layer, x = GroupedLinear(1, 16, 16, recipe=DELAYED), torch.ones(4, 16)
     layer(x, [4], True)

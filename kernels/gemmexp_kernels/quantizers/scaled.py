@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 
 from gemmexp_kernels import backends
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
+from gemmexp_kernels.checkpointing import CallLog
 from gemmexp_kernels.columnwise import allocate_grouped
 from gemmexp_kernels.formats import NAMED, Format
 from gemmexp_kernels.quantized import Quantized, allocate, describe
@@ -17,6 +19,8 @@ from gemmexp_kernels.splits import Splits
 from gemmexp_kernels.traced import flat, one_way, two_ways, whole
 
 _MAILBOXES = 512
+_CALLS: WeakKeyDictionary[torch.nn.Module, CallLog] = WeakKeyDictionary()
+"""Outside the modules, since a copy or a pickle of one has no calls in flight."""
 
 
 def quantize_scaled(
@@ -35,7 +39,7 @@ def quantize_scaled(
     for name, tensor in (("multiplier", multiplier), ("amax", amax)):
         if not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.float32 or tensor.numel() != 1:
             raise ValueError(f"{name} must be a tensor of one fp32, not {describe(tensor)}")
-    return _cast(checked(x, format, (2,)), format, dual, [multiplier, amax], 0, None, backend)
+    return cast(checked(x, format, (2,)), format, dual, [multiplier, amax], 0, None, backend)
 
 
 class DelayedScaling(torch.nn.Module):
@@ -88,20 +92,15 @@ class DelayedScaling(torch.nn.Module):
         """A Quantized or, if `dual`, that and its transpose.
 
         With `groups`, x is a batch of one matrix for each, or rows divided by `splits` as in `quantize_grouped`.
-        There `again` casts with the previous call's multiplier and changes nothing, as a recomputed pass should.
+        There `again` changes nothing, and casts with an earlier multiplier: that of the call which activation
+        checkpointing is recomputing, or else that of the previous call.
         """
         x = checked(x, self.format, (3,) if self.groups and splits is None else (2,))
         if (count := len(splits) if splits is not None else len(x) if x.ndim == 3 else None) != self.groups:
             raise ValueError(f"this DelayedScaling was made with groups={self.groups}, but was given {count}")
         if again and not self.groups:
             raise ValueError("only a DelayedScaling with groups keeps its previous multiplier, which `again` needs")
-        if self.groups and not again:
-            self._previous.copy_(self.multiplier)
-        if self.training and not again:
-            state = [self.multiplier, self.history, self.position, self._mailboxes]
-        else:
-            state = [self._previous if again else self.multiplier, torch.zeros_like(self.multiplier)]
-        return _cast(x, self.format, dual, state, self.margin, splits, self.backend)
+        return cast(x, self.format, dual, state_for_call(self, again), self.margin, splits, self.backend)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """With `assign=True` the state may arrive on another device."""
@@ -119,7 +118,22 @@ class DelayedScaling(torch.nn.Module):
         return self
 
 
-def _cast(
+def state_for_call(scaling: DelayedScaling, again: bool) -> list[torch.Tensor]:
+    """What `cast` takes for one call. Ask outside an autograd Function, within which checkpointing cannot be seen."""
+    log = _CALLS.setdefault(scaling, CallLog()) if scaling.groups and not torch.compiler.is_compiling() else None
+    if again:
+        own = log.recall() if log else None
+        return [scaling._previous if own is None else own, torch.zeros_like(scaling.multiplier)]
+    if scaling.groups:
+        scaling._previous.copy_(scaling.multiplier)
+    if log:
+        log.record(scaling.multiplier)
+    if scaling.training:
+        return [scaling.multiplier, scaling.history, scaling.position, scaling._mailboxes]
+    return [scaling.multiplier, torch.zeros_like(scaling.multiplier)]
+
+
+def cast(
     x: torch.Tensor,
     format: Format,
     dual: bool,
