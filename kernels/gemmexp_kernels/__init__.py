@@ -8,7 +8,7 @@ from gemmexp_kernels.formats import Format, Recipe
 if TYPE_CHECKING:
     from gemmexp_kernels.columnwise import split_columnwise
     from gemmexp_kernels.matmul.api import gemm, grouped_gemm, grouped_wgrad
-    from gemmexp_kernels.nn import GroupedLinear
+    from gemmexp_kernels.nn import Experts, GroupedLinear
     from gemmexp_kernels.precompile import warm_up
     from gemmexp_kernels.quantized import Quantized
     from gemmexp_kernels.quantizers.api import quantize, quantize_dual, quantize_grouped
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DelayedScaling",
+    "Experts",
     "Format",
     "GroupedLinear",
     "Quantized",
@@ -33,7 +34,7 @@ __all__ = [
 
 # Imported on first use, so that formats can be validated without loading torch.
 _EXPORTS = {
-    "nn": ("GroupedLinear",),
+    "nn": ("Experts", "GroupedLinear"),
     "matmul.api": ("gemm", "grouped_gemm", "grouped_wgrad"),
     "precompile": ("warm_up",),
     "quantized": ("Quantized",),

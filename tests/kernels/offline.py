@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from unittest import mock
 
 import torch
@@ -18,6 +18,9 @@ from triton.runtime.jit import JITFunction
 import gemmexp_kernels as library
 from gemmexp_kernels import backends, column_sums, sparse
 from gemmexp_kernels.formats import NAMED
+from gemmexp_kernels.moe import portable, reference
+from gemmexp_kernels.moe.activation import ACTIVATIONS
+from gemmexp_kernels.quantized import allocate
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,26 @@ def launch_sparse(arch):
         sparse.padded_scatter(sparse.padded_gather(x, routes, **in_triton), routes, weights, **in_triton)
 
 
+def launch_moe(arch):
+    ids, weights, x = torch.zeros(16, 8, dtype=torch.int64), torch.ones(16, 8), torch.zeros(16, 2048).bfloat16()
+    routing, fp8, swiglu = reference.route(ids, 128), NAMED["e4m3/1x128/fp32"], ACTIVATIONS["swiglu"]
+    rows, pre, a = (x.new_zeros(128, width) for width in (2048, 512, 256))
+    for tokens in (16, 512, 1024) if arch == 90 else (16,):
+        portable.route(ids.new_zeros(tokens, 8), 128)
+    portable.gather(x, routing, rows)
+    portable.activate(pre, routing, swiglu, a)
+    portable.combine(rows, routing, weights)
+    if arch == 90:
+        portable.gather(x, routing, allocate(rows.shape, fp8, x.device))
+        portable.activate(pre, routing, swiglu, allocate(a.shape, fp8, x.device))
+        rows_t, pre_t, a_t = (allocate((2, each.shape[1], 128), fp8, x.device) for each in (rows, pre, a))
+        portable.gather_columnwise(x, routing, rows_t)
+        copies = allocate(pre.shape, fp8, x.device), pre_t, a_t
+        portable.activation_gradient(pre, a, weights, routing, swiglu, None, None, *copies)
+        for activation in (ACTIVATIONS["geglu"], replace(ACTIVATIONS["swiglu_clamped"], interleaved=True)):
+            portable.activation_gradient(pre, a, weights, routing, activation, pre, a)
+
+
 if __name__ == "__main__":
     arch = int(sys.argv[1])
     backends.why_not = lambda *_: None
@@ -133,4 +156,5 @@ if __name__ == "__main__":
     with compiling_triton(arch) as built:
         launch_everything(arch)
         launch_sparse(arch)
+        launch_moe(arch)
     print(json.dumps([asdict(each) for each in built]))

@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from gemmexp_kernels import checkpointing
 from gemmexp_kernels.gradients import bias_gradient
+from gemmexp_kernels.matmul.api import grouped_gemm
 from gemmexp_kernels.nn.recipe_module import (
     Copies,
     RecipeModule,
@@ -17,7 +18,6 @@ from gemmexp_kernels.nn.recipe_module import (
     output_dtype,
     rounding_seed,
 )
-from gemmexp_kernels.matmul.api import grouped_gemm
 from gemmexp_kernels.quantized import Quantized
 from gemmexp_kernels.quantizers.operands import RowQuantizer
 from gemmexp_kernels.splits import Splits

@@ -1,0 +1,148 @@
+"""The layer's backward pass, from x, the pre-activation and the routing alone.
+
+With p the router's weight, a the activation and da = dy W_down: p's gradient is <da, a>, a's is p da, and W_down's is
+dy^T (p a). So the down-projection's output is never needed, and dy is gathered unweighted.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmexp_kernels import backends
+from gemmexp_kernels.formats import BLOCK, Format
+from gemmexp_kernels.gradients import WeightGradient, bias_gradient
+from gemmexp_kernels.moe.forward import Spec, Stages
+from gemmexp_kernels.moe.routing import Routing
+from gemmexp_kernels.quantized import Quantized, allocate
+from gemmexp_kernels.quantizers.operands import RowQuantizer
+from gemmexp_kernels.splits import most_tiles
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """One projection, as the backward pass sees it."""
+
+    w_t: Quantized | None
+    """None for the up-projection if x needs no gradient."""
+    gradient: WeightGradient | None
+    bias: Tensor | None
+    state: list[Tensor] | None = None
+    """The delayed scaling of its output's gradient."""
+
+
+class Gradients(NamedTuple):
+    """Those of the projections' weights go where `Transposed.gradient` says. All but x's are fp32."""
+
+    x: Tensor | None
+    weights: Tensor
+    up_bias: Tensor | None
+    down_bias: Tensor | None
+
+
+def backward(
+    spec: Spec,
+    dy: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    pre: Tensor,
+    routing: Routing,
+    up: Transposed,
+    down: Transposed,
+    seed: Tensor | None,
+) -> Gradients:
+    if not weights.numel():
+        return _of_no_tokens(x, weights, up, down)
+    format, counts = spec.recipe.dy, routing.counts
+    assert format is not None and down.w_t is not None
+    with backends.on(x.device), torch.autocast(x.device.type, enabled=False):
+        stages = _Backward(spec, routing)
+        dy_rows, dy_columns = stages.both_copies(dy, stages.quantizer(format, down.state, seed), bool(down.gradient))
+        da = stages.multiply(dy_rows, down.w_t, None, spec.dtype)
+        del dy_rows
+        quantizer = stages.quantizer(format, up.state, None if seed is None else seed + len(counts))
+        inner = stages.through_activation(pre[: len(da)], da, weights, quantizer, up, bool(down.gradient))
+        dweights, up_bias, down_bias, dx = inner.dots, None, None, None
+        if down.gradient:
+            down.gradient.write(dy_columns, inner.weighted_columns, counts, spec.backend)
+        del da, dy_columns
+        if up.gradient:
+            up.gradient.write(inner.columns, stages.columnwise(x), counts, spec.backend)
+        if up.w_t is not None:
+            dx = stages.kernels.combine(stages.multiply(inner.rows, up.w_t, None, x.dtype), routing, None)
+        if up.bias is not None:
+            up_bias = bias_gradient(inner.values, counts, format, spec.backend)
+        if down.bias is not None:
+            dots, down_bias = _through_down_bias(dy.float(), weights.float(), down.bias.float(), routing)
+            dweights += dots
+    return Gradients(dx, dweights, up_bias, down_bias)
+
+
+class _Inner(NamedTuple):
+    """The pre-activation's gradient in each form that is wanted, and what comes from the same read."""
+
+    values: Any
+    rows: Any
+    columns: Any
+    weighted_columns: Any
+    dots: Tensor
+
+
+class _Backward(Stages):
+    def both_copies(self, dy: Tensor, quantizer: RowQuantizer, columnwise: bool) -> tuple[Quantized, Any]:
+        if columnwise and self.fuses(quantizer.format):
+            return self.gathered(dy, quantizer)[0], self._gathered_columnwise(dy, quantizer.format)
+        return self.gathered(dy, quantizer, columnwise)
+
+    def columnwise(self, x: Tensor) -> Quantized:
+        """Made from the 16-bit x, with scales from its own values even in a delayed recipe."""
+        format = self.spec.recipe.x
+        if self.fuses(format):
+            return self._gathered_columnwise(x, format)
+        return self.gathered(x, self.quantizer(format, None), True)[1]
+
+    def through_activation(
+        self, pre: Tensor, da: Tensor, weights: Tensor, quantizer: RowQuantizer, up: Transposed, wants_weighted: bool
+    ) -> _Inner:
+        activation, x_format, counts = self.spec.activation, self.spec.recipe.x, self.routing.counts
+        arguments, width = (pre, da, weights, self.routing, activation), da.shape[1]
+        whole_blocks = activation.halves == 1 or (width % BLOCK == 0 and not activation.interleaved)
+        if self.fuses(quantizer.format) and whole_blocks:
+            values = None if up.bias is None else torch.empty_like(pre)
+            copies = (
+                None if up.w_t is None else allocate(pre.shape, quantizer.format, self.device),
+                self._empty_columnwise(pre.shape[1], quantizer.format) if up.gradient else None,
+                self._empty_columnwise(width, x_format) if wants_weighted else None,
+            )
+            return _Inner(values, *copies, self.kernels.activation_gradient(*arguments, values, None, *copies))
+        values, weighted = torch.empty_like(pre), torch.empty_like(da) if wants_weighted else None
+        dots = self.kernels.activation_gradient(*arguments, values, weighted)
+        weighted_columns = None if weighted is None else self.quantizer(x_format, None)(weighted, counts, True)[1]
+        return _Inner(values, *quantizer(values, counts, bool(up.gradient)), weighted_columns, dots)
+
+    def _gathered_columnwise(self, x: Tensor, format: Format) -> Quantized:
+        self.kernels.gather_columnwise(x, self.routing, copy := self._empty_columnwise(x.shape[1], format))
+        return copy
+
+    def _empty_columnwise(self, width: int, format: Format) -> Quantized:
+        blocks = most_tiles(len(self.routing.tokens), len(self.routing.counts), BLOCK)
+        return allocate((blocks, width, BLOCK), format, self.device)
+
+
+def _through_down_bias(dy: Tensor, weights: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """The bias's share of the router weights' gradient, and its own gradient: two small dense GEMMs."""
+    ends = routing.counts.cumsum(0, dtype=torch.int32)
+    rows = routing.rows[..., None]
+    chosen = (rows >= ends - routing.counts) & (rows < ends)
+    dots = torch.where(chosen, (dy @ bias.T)[:, None], 0).sum(2)
+    return dots, torch.where(chosen, weights[..., None], 0).sum(1).T @ dy
+
+
+def _of_no_tokens(x: Tensor, weights: Tensor, up: Transposed, down: Transposed) -> Gradients:
+    for gradient in (up.gradient, down.gradient):
+        if gradient and not gradient.accumulate:
+            gradient.out.zero_()
+    biases = (None if each.bias is None else torch.zeros_like(each.bias, dtype=torch.float32) for each in (up, down))
+    dx = None if up.w_t is None else torch.zeros_like(x)
+    return Gradients(dx, torch.zeros_like(weights, dtype=torch.float32), *biases)
