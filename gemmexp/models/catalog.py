@@ -1,9 +1,11 @@
 """A model as a catalog of weight shapes."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from gemmexp.models.weights import Weight
 from gemmexp.spec.values import Axis, Name, Size, fold_keys, one_of
 
 
@@ -44,15 +46,30 @@ class Layer(_Entry):
             if self.split is None:
                 raise ValueError("heads needs split, the axis that holds them")
             parts, size = self.heads + 2 * (self.kv_heads or 0), getattr(self, self.split)
-            if size % parts:
+            if size % parts and not (isinstance(self, DerivedLayer) and self.kv_size):
                 raise ValueError(f"{self.split}={size} is not {parts} heads of one width")
         return self
 
 
+@dataclass(frozen=True)
+class Place:
+    """One occurrence of a layer in a model: the weights that are fused in it."""
+
+    weights: tuple[Weight, ...]
+
+
 class DerivedLayer(Layer):
-    """`field` is the one in config.json that gave the split axis."""
+    """A layer of a Hugging Face model. A catalog's hash covers none of these fields."""
 
     field: str | None = None
+    """The one in config.json that gave the split axis."""
+    kv_size: Size | None = None
+    """The part of the split axis that the KV heads fill, where they are not as wide as the others."""
+    split_is_known: bool = True
+    kind: str | None = None
+    """Its name without the number that tells it from others of its kind."""
+    places: tuple[Place, ...] = Field(default=(), repr=False)
+    """Empty unless it was read from the model's code."""
 
 
 class Catalog(_Entry):
@@ -80,6 +97,15 @@ class Catalog(_Entry):
         if self.experts and self.top_k and self.top_k > (fewest := min([self.experts, *own.values()])):
             raise ValueError(f"top_k={self.top_k} is more than the {fewest} experts")
         return self
+
+
+class DerivedCatalog(Catalog):
+    """`warnings` say where the layers may not be the model's."""
+
+    warnings: tuple[str, ...] = Field(default=(), exclude=True)
+
+    def warning_of(self, *warnings: str) -> Self:
+        return self.model_copy(update={"warnings": (*self.warnings, *warnings)})
 
 
 class Shape(_Entry):

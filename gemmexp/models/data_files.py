@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from gemmexp.models.catalog import Catalog
 from gemmexp.models.csv_model import read_csv
 from gemmexp.models.hf_model import read_hf
+from gemmexp.models.hub import download_config, is_hub_name
 from gemmexp.models.tensor_file import data_name
 from gemmexp.spec.errors import InputError, explain, fold
 from gemmexp.spec.values import SYNTHETIC_DATA, Name, one_of
@@ -26,10 +27,11 @@ class _ModelFile(BaseModel):
 
 def with_files_read(content: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Path]]:
     """`content` with its model and data as `Settings` takes them, and the absolute path behind each key."""
-    content, paths = dict(content), {}
+    content, paths = dict(content), dict[str, Path]()
     model, data = content.get("model"), content.get("data")
     if isinstance(model, dict) and model.keys() & {"format", "path"}:
-        content["model"], paths["model.path"] = _read_model(model)
+        content["model"], local = _read_model(model)
+        paths |= {"model.path": local} if local else {}
     if isinstance(data, str) and fold(data) not in SYNTHETIC_DATA:
         path = _absolute(data)
         # Any other word is a misspelling, which validation explains.
@@ -38,13 +40,16 @@ def with_files_read(content: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
     return content, paths
 
 
-def _read_model(model: dict[str, Any]) -> tuple[Catalog, Path]:
+def _read_model(model: dict[str, Any]) -> tuple[Catalog, Path | None]:
+    """And its path, unless it was named as on the hub."""
     if "format" not in model:
         raise InputError("model.path needs model=hf for a config.json, or model=csv for a list of shapes")
     try:
         source = _ModelFile.model_validate({"name": None} | model)
         if source.path is None:
             raise InputError(f"model={source.format} needs model.path=FILE")
+        if source.format == "hf" and is_hub_name(source.path):
+            return read_hf(download_config(source.path), source.name), None
         path = _absolute(source.path)
         return _READERS[source.format](path, source.name), path
     except ValidationError as error:

@@ -1,124 +1,71 @@
-"""A model's linear layers, derived from its Hugging Face config.json and fused as serving engines fuse them."""
+"""model=hf: a model's linear layers, from transformers' code for it or else from the fields of its config.json."""
 
-import math
-from collections.abc import Iterator
+import functools
+import json
+import re
 from pathlib import Path
 from typing import Any
 
-from gemmexp.models.catalog import Catalog, DerivedLayer
-from gemmexp.models.hf_fields import EXPERT_COUNTS, Fields, read_fields
-from gemmexp.spec.values import LARGEST_SIZE
-
-_MOST_BLOCKS = 10_000
-_VOCABULARY_PADDING = 64
-
-Layers = Iterator[tuple[str, dict[str, Any]]]
-"""Each layer's name, and the fields of its `DerivedLayer`."""
+from gemmexp.models.catalog import Catalog, DerivedCatalog
+from gemmexp.models.code_layers import catalog_from_code
+from gemmexp.models.field_layers import catalog_from_fields
+from gemmexp.models.hf_config import read_config, text_values
+from gemmexp.models.hf_fields import MOST_BLOCKS, Fields
+from gemmexp.models.modelling_code import ask_transformers, transformers_version
+from gemmexp.spec.errors import InputError
 
 
-def read_hf(path: Path, name: str | None) -> Catalog:
+def read_hf(path: Path, name: str | None) -> DerivedCatalog:
     """`path` is the file or its folder."""
-    fields = read_fields(path / "config.json" if path.is_dir() else path)
-    hidden, blocks = fields.size("hidden_size"), fields.size("num_hidden_layers")
-    if blocks > _MOST_BLOCKS:
-        raise fields.refusal(f"num_hidden_layers is {blocks}, more than the limit of {_MOST_BLOCKS:,}")
-    experts = next(filter(None, map(fields.optional, EXPERT_COUNTS)), 0)
-    if not experts and fields.optional("num_experts_per_tok"):
-        raise fields.refusal(f"num_experts_per_tok is set, but none of {', '.join(EXPERT_COUNTS)}")
-    sparse = _sparse_blocks(fields, blocks) if experts else 0
-    top_k = fields.size("num_experts_per_tok") if sparse else 0
-    if top_k > experts:
-        raise fields.refusal(f"num_experts_per_tok is {top_k}, more than the {experts} experts")
-
-    attention = _latent_attention if fields.optional("kv_lora_rank") else _attention
-    layers = {layer: entry | {"count": blocks} for layer, entry in attention(fields, hidden)}
-    if sparse < blocks:
-        width = "intermediate_size_mlp" if _is_llama4(fields) else "intermediate_size"
-        layers |= _mlp("", hidden, fields.size(width), width, count=blocks - sparse)
-    if sparse:
-        layers |= {layer: entry | {"count": sparse} for layer, entry in _experts(fields, hidden, experts)}
-    vocabulary = math.ceil(fields.size("vocab_size") / _VOCABULARY_PADDING) * _VOCABULARY_PADDING
-    layers["lm_head"] = {"n": vocabulary, "k": hidden, "split": "n", "field": "vocab_size", "keeps_16_bits": True}
-    for layer, entry in layers.items():
-        if max(entry["n"], entry["k"]) > LARGEST_SIZE:
-            raise fields.refusal(f"layer {layer} would be {entry['n']} x {entry['k']}; sizes must be below 2^31")
-    return Catalog(
-        name=name or _name(fields.path),
-        experts=experts if sparse else None,
-        top_k=top_k or None,
-        layers={layer: DerivedLayer.model_validate(entry) for layer, entry in layers.items()},
-    )
+    path = path / "config.json" if path.is_dir() else path
+    return _catalog(path, json.dumps(read_config(path)), name or _name(path), transformers_version())
 
 
-def _attention(fields: Fields, hidden: int) -> Layers:
-    heads = fields.size("num_attention_heads")
-    kv_heads = fields.optional("num_key_value_heads") or heads
-    if heads % kv_heads:
-        raise fields.refusal(f"num_key_value_heads ({kv_heads}) does not divide num_attention_heads ({heads})")
-    width = fields.optional("head_dim")
-    if not width and hidden % heads:
-        raise fields.refusal(f"head_dim is missing, and num_attention_heads ({heads}) does not divide hidden_size")
-    width = width or hidden // heads
-    if fields.optional("v_head_dim") not in (0, width):
-        raise fields.refusal("v_head_dim differs from head_dim, and there is no kv_lora_rank")
-    yield "qkv", {"n": (heads + 2 * kv_heads) * width, "k": hidden, "split": "n", "heads": heads, "kv_heads": kv_heads}
-    yield "o", {"n": hidden, "k": heads * width, "split": "k", "heads": heads}
+@functools.lru_cache(maxsize=16)
+def _catalog(path: Path, config: str, name: str, version: str | None) -> DerivedCatalog:
+    """Cached, since each job of a sweep asks."""
+    values = json.loads(config)
+    fields = Fields(path, text_values(values))
+    for field, value in fields.values.items():
+        if re.fullmatch(r"(num|n)_\w*layers?", field) and isinstance(value, int | float) and value > MOST_BLOCKS:
+            raise fields.refusal(f"{field} is {value}, more than the limit of {MOST_BLOCKS:,}")
+    if not fields.family:
+        return catalog_from_fields(fields, name)
+    if version is None:
+        return _without_code(fields, name, "with pip install 'gemmexp[models]', the model's own code is read instead")
+    answer = ask_transformers(values, version)
+    if answer.structure:
+        catalog = catalog_from_code(answer.structure, fields, name)
+        return catalog.warning_of(*_other_code(values, fields, catalog))
+    if answer.failure:
+        failure = f"transformers {version} could not build the model ({answer.failure})"
+        return _without_code(fields, name, failure, always_warn=True)
+    return _without_code(fields, name, f"transformers {version} does not know {fields.family!r}")
 
 
-def _latent_attention(fields: Fields, hidden: int) -> Layers:
-    heads, kv_rank = fields.size("num_attention_heads"), fields.size("kv_lora_rank")
-    nope, rope, value = map(fields.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-    by_heads = {"split": "n", "heads": heads}
-    if q_rank := fields.optional("q_lora_rank"):
-        yield "qkv_a", {"n": q_rank + kv_rank + rope, "k": hidden}
-        yield "q_b", {"n": heads * (nope + rope), "k": q_rank} | by_heads
-    else:
-        yield "q", {"n": heads * (nope + rope), "k": hidden} | by_heads
-        yield "kv_a", {"n": kv_rank + rope, "k": hidden}
-    yield "kv_b", {"n": heads * (nope + value), "k": kv_rank} | by_heads
-    yield "o", {"n": hidden, "k": heads * value, "split": "k", "heads": heads}
-    if index_heads := fields.optional("index_n_heads"):
-        index_width = fields.size("index_head_dim")
-        yield "indexer_q_b", {"n": index_heads * index_width, "k": fields.size("q_lora_rank")}
-        yield "indexer_k_weights", {"n": index_width + index_heads, "k": hidden}
+def _without_code(fields: Fields, name: str, why: str, always_warn: bool = False) -> DerivedCatalog:
+    try:
+        catalog = catalog_from_fields(fields, name)
+    except InputError as error:
+        raise InputError(f"{error} ({why})") from None
+    if always_warn or catalog.warnings:
+        return catalog.warning_of(f"the layers come from the fields of config.json; {why}")
+    return catalog
 
 
-def _mlp(prefix: str, hidden: int, width: int, field: str, **rest: int) -> Layers:
-    yield f"{prefix}gate_up", {"n": 2 * width, "k": hidden, "split": "n", "field": field} | rest
-    yield f"{prefix}down", {"n": hidden, "k": width, "split": "k", "field": field} | rest
-
-
-def _experts(fields: Fields, hidden: int, experts: int) -> Layers:
-    yield "router", {"n": experts, "k": hidden, "keeps_16_bits": True}
-    # Mixtral's kind has no dense MLP, so its experts take that width's name.
-    has_own_width = "moe_intermediate_size" in fields.values or not fields.optional("num_local_experts")
-    field = "moe_intermediate_size" if has_own_width else "intermediate_size"
-    width = fields.size(field)
-    yield from _mlp("experts_", hidden, width, field, routed=True)
-    if gated_width := fields.optional("shared_expert_intermediate_size"):
-        yield from _mlp("shared_", hidden, gated_width, "shared_expert_intermediate_size")
-        yield "shared_expert_gate", {"n": 1, "k": hidden, "keeps_16_bits": True}
-    # Llama 4 has one shared expert, which no field announces.
-    elif shared := fields.optional("n_shared_experts") or fields.optional("num_shared_experts") or _is_llama4(fields):
-        yield from _mlp("shared_", hidden, shared * width, field)
-
-
-def _sparse_blocks(fields: Fields, blocks: int) -> int:
-    """How many blocks have experts. A family sets some of these fields, and the others then exclude no block."""
-    if kinds := fields.listed("mlp_layer_types", str):
-        if len(kinds) != blocks or set(kinds) - {"dense", "sparse"}:
-            raise fields.refusal(f"mlp_layer_types should say 'dense' or 'sparse' for each of the {blocks} layers")
-        return kinds.count("sparse")
-    if (listed := fields.listed("moe_layers", int)) is not None:
-        return len(set(listed).intersection(range(blocks)))
-    first, every = fields.optional("first_k_dense_replace"), fields.optional("moe_layer_freq") or 1
-    step = fields.optional("decoder_sparse_step") or fields.optional("interleave_moe_layer_step") or 1
-    dense = set(fields.listed("mlp_only_layers", int) or ())
-    return sum(block % every == (block + 1) % step == 0 and block not in dense for block in range(first, blocks))
-
-
-def _is_llama4(fields: Fields) -> bool:
-    return "intermediate_size_mlp" in fields.values or fields.family.startswith("llama4")
+def _other_code(values: dict[str, Any], fields: Fields, catalog: Catalog) -> list[str]:
+    """A checkpoint's own code may heed a field that transformers' class of the same name ignores."""
+    if not values.get("auto_map"):
+        return []
+    try:
+        other = catalog_from_fields(fields, catalog.name)
+    except InputError:
+        return []
+    ours, theirs = ({(name, x.n, x.k, x.count) for name, x in each.layers.items()} for each in (catalog, other))
+    differing = ", ".join(sorted({name for name, *_ in ours ^ theirs}))
+    if other.warnings or not differing:
+        return []
+    return [f"the model has code of its own, which is never run, and its config.json suggests another {differing}"]
 
 
 def _name(path: Path) -> str:

@@ -10,6 +10,7 @@ from gemmexp.config.job import Job, Settings
 from gemmexp.config.library import SHIPPED
 from gemmexp.config.yaml_file import read_yaml
 from gemmexp.planning.axes import Axes, axes_of
+from gemmexp.planning.cautions import cautions_of
 from gemmexp.planning.ops import OPS
 from gemmexp.planning.routing import route
 from gemmexp.planning.sharding import Shard
@@ -32,6 +33,14 @@ class Label:
     warnings: tuple[str, ...]
     shrunk: tuple[tuple[str, int, int], ...] = ()
     """Each size that was shrunk for want of a GPU: its name, as asked for, and as it ran."""
+
+    @property
+    def marks(self) -> dict[str, Any]:
+        """For a row's `extra`: what the layer is in a Hugging Face model."""
+        shard = self.shard
+        kind = shard.source and shard.source.kind
+        marks = {"modules": shard.modules, "layer_kind": kind != shard.layer and kind}
+        return {name: value for name, value in marks.items() if value}
 
 
 @dataclass(frozen=True)
@@ -84,20 +93,15 @@ def checked(jobs: Iterable[Job]) -> list[Job]:
 def plan(job: Job, shrunk: bool = False) -> list[PlannedCase]:
     settings, axes, keep = job.settings, axes_of(job), typed_sizes(job.typed)
     smaller_m = shrink_m({m for shard in axes.shards for m in axes.m_of(shard)}) if shrunk and "m" not in keep else {}
-    effective_tps = {1, *(shard.tp for shard in axes.shards if shard.divided or axes.routes(shard))}
     labels: dict[Case, dict[object, Label]] = {}
-    for shard in axes.shards:
+    for shard, cautions in zip(axes.shards, cautions_of(settings, axes), strict=True):
         for m, routing, variant in itertools.product(axes.m_of(shard), axes.routings_of(shard), axes.variants):
             groups = shard.groups if OPS[axes.op].experts or axes.routes(shard) else 0
             asked = Sizes(m, shard.n, shard.k, groups, _microbatches(settings, axes.op, variant))
             sizes = shrink(replace(asked, m=smaller_m.get(m, m)), keep) if shrunk else asked
             changes = tuple((key, was, now) for key, was in vars(asked).items() if (now := vars(sizes)[key]) != was)
             warnings = [f"{SHRUNK}: " + ", ".join("{} {} -> {}".format(*each) for each in changes)] if changes else []
-            if shard.tp not in effective_tps:
-                warnings.append(f"tp={shard.tp} divides nothing: it applies to split layers, and not within ep")
-            if axes.routes(shard) and 1 < (shard.ep or 1) < shard.tp:
-                warnings.append(f"with ep={shard.ep} below tp={shard.tp}, ranks repeat whole experts; try ep=tp")
-            label = Label(shard, routing, sizes.m if OPS[axes.op].tokens else None, tuple(warnings), changes)
+            label = Label(shard, routing, sizes.m if OPS[axes.op].tokens else None, (*warnings, *cautions), changes)
             case = _case(settings, axes, variant, label, sizes)
             labels.setdefault(case, {}).setdefault((shard.layer, shard.tp, shard.ep, label.tokens), label)
     return [PlannedCase(case_id(case), case, tuple(found.values())) for case, found in labels.items()]

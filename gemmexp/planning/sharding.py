@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gemmexp.config.job import Job
 from gemmexp.models.catalog import DerivedLayer, Layer
+from gemmexp.models.module_patterns import module_patterns
 from gemmexp.planning.ops import OPS
 from gemmexp.spec.errors import InputError
 from gemmexp.spec.values import MOST_GROUPS
@@ -16,7 +17,7 @@ from gemmexp.spec.values import MOST_GROUPS
 class Shard:
     """`model` is None for a shape given by hand, and `ep` when the experts were counted by hand.
 
-    `m` is the layer's own, if it has any.
+    `m` is the layer's own, if it has any. `source` is the layer of a Hugging Face model, and `modules` its patterns.
     """
 
     model: str | None
@@ -31,6 +32,8 @@ class Shard:
     divided: bool
     routed: bool
     keeps_16_bits: bool
+    source: DerivedLayer | None = field(default=None, compare=False)
+    modules: tuple[str, ...] = ()
 
 
 def count_shards(job: Job, op: str) -> int:
@@ -39,7 +42,7 @@ def count_shards(job: Job, op: str) -> int:
 
 def shards(job: Job, op: str) -> Iterator[Shard]:
     settings, layers = job.settings, _layers(job)
-    routed = _routed(job, op, layers)
+    routed, modules = _routed(job, op, layers), {} if settings.shapes else module_patterns(settings.model)
     places = (itertools.product([name], settings.tp, _local_experts(job, op, layers[name])) for name in layers)
     for name, tp, (ep, groups) in itertools.chain.from_iterable(places):
         layer = layers[name]
@@ -61,11 +64,14 @@ def shards(job: Job, op: str) -> Iterator[Shard]:
             divided=axis is not None,
             routed=name in routed,
             keeps_16_bits=layer.keeps_16_bits and not OPS[op].quantizer,
+            source=layer if isinstance(layer, DerivedLayer) else None,
+            modules=tuple(modules.get(name, ())),
         )
 
 
 def _part(name: str, layer: Layer, size: int, tp: int) -> int:
     """One rank's share of the split axis."""
+    derived = layer if isinstance(layer, DerivedLayer) else None
     if layer.heads and layer.heads % tp:
         raise InputError(f"tp={tp} does not divide the {layer.heads} heads (num_attention_heads) of layer {name!r}")
     if layer.heads and layer.kv_heads:
@@ -75,10 +81,10 @@ def _part(name: str, layer: Layer, size: int, tp: int) -> int:
                 "nor is a multiple of them"
             )
         # With fewer KV heads than ranks, each rank holds a copy of one.
-        head_width = size // (layer.heads + 2 * layer.kv_heads)
-        return (layer.heads // tp + 2 * max(1, layer.kv_heads // tp)) * head_width
+        kv_size = (derived and derived.kv_size) or size // (layer.heads + 2 * layer.kv_heads) * 2 * layer.kv_heads
+        return (size - kv_size) // tp + kv_size // min(layer.kv_heads, tp)
     if size % tp:
-        origin = f", which comes from {layer.field}" if isinstance(layer, DerivedLayer) else ""
+        origin = f", which comes from {derived.field}" if derived and derived.field else ""
         raise InputError(f"tp={tp} does not divide {layer.split}={size} of layer {name!r}{origin}")
     return size // tp
 

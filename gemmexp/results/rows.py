@@ -82,7 +82,7 @@ class RowMaker:
             marks |= {"keeps_16_bits": True, "job_recipe": self.job.settings.recipe.name}
         if label.tokens and label.shard.model and label.shard.layer_count:
             marks |= self._catalog_mark
-        return marks
+        return marks | label.marks
 
     @cached_property
     def _catalog_mark(self) -> dict[str, Any]:

@@ -33,16 +33,7 @@ def _shards(job):
     return found
 
 
-@pytest.fixture
-def derive(compose, tmp_path):
-    def derive(config, *overrides):
-        text = config if isinstance(config, str | bytes) else json.dumps(config)
-        return compose("model=hf", f"model.path={tmp_path}/tiny", *overrides, files={"tiny/config.json": text})
-
-    return derive
-
-
-def test_real_configs_and_the_shipped_catalogs_give_the_known_shapes(compose, test_data):
+def test_real_configs_and_the_shipped_catalogs_give_the_known_shapes(either_reader, compose, test_data):
     models = json.loads((test_data / "hf_configs/expected.json").read_text())["models"]
     sources = [(name, ["model=hf", f"model.path={test_data}/hf_configs/{models[name]['config']}"]) for name in models]
     for name, source in [*sources, *((name, [f"model={catalog}"]) for catalog, name in SHIPPED.items())]:
@@ -98,6 +89,8 @@ def test_kv_heads_are_copied_when_there_are_fewer_than_ranks(derive):
         (DENSE | {"kv_lora_rank": 16}, "tp=1", "qk_nope_head_dim is missing"),
         (SPARSE | {"shared_intermediate_size": 64}, "tp=1", "'shared_intermediate_size'"),
         (SPARSE | {"num_experts_per_tok": 9}, "tp=1", "num_experts_per_tok is 9"),
+        (DENSE | {"num_attention_heads_per_layer": [4, 8]}, "tp=1", "'num_attention_heads_per_layer'"),
+        (DENSE | {"attn_type_list": [1, 0]}, "tp=1", "linear attention"),
         ('{\n"hidden_size": 64,,', "tp=1", "line 2: this is not JSON"),
         ("[]", "tp=1", "one JSON object"),
     ],
@@ -105,6 +98,19 @@ def test_kv_heads_are_copied_when_there_are_fewer_than_ranks(derive):
 def test_what_cannot_be_derived_is_refused_with_its_field(derive, config, override, message):
     with pytest.raises(InputError, match=re.escape(message)):
         derive(config, override)
+
+
+@pytest.mark.parametrize(
+    ("fields", "warning"),
+    [
+        ({"model_type": "llama", "rope_theta": 1e4, "use_qk_norm": True, "new_rate": 0.01, "new_size": 0}, None),
+        ({"model_type": "llama", "mlp_ratio": 2.5, "gated_heads": True}, "a shape: 'mlp_ratio', 'gated_heads'"),
+        ({"model_type": "novel"}, "'novel' is taken to have plain attention"),
+    ],
+)
+def test_a_field_that_could_change_a_shape_is_warned_of(without_code, derive, fields, warning):
+    warnings = "".join(plan(derive(DENSE | fields))[0].labels[0].warnings)
+    assert warning in warnings and "gemmexp[models]" in warnings if warning else not warnings
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

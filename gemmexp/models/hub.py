@@ -1,0 +1,31 @@
+"""Models on the Hugging Face hub."""
+
+import os
+import re
+from pathlib import Path
+
+from gemmexp.spec.errors import InputError
+
+
+def is_hub_name(text: str) -> bool:
+    """NAME or OWNER/NAME, unless that is a file or folder here."""
+    is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII) and not text.lower().endswith(".json")
+    return bool(is_name) and not os.path.lexists(text)
+
+
+def download_config(name: str) -> Path:
+    """The config.json in the hub's cache. Once it is there, the hub is not asked again."""
+    missing = f"model.path: there is no file or folder {name!r}"
+    try:
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    except ImportError:
+        raise InputError(f"{missing}; to read a model from the hub, pip install 'gemmexp[models]'") from None
+    try:
+        cached = try_to_load_from_cache(name, "config.json")
+        return Path(cached if isinstance(cached, str) else hf_hub_download(name, "config.json"))
+    except (OSError, ValueError, errors.EntryNotFoundError) as error:
+        raise InputError(f"{missing}, and the hub gave no config.json for it: {_cause(error)}") from None
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(re.sub(r"\((Request ID|Amz).*?\)", "", str(error)).split())[:400]
