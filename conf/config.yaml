@@ -21,7 +21,9 @@ microbatches: 1 # null: layer_fwd gets its weights already quantized
 bias: false
 out_dtype: null # bf16, or the recipe's own 16-bit type
 grad_dtype: fp32
-data: normal # or uniform, outliers, zeros, or a safetensors file with x and w
+data: normal # or uniform, outliers, zeros, checkpoint, or a safetensors file with x and w
+text: null # for data=checkpoint: a file to run the model on
+text_tokens: 1024 # how much of it
 seed: 0
 tag: null # a label for the run's rows
 

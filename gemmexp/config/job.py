@@ -108,7 +108,9 @@ class Settings(BaseModel):
     out_dtype: Annotated[Literal["bf16", "fp16"], one_of("bf16", "fp16")] | None = None
     grad_dtype: Annotated[Literal["fp32", "bf16"], one_of("fp32", "bf16")]
     data: Name
-    """One of `SYNTHETIC_DATA`, or a checked file as PATH#HASH."""
+    """One of `SYNTHETIC_DATA`, a checked file as PATH#HASH, or a model and its text as checkpoint#HASH."""
+    text: Name | None = None
+    text_tokens: Size = 1024
     seed: Seed
     tag: Name | None = None
 
@@ -129,7 +131,7 @@ class Settings(BaseModel):
     @classmethod
     def _synthetic_or_a_file(cls, data: str) -> str:
         try:
-            return data if data.startswith("/") else choose("value", data, SYNTHETIC_DATA)
+            return data if data.startswith(("/", "checkpoint#")) else choose("value", data, SYNTHETIC_DATA)
         except InputError as error:
             raise ValueError(f"{error} (or give the path of a .safetensors file)") from None
 
