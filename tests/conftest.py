@@ -2,6 +2,11 @@ import os
 from pathlib import Path
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each core already has a process of tests.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import torch
 
 HAS_GPU = torch.cuda.is_available()
