@@ -62,7 +62,7 @@ def job_rows(job: int, rows: int, rounds: int, settings: dict[str, str]) -> pa.T
         "splits": pa.array(np.array([canonical_json([int(m) // 16] * 16) for m in tokens]), mask=~routed),
         "status": np.where(ok, "ok", "unsupported"),
         "reason": pa.array(np.array([f"m={m} is not a multiple of 128" for m in tokens]), mask=ok),
-        "samples_us": pa.ListArray.from_arrays(np.arange(rows + 1) * rounds, samples.ravel(), mask=pa.array(~ok)),
+        "samples_us": pa.ListArray.from_arrays(np.cumsum([0, *ok]) * rounds, samples[ok].ravel(), mask=pa.array(~ok)),
     }
     values = ((columns.get(field.name), field.type) for field in SCHEMA)
     arrays = [

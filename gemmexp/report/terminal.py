@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from rich import box
 from rich.cells import cell_len
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
@@ -12,7 +14,7 @@ from gemmexp.report.document import Chapter, Grid, chapters
 from gemmexp.report.sections import Report
 
 _WIDEST_TEXT = 120
-_GAP = 2
+_GAP = "  "
 
 
 def print_summaries(report: Report, console: Console) -> None:
@@ -29,17 +31,25 @@ def print_chapters(chapters: Sequence[Chapter], console: Console) -> None:
             console.print(Text(paragraph, style="dim"), width=width)
         for grid in chapter.grids:
             console.print(Text(f"\n{grid.caption}".rstrip(), style="cyan"), width=width)
-            table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-            for heading, numeric in zip(grid.headings, grid.numeric, strict=True):
-                table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
-            for line in _stacked(grid, console.width):
-                table.add_row(*map(Text, line))
-            console.print(table)
+            console.print(_table(grid, console), crop=False)
 
 
-def _stacked(grid: Grid, width: int) -> Sequence[Sequence[str]]:
-    """Where no cell wraps, one row of whole columns looks the same, and rich draws it several times faster."""
+def _table(grid: Grid, console: Console) -> RenderableType:
+    """Where no cell wraps, the lines are padded here, which is many times faster than rich's table."""
     widths = [max(map(cell_len, column)) for column in zip(grid.headings, *grid.lines, strict=True)]
-    if sum(widths) + _GAP * (len(widths) - 1) > width:
-        return grid.lines
-    return [["\n".join(column) for column in zip(*grid.lines, strict=True)]]
+    if (whole := sum(widths) + len(_GAP) * (len(widths) - 1)) <= console.width:
+        heading, *lines = (_padded(line, widths, grid.numeric) for line in (grid.headings, *grid.lines))
+        rule = "-" if console.options.ascii_only else "\u2500"
+        return Segments([Segment(heading, Style(bold=True)), Segment("\n".join(["", rule * whole, *lines, ""]))])
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for heading, numeric in zip(grid.headings, grid.numeric, strict=True):
+        table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
+    for line in grid.lines:
+        table.add_row(*map(Text, line))
+    return table
+
+
+def _padded(cells: Sequence[str], widths: Sequence[int], numeric: Sequence[bool]) -> str:
+    spaces = (" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
+    padded = (pad + cell if right else cell + pad for cell, pad, right in zip(cells, spaces, numeric, strict=True))
+    return _GAP.join(padded).rstrip()

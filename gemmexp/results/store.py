@@ -66,12 +66,12 @@ def read_frame(files: Sequence[Path], columns: Sequence[str], needed: Collection
 
 
 def frame_of(table: pa.Table, columns: Sequence[str]) -> pl.DataFrame:
-    return _joined([_compact(pl.DataFrame(_conformed(table, columns, "the table")))])
+    return _joined([_compact(pl.DataFrame(_conformed(table, columns, "the table")).rechunk())])
 
 
 def _compact(frame: pl.DataFrame) -> pl.DataFrame:
     """Samples can outweigh all else, and a report only asks which of two is larger by a percent."""
-    return frame.rechunk().with_columns(
+    return frame.with_columns(
         col(pl.String).cast(pl.Categorical),
         col(pl.Datetime("us", "UTC")).cast(pl.Int64),
         col(pl.List(pl.Float64)).cast(pl.List(pl.Float32)),
@@ -95,8 +95,10 @@ def _scanned(files: Sequence[Path], columns: Sequence[str], needed: Collection[P
         batch = [file for file, _ in group]
         try:
             paths = [file.absolute() for file in batch]
-            scan = pl.scan_parquet(paths, glob=False, hive_partitioning=False, include_file_paths="file")
-            frame = scan.select(*columns, "file").collect()
+            scan = pl.scan_parquet(
+                paths, glob=False, hive_partitioning=False, use_statistics=False, include_file_paths="file"
+            )
+            frame = scan.select(*columns, "file").collect().rechunk()
             later = "schema_version" in columns and (frame["schema_version"].cast(pl.Int64) > SCHEMA_VERSION).any()
             usual = not later and all(frame.schema[name] == _TYPES[name] for name in columns)
         except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
