@@ -17,6 +17,11 @@ class Gpu(NamedTuple):
     sms: int
     bytes_per_us: float
 
+    @classmethod
+    def with_peak(cls, sms: int, gb_per_s: float) -> "Gpu":
+        """A stream of reads gets about 95% of the memory's peak."""
+        return cls(sms, 0.95 * gb_per_s * 1e3)
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -49,6 +54,8 @@ class Costs:
     """The share of a tile's epilogue that is left for each further CTA on its SM."""
     split_k: float
     split_k_output: float
+    relaunch: float
+    """Of each round of split-K CTAs that starts only when the one before has left the SMs."""
     multicast: float
     converted_byte: float
     """Of int4 tokens."""
@@ -109,13 +116,15 @@ def predicted_us(kernel: KernelConfig, problem: Problem, gpu: Gpu, costs: Costs)
     streamed = weights * (1 + costs.reread * min(3, tiles_down / min(groups, m) - 1)) + m * (k + 2 * n)
     # Split-K CTAs take one tile each, so every wave fills its pipelines anew.
     refill = (t.split_k > 1 and resident == 1) * 2 * costs.round_trip
+    rounds = math.ceil(waves / resident)
     limits = (
         waves * k_blocks * k_block + (waves - 1) * (epilogue * costs.exposed ** (resident - 1) + refill),
         ctas * k_blocks * fetched * costs.l2_byte,
         streamed / gpu.bytes_per_us,
-        math.ceil(waves / resident) * k_blocks * costs.round_trip / kernel.shared["stages"],
+        rounds * k_blocks * costs.round_trip / kernel.shared["stages"],
     )
-    return _slowest(costs, *limits) + epilogue + (t.cluster > t.split_k) * costs.multicast
+    clusters = (t.cluster > t.split_k) * costs.multicast + (t.split_k > 1) * (rounds - 1) * costs.relaunch
+    return _slowest(costs, *limits) + epilogue + clusters
 
 
 def _in_waves(kernel: KernelConfig, problem: Problem, gpu: Gpu) -> float:

@@ -83,8 +83,8 @@ def gpu(device_index: int) -> Gpu:
         checked(driver.cuDeviceGetAttribute(getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
         for name in ("MULTIPROCESSOR_COUNT", "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH")
     )
-    # Two transfers a clock, of which a stream of reads gets about 95%.
-    return Gpu(sms, 0.95 * 2 * memory_khz / 1e3 * bus_bits / 8)
+    # Two transfers a clock.
+    return Gpu.with_peak(sms, 2 * memory_khz / 1e6 * bus_bits / 8)
 
 
 load = functools.cache(Kernel)

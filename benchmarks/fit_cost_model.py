@@ -1,0 +1,138 @@
+"""Fits the constants of the Hopper cost model to rows that `gemmexp tune` measured. Needs no GPU.
+
+python benchmarks/fit_cost_model.py                           # what a fit to the rows kept here would gain
+python benchmarks/fit_cost_model.py outputs/results --write   # fit to your own, and use the constants
+
+A config's regret is its time over that of its case's fastest. One weight shape in four is held out of a first fit, so
+that the regret there shows how the constants do on shapes that they have not seen. The second fit takes all.
+"""
+
+import argparse
+import json
+import re
+import zlib
+from collections import defaultdict
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.dataset as ds
+import torch
+from scipy.optimize import minimize
+from scipy.special import softmax
+
+from gemmexp_kernels.backends import hopper
+from gemmexp_kernels.backends.hopper.config import KernelConfig
+from gemmexp_kernels.backends.hopper.cost_model import COSTS, COSTS_FILE, Costs, Gpu, cost, mainloop_of, predicted_us
+from gemmexp_kernels.formats import RECIPES
+from gemmexp_kernels.matmul import layer
+from gemmexp_kernels.spec import Problem
+
+_ROWS = Path(__file__).with_name("tuned_rows.parquet")
+_GPUS = {"NVIDIA H100 80GB HBM3": (132, 3352.0), "NVIDIA H200": (132, 4814.0)}
+"""SMs, and the memory's peak in GB/s."""
+_SOFTNESS = 0.02
+"""Predictions this close share the choice, which gives the regret a slope."""
+_PRIOR = 0.02
+"""The cost of moving one constant by a factor of e, in summed regret."""
+_UNTIMED_REGRET = 0.1
+"""Taken for a config that a case's shortlist left out, so that the fit does not come to favour it."""
+
+
+class Race(NamedTuple):
+    """One case, with all the configs that the cost model chooses from."""
+
+    problem: Problem
+    gpu: Gpu
+    kernels: list[KernelConfig]
+    regrets: np.ndarray
+    """Logarithms, and NaN where a config was not timed."""
+
+    def predicted(self, costs: Costs) -> np.ndarray:
+        return np.array([predicted_us(kernel, self.problem, self.gpu, costs) for kernel in self.kernels])
+
+    @property
+    def held_out(self) -> bool:
+        return zlib.crc32(f"{self.problem.n}x{self.problem.k}".encode()) % 4 == 0
+
+
+def read_races(path: Path, gpus: dict[str, tuple[int, float]]) -> dict[str, list[Race]]:
+    """By mainloop. Only forward GEMMs count."""
+    forward = (
+        layer.forward(recipe, 16, 256, 256, groups, torch.bfloat16, False)[0]
+        for recipe in RECIPES.values()
+        for groups in (None, 2)
+    )
+    specs = {spec.kind: spec for spec in forward}
+    times: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
+    columns = ["device", "run_id", "case_id", "extra", "median_us"]
+    for row in ds.dataset(path).to_table(columns, ds.field("status") == "ok").to_pylist():
+        if (extra := json.loads(row["extra"] or "{}")).get("gemm_kind") in specs:
+            case = row["device"], extra["gemm_kind"], extra["gemm_problem"], row["run_id"], row["case_id"]
+            times[case][extra["config"]] = row["median_us"]
+    races = defaultdict(list)
+    for (device, kind, name, *_), measured in times.items():
+        if device not in gpus:
+            raise SystemExit(f"describe the card with --gpu '{device}' SMS GB_PER_S")
+        problem, gpu = Problem(*map(int, re.findall(r"\d+", name))), Gpu.with_peak(*gpus[device])
+        configs = [config for config in hopper.candidates(specs[kind]) if cost(config, problem, gpu) < np.inf]
+        us = np.array([measured.get(config.id, np.nan) for config in configs])
+        if np.isfinite(us).sum() > 1:
+            kernels = [config.kernel for config in configs]
+            races[mainloop_of(kernels[0])].append(Race(problem, gpu, kernels, np.log(us / np.nanmin(us))))
+    return races
+
+
+def fit(races: list[Race], start: Costs) -> Costs:
+    """Minimises the regret of the predicted best. A constant that is 0 does not apply, and stays so."""
+    free = {name: value for name, value in asdict(start).items() if value}
+
+    def moved(logs: np.ndarray) -> Costs:
+        factors = zip(free.items(), np.exp(logs), strict=True)
+        return replace(start, **{name: float(value * factor) for (name, value), factor in factors})
+
+    def loss(logs: np.ndarray) -> float:
+        costs, total = moved(logs), _PRIOR * logs @ logs
+        for race in races:
+            chances = softmax(-np.log(race.predicted(costs)) / _SOFTNESS)
+            total += chances @ np.nan_to_num(race.regrets, nan=_UNTIMED_REGRET)
+        return total
+
+    return moved(minimize(loss, np.zeros(len(free)), bounds=[(-2, 2)] * len(free), options={"maxiter": 20}).x)
+
+
+def regret(races: list[Race], costs: Costs) -> str:
+    chosen = np.exp([race.regrets[race.predicted(costs).argmin()] for race in races])
+    if not len(timed := chosen[np.isfinite(chosen)]):
+        return "no cases"
+    return f"mean {geometric_mean(timed):.3f}, worst {timed.max():.2f}, {len(chosen) - len(timed)} choices not timed"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="?", type=Path, default=_ROWS, help="a Parquet file, or a folder of them")
+    parser.add_argument("--gpu", nargs=3, metavar=("NAME", "SMS", "GB_PER_S"), help="another card, and its peak")
+    parser.add_argument("--write", action="store_true", help=f"store the constants in {COSTS_FILE.name}")
+    options = parser.parse_args()
+    gpus = _GPUS | ({options.gpu[0]: (int(options.gpu[1]), float(options.gpu[2]))} if options.gpu else {})
+    fitted = dict(COSTS)
+    for mainloop, races in read_races(options.rows, gpus).items():
+        now, unseen = COSTS[mainloop], [race for race in races if race.held_out]
+        print(f"{mainloop}: {len(races)} cases, {len(unseen)} held out")
+        print(f"  held out, now:    {regret(unseen, now)}")
+        print(f"  held out, fitted: {regret(unseen, fit([race for race in races if not race.held_out], now))}")
+        fitted[mainloop] = fit(races, now)
+        print(f"  all, now:         {regret(races, now)}")
+        print(f"  all, fitted:      {regret(races, fitted[mainloop])}", flush=True)
+    if options.write:
+        rounded = {
+            mainloop: {name: float(f"{value:.3g}") for name, value in asdict(costs).items()}
+            for mainloop, costs in fitted.items()
+        }
+        COSTS_FILE.write_text(json.dumps(rounded, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
