@@ -23,7 +23,7 @@ from gemmexp.spec.timing import TimingPolicy
 from gemmexp_kernels.disk_cache import cache_dir
 
 _PLANTED, _TORCH = "gemmexp.measure.planted.Planted", "gemmexp.providers.pytorch.Torch"
-_ROUNDS = 100
+_ROUNDS, _GATE_ROUNDS = 100, 10
 
 
 def doctor(device: str) -> int:
@@ -80,8 +80,8 @@ def _standing(bench: Bench, spec: ProviderSpec) -> str:
     return f"{refusal.status}: {refusal.reason}"
 
 
-def _measure(bench: Bench, case: Case, specs: list[ProviderSpec], rounds: int) -> list[Outcome]:
-    policy = TimingPolicy(name="cold", min_samples=rounds, max_samples=rounds)
+def _measure(bench: Bench, case: Case, specs: list[ProviderSpec], rounds: int, **fields: Any) -> list[Outcome]:
+    policy = TimingPolicy(name="cold", min_samples=rounds, max_samples=rounds, **fields)
     return bench.measure(Request(case, tuple(specs), False, policy), lambda _: None)
 
 
@@ -101,8 +101,13 @@ def _timing_check(bench: Bench) -> dict[str, tuple[bool, str]]:
 
 def _gate_checks(bench: Bench) -> dict[str, tuple[bool, str]]:
     specs = [ProviderSpec(str(fault), _PLANTED, {"fault": fault}) for fault in (None, *FAULTS)]
-    sound, *faulty = _measure(bench, _case("fp8_block", 256, 256, 1024), specs, 1)
-    checks = {"passes a correct kernel": (sound.status == "ok", sound.reason or "within both limits")}
+    case = _case("fp8_block", 256, 256, 1024)
+    # A graph would replay the one call that it captured, and so never a fault that the host decides on.
+    sound, *faulty = _measure(bench, case, specs, _GATE_ROUNDS, launch="eager")
+    checks = {"passes a correct kernel": (sound.status == "ok", sound.reason or "within its limits")}
     for description, outcome in zip(FAULTS.values(), faulty, strict=True):
         checks[f"catches {description}"] = (outcome.status == "wrong", outcome.reason or "it passed")
+    layer = replace(case, variant="layer")
+    (outcome,) = _measure(bench, layer, [ProviderSpec("cached", _PLANTED, {"fault": "cached"})], _GATE_ROUNDS)
+    checks["catches cached quantized activations"] = (outcome.status == "wrong", outcome.reason or "it passed")
     return checks

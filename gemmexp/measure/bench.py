@@ -15,8 +15,9 @@ from gemmexp.measure.ceilings import IMPLAUSIBLE, Ceilings, load_ceilings
 from gemmexp.measure.gate import CHECKED_STEPS, Gate, start
 from gemmexp.measure.interleaved import Interleaved
 from gemmexp.measure.machine import describe_machine, memory_bytes, open_device
-from gemmexp.measure.sampling import Sampler
+from gemmexp.measure.sampling import Sampler, cache_bytes
 from gemmexp.measure.telemetry import Telemetry
+from gemmexp.measure.untimed import audit
 from gemmexp.ops.data import PROBE
 from gemmexp.planning.ops import least_memory
 from gemmexp.spec.case import Case
@@ -106,7 +107,14 @@ class Bench:
     def _probe(self, candidates: list[Candidate]) -> None:
         for candidate, gate in self._with_gates(candidates, PROBE):
             with contextlib.suppress(Dropped), candidate.turn():
-                candidate.note(prepare_s=gate.admit(candidate.prepare).prepare_s)
+                self._admit_and_audit(candidate, gate)
+
+    @staticmethod
+    def _admit_and_audit(candidate: Candidate, gate: Gate) -> None:
+        admitted = gate.admit(candidate.prepare)
+        candidate.note(prepare_s=admitted.prepare_s)
+        for way in admitted.ways.values():
+            audit(gate, way)
 
     def _time(self, candidates: list[Candidate], request: Request) -> None:
         timing = Interleaved(self._sampler, request.timing)
@@ -118,12 +126,18 @@ class Bench:
         timing.run()
         for candidate in candidates:
             if candidate.alive and not request.profile and self.ceilings:
-                floor_us = self.ceilings.floor_us(request.case, candidate.spec.name == BASELINE)
-                candidate.note(
-                    roofline_fraction=(fraction := floor_us / statistics.median(candidate.outcome.samples_us))
-                )
-                if fraction > IMPLAUSIBLE:
-                    candidate.warn("faster than the card's measured ceilings allow, unless the data stays in the cache")
+                self._hold_to(self.ceilings, candidate, request)
+
+    def _hold_to(self, ceilings: Ceilings, candidate: Candidate, request: Request) -> None:
+        case, is_baseline = request.case, candidate.spec.name == BASELINE
+        median_us = statistics.median(candidate.outcome.samples_us)
+        least_us = ceilings.least_us(case, is_baseline, request.timing, cache_bytes(self.device))
+        if median_us < least_us:
+            candidate.fail("wrong", f"it took {median_us:.3g} us, and this GPU needs at least {least_us:.3g} us")
+            return
+        candidate.note(roofline_fraction=(fraction := ceilings.floor_us(case, is_baseline) / median_us))
+        if fraction > IMPLAUSIBLE:
+            candidate.warn("faster than the card's measured ceilings allow, unless the data stays in the cache")
 
     def _with_gates(self, candidates: list[Candidate], data: str) -> Iterator[tuple[Candidate, Gate]]:
         """Candidates with the same formats share one gate, and so the very same operands."""

@@ -14,6 +14,7 @@ from hydra.utils import instantiate
 
 from gemmexp.measure.switches import Switches
 from gemmexp.measure.timers import synchronize
+from gemmexp.measure.untimed import with_timed_hooks
 from gemmexp.ops.registry import workload_for
 from gemmexp.ops.workload import Wrong
 from gemmexp.planning.ops import baseline_of
@@ -77,7 +78,8 @@ class Candidate:
             self.fail("wrong", f"{self.stage}{wrong}")
             self.note(accuracy=wrong.accuracy)
         except (Exception, SystemExit) as error:  # noqa: BLE001
-            traceback.print_exc()
+            with contextlib.suppress(Exception):  # The provider may have closed stderr.
+                traceback.print_exc()
             self.fail(status_of(error), f"{self.stage}{type(error).__name__}: {error}")
             self._check_device()
         self._watch(None)
@@ -111,9 +113,8 @@ class Candidate:
         for way in ways.values():
             if not (callable(way) or isinstance(way, Prepared)):
                 raise TypeError(f"{self._method.__name__} must return the call to time, not a {type(way).__name__}")
-            if isinstance(way, Prepared):
-                json.dumps(dict(way.extra))
-        return {str(name): way if isinstance(way, Prepared) else Prepared(way) for name, way in ways.items()}
+        prepared = {str(name): way if isinstance(way, Prepared) else Prepared(way) for name, way in ways.items()}
+        return {name: with_timed_hooks(way, self.case) for name, way in prepared.items()}
 
     def _list_options(self, provider: Provider) -> bool:
         for option in self.spec.open_options:

@@ -12,7 +12,7 @@ import torch
 from gemmexp.measure.launcher import Launcher
 from gemmexp.measure.sampling import Sampler, Timed
 from gemmexp.measure.timers import Events
-from gemmexp.planning.ops import flops, nbytes
+from gemmexp.planning.ops import flops, nbytes, result_elements
 from gemmexp.spec.case import Case
 from gemmexp.spec.identity import digest
 from gemmexp.spec.messages import Machine
@@ -22,6 +22,8 @@ from gemmexp_kernels import backends, disk_cache
 IMPLAUSIBLE = 1.15
 """Ceilings are measured too, so a good kernel can pass one by a few percent, but not by this factor."""
 
+_BANDWIDTH_HEADROOM, _ARITHMETIC_HEADROOM = 1.5, 2.0
+"""cuBLAS is measured at the power cap, on dense data and with fp32 accumulators, and a kernel may be spared those."""
 _SIDE, _READ_BYTES = 8192, 2**31
 _POLICY = TimingPolicy(name="ceilings", timer="events", launch="eager", min_samples=5, max_samples=5)
 
@@ -37,6 +39,24 @@ class Ceilings:
         tflops = self.tflops_16_bit if is_baseline or case.recipe.x.bits == 16 else self.tflops_8_bit
         return max(nbytes(case, is_baseline) / self.read_gb_per_s / 1e3, flops(case) / tflops / 1e6)
 
+    def least_us(self, case: Case, is_baseline: bool, policy: TimingPolicy, cache_bytes: int) -> float:
+        """Clearly less than any kernel that does the work can take."""
+        x, emptied = case.recipe.x, policy.cache in ("cold", "dirty") and (case.microbatches or 1) == 1
+        # Results can wait in L2 until after the sample. Unless it was emptied, operands can be there too.
+        cached = min(cache_bytes, 4 * result_elements(case)) if emptied else cache_bytes
+        read_us = (nbytes(case, is_baseline) - cached) / self.read_gb_per_s / 1e3
+        # Some GPUs multiply integers at twice the rate of FP8, and 4 bits at twice that of 8.
+        narrow = self.tflops_8_bit * (2 if x.scheme == "integer" else 1) * (2 if x.bits == 4 else 1)
+        arithmetic_us = flops(case) / (self.tflops_16_bit if is_baseline or x.bits == 16 else narrow) / 1e6
+        return max(read_us / _BANDWIDTH_HEADROOM, arithmetic_us / _ARITHMETIC_HEADROOM)
+
+
+class _Disturbed(Ceilings):
+    """Measured beside another process, so they may be far too low to fail a row by."""
+
+    def least_us(self, case: Case, is_baseline: bool, policy: TimingPolicy, cache_bytes: int) -> float:
+        return 0.0
+
 
 def load_ceilings(sampler: Sampler, machine: Machine) -> Ceilings | None:
     """None on a CPU, or without the memory to measure them. Those measured beside another process are not kept."""
@@ -50,8 +70,9 @@ def load_ceilings(sampler: Sampler, machine: Machine) -> Ceilings | None:
         ceilings, alone = _measure(sampler)
     except torch.OutOfMemoryError:
         return None
-    if alone:
-        disk_cache.write(name, json.dumps(asdict(ceilings)).encode())
+    if not alone:
+        return _Disturbed(**asdict(ceilings))
+    disk_cache.write(name, json.dumps(asdict(ceilings)).encode())
     return ceilings
 
 

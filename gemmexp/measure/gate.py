@@ -13,6 +13,7 @@ from gemmexp.measure.distance import Distance, distance
 from gemmexp.measure.operands import Operands
 from gemmexp.measure.token_errors import token_errors
 from gemmexp.ops.workload import Result, Tensors, Workload, Wrong, decoded, unquantized
+from gemmexp.planning.ops import OPS
 from gemmexp.providers.base import Prepared
 from gemmexp.spec.messages import Accuracy
 from gemmexp_kernels.quantized import Quantized, describe
@@ -23,6 +24,10 @@ Prepare = Callable[[Any], Mapping[str, Prepared]]
 CHECKED_STEPS = 2
 _OWN_QUANTIZER_MARGIN = 1.1
 _OWN_QUANTIZER_TILE_MARGIN = 2.0
+_OWN_QUANTIZER_ELEMENT_MARGIN = 2.5
+_ROW_MARGIN = 2.5
+_LEAST_DEVIATIONS, _DEVIATIONS = 4, 10
+"""An element may be off by this many times the relative L2 error: the recipe's limit, and the worst tile's own."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ class Gate:
             returned = prepared.unpack(returned)
         results = self.workload.results(self.operands.inputs, returned, steps, self.expected)
         verdicts = [self._judge(name, result, prepared.own_quantizer) for name, result in results.items()]
-        kernel, format = [errors for errors, _ in verdicts], self._format_errors.values()
+        kernel, format = [errors for errors, _, _ in verdicts], self._format_errors.values()
         accuracy = Accuracy(
             max(errors.max_abs for errors in kernel),
             max(errors.rel_l2 for errors in kernel),
@@ -78,9 +83,27 @@ class Gate:
             max(errors.max_abs for errors in format),
             max(errors.rel_l2 for errors in format),
         )
-        if faults := [fault for _, fault in verdicts if fault]:
+        if faults := [fault for _, _, fault in verdicts if fault]:
             raise Wrong("; ".join((*faults, *self._out_of_range(results))), accuracy)
-        return Verdict(accuracy, {**self._notes, **self.workload.notes(results)})
+        worst = {"element_limit_used": round(max(share for _, share, _ in verdicts), 3)}
+        return Verdict(accuracy, {**self._notes, **worst, **self.workload.notes(results)})
+
+    def timed_limit(self, name: str, result: Result, rounds_anew: bool) -> float:
+        """For any element of a timed call. Two ways to quantize differ by both of their errors."""
+        limit = self._element_limit(name, self.workload.case.recipe.max_rel_l2 + _rounding(result), math.inf)
+        return limit + rounds_anew * math.sqrt(2) * self._format_limit(name)
+
+    def _element_limit(self, name: str, limit: float, worst_tile: float) -> float:
+        return max(_LEAST_DEVIATIONS * limit, _DEVIATIONS * min(worst_tile, limit)) + self._ties(name)
+
+    def _ties(self, name: str) -> float:
+        """A call that quantizes may round a rare tie the other way, which moves a whole row a little."""
+        case = self.workload.case
+        return self._format_errors[name].rel_l2 if OPS[case.op][case.variant].layer else 0
+
+    def _format_limit(self, name: str) -> float:
+        reference = self._format_errors[name]
+        return _OWN_QUANTIZER_ELEMENT_MARGIN * max(reference.worst_element, 2 * reference.rel_l2)
 
     def _out_of_range(self, results: Mapping[str, Result]) -> Iterator[str]:
         for name, result in results.items():
@@ -114,7 +137,8 @@ class Gate:
             verdicts[name] = self.check(way, runs[name], stale[name], self.steps)
         return Admitted(ways, verdicts, prepare_s)
 
-    def _judge(self, name: str, result: Result, own_quantizer: bool) -> tuple[Distance, str | None]:
+    def _judge(self, name: str, result: Result, own_quantizer: bool) -> tuple[Distance, float, str | None]:
+        """The kernel error, the worst element's or row's as a share of its limit, and the fault if there is one."""
         expected, actual, recipe = self.expected[name], result.actual, self.workload.case.recipe
         wanted = f"{result.dtype} {list(expected.shape)} on {expected.device}"
         if describe(actual) != wanted:
@@ -124,28 +148,38 @@ class Gate:
             actual = actual.float() - result.start
         if result.additions > 1:
             actual = actual.float() / result.additions
-        # Each addition past those of a checked call can round a 16-bit sum by half a unit in its last place.
-        rounding = max(0, result.additions - CHECKED_STEPS) * torch.finfo(result.dtype).eps / 4
+        rounding = _rounding(result)
         limit, tile_limit = recipe.max_rel_l2 + rounding, recipe.max_tile_rel_l2 + rounding
-        errors = judged = distance(_matrices(name, {name: actual}), _matrices(name, self.expected))
+        errors = judged = distance(_matrices(name, {name: actual}), _matrices(name, self.expected), result.dtype)
+        element_limit = self._element_limit(name, limit, errors.worst_tile)
+        row_limit = _ROW_MARGIN * limit + self._ties(name) / 2
         if own_quantizer:
             reference = self._format_errors[name]
-            judged = distance(_matrices(name, {name: actual}), _matrices(name, self._ideal))
+            judged = distance(_matrices(name, {name: actual}), _matrices(name, self._ideal), result.dtype)
+            element_limit += self._format_limit(name)
+            row_limit += _OWN_QUANTIZER_TILE_MARGIN * reference.worst_row
             limit = max(limit, math.hypot(_OWN_QUANTIZER_MARGIN * reference.rel_l2, rounding))
             tile_limit = max(tile_limit, _OWN_QUANTIZER_TILE_MARGIN * reference.worst_tile + rounding)
-        tile = f"the tile at {list(judged.worst_at)}"
+        tile, fault = f"the tile at {list(judged.worst_at)}", None
         if math.isinf(judged.max_abs):
-            return errors, f"{name} is NaN, infinite or not written in {tile}"
-        if result.bitwise and not own_quantizer and errors.max_abs:
-            return errors, f"{name} is not the reference quantizer's, bit for bit, in {tile}"
-        if judged.rel_l2 > limit:
-            return errors, f"{name} has a relative error of {judged.rel_l2:.2g}, over the limit of {limit:.2g}"
-        if judged.worst_tile > tile_limit:
-            return (
-                errors,
-                f"{name} has an error of {judged.worst_tile:.2g} in {tile}, over the limit of {tile_limit:.2g}",
-            )
-        return errors, None
+            fault = f"is NaN, infinite or not written in {tile}"
+        elif result.bitwise and not own_quantizer and errors.max_abs:
+            fault = f"is not the reference quantizer's, bit for bit, in {tile}"
+        elif judged.rel_l2 > limit:
+            fault = f"has a relative error of {judged.rel_l2:.2g}, over the limit of {limit:.2g}"
+        elif judged.worst_tile > tile_limit:
+            fault = f"has an error of {judged.worst_tile:.2g} in {tile}, over the limit of {tile_limit:.2g}"
+        elif judged.worst_element > element_limit:
+            element = f"the element at {list(judged.element_at)}"
+            fault = f"has an error of {judged.worst_element:.2g} in {element}, over the limit of {element_limit:.2g}"
+        elif judged.worst_row > row_limit:
+            row = f"the row at {list(judged.row_at)}"
+            fault = f"has an error of {judged.worst_row:.2g} in {row}, over the limit of {row_limit:.2g}"
+        return (
+            errors,
+            max(judged.worst_element / element_limit, judged.worst_row / row_limit),
+            fault and f"{name} {fault}",
+        )
 
     @functools.cached_property
     def _ideal(self) -> Tensors:
@@ -162,6 +196,11 @@ def start(workload: Workload, way: Prepared) -> None:
     if way.reload is not None:
         way.reload()
     workload.begin(way.call)
+
+
+def _rounding(result: Result) -> float:
+    """Each addition past those of a checked call can round a 16-bit sum by half a unit in its last place."""
+    return max(0, result.additions - CHECKED_STEPS) * torch.finfo(result.dtype).eps / 4
 
 
 def _matrices(name: str, tensors: Tensors) -> torch.Tensor:

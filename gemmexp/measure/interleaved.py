@@ -3,21 +3,25 @@
 import contextlib
 import functools
 import itertools
+import json
 import math
 import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from gemmexp.measure.candidate import Candidate, Dropped
+from gemmexp.measure.fresh import Checker, Fresh
 from gemmexp.measure.gate import Admitted, Gate, start
 from gemmexp.measure.launcher import Launcher, NotCapturable
 from gemmexp.measure.sampling import Sampler, Samples, Timed, cache_bytes
 from gemmexp.measure.timers import TIMERS, TimerFailed, synchronize
+from gemmexp.measure.untimed import hooks
+from gemmexp.ops.workload import Wrong
 from gemmexp.providers.base import Prepared
 from gemmexp.spec.timing import TimingPolicy
 
@@ -36,6 +40,7 @@ class _Lane:
     admitted: Admitted
     name: str
     launcher: Launcher
+    reload: Launcher
 
     @property
     def way(self) -> Prepared:
@@ -46,6 +51,18 @@ class _Lane:
         with self.candidate.turn():
             yield
             self.gate.operands.require_intact(check_values)
+
+    def capture(self) -> None:
+        """A reload may put the activations in new memory. In a graph of its own, that is always what the call reads."""
+        if self.way.reload is not None:
+            with contextlib.suppress(NotCapturable):
+                self.reload.capture(self.way.reload)
+            self.reload()
+        self.launcher.capture(self.rehearse)
+
+    def release(self) -> None:
+        self.launcher.release()
+        self.reload.release()
 
     def rehearse(self) -> Any:
         return self.gate.workload.run(self.way.call, self.gate.steps)
@@ -62,6 +79,7 @@ class Interleaved:
         self._lanes: list[_Lane] = []
         self._warnings: list[str] = []
         self._copies: dict[Gate, list[Any]] = {}
+        self._checkers: dict[Candidate, Checker] = {}
 
     def enter(self, candidate: Candidate, gate: Gate, admitted: Admitted) -> None:
         """To be called within the candidate's turn."""
@@ -72,16 +90,17 @@ class Interleaved:
             for ways, call in zip(rotation[1:], calls[1:], strict=True):
                 start(workload, ways[name])
                 call()
-            lane = _Lane(candidate, gate, admitted, name, Launcher(calls, steps))
+            reload = Launcher([admitted.ways[name].reload or (lambda: None)], 1)
+            lane = _Lane(candidate, gate, admitted, name, Launcher(calls, steps), reload)
             self._lanes.append(lane)
             if self._graphs:
                 try:
-                    lane.launcher.capture(lane.rehearse)
+                    lane.capture()
                 except NotCapturable as why:
                     self._graphs = False
                     self._warnings.append(f"no CUDA graphs, since {candidate.spec.label} cannot be captured: {why}")
                     for each in self._lanes:
-                        each.launcher.release()
+                        each.release()
 
     def profile(self) -> None:
         """Runs each candidate once between the profiler's start and stop, under NVTX ranges. To precede `run`."""
@@ -98,23 +117,50 @@ class Interleaved:
     def run(self) -> None:
         """Completes the outcome of every candidate."""
         self._keep_fastest_ways()
-        timed = self._sample(lambda lane: True, self._policy)
+        timed = self._sample(lambda lane: True, self._policy, checked=True)
         if self._clobbered(timed):
             # Checking after each turn names a provider that does it again, but disturbs the caches.
             self._sample(lambda lane: True, self._preselection, suspicious=True)
-            suspects, timed = len(timed), self._sample(lambda lane: True, self._policy)
+            suspects, timed = len(timed), self._sample(lambda lane: True, self._policy, checked=True)
             if self._clobbered(timed):
                 self._warnings.append("a provider modified the inputs during the timing")
+                self._checkers.clear()  # Any of the timed calls may have been given clobbered inputs.
                 self._restore()
             elif len(timed) == suspects:
                 self._warnings.append("timed again, since a provider modified the inputs the first time")
         for lane, samples in timed:
-            lane.candidate.stage = "after timing: "
             with contextlib.suppress(Dropped), lane.candidate.turn():
+                if checker := self._checkers.get(lane.candidate):
+                    checker.require_right()
+                if not all(samples.times_us):
+                    raise Wrong("a call launched no kernel on the current stream")
+                lane.candidate.stage = "after timing: "
+                lane.reload()
                 lane.gate.check(lane.way, lane.launcher, [lane.launcher()], lane.candidate.case.microbatches or 1)
                 self._record(lane, samples)
             if not lane.candidate.alive:
                 self._restore()
+        if self._timer == "cupti":
+            self._time_hooks([lane for lane, _ in timed if lane.way.reload or lane.way.unpack])
+
+    def _time_hooks(self, lanes: list[_Lane]) -> None:
+        """A hook's kernel can be too short for the host's clock, and still be the whole GEMM."""
+        if not (lanes := [lane for lane in lanes if lane.candidate.alive]):
+            return
+        timer, timed = TIMERS[self._timer](self._device), []
+        try:
+            with timer.window() as readings:
+                for lane in lanes:
+                    with contextlib.suppress(Dropped), lane.candidate.turn():
+                        for hook in hooks(lane.gate, lane.way, lane.launcher):
+                            timer.time(hook.run)
+                            timed.append((lane.candidate, hook))
+        except TimerFailed:
+            return  # As when no hook launches anything.
+        for (candidate, hook), reading in zip(timed, readings, strict=True):
+            if reading.custom_us and candidate.alive:
+                with contextlib.suppress(Dropped), candidate.turn():
+                    hook.require_cheap_kernels(reading.custom_us, statistics.median(candidate.outcome.samples_us))
 
     @staticmethod
     def _clobbered(timed: list[tuple[_Lane, Samples]]) -> bool:
@@ -135,13 +181,15 @@ class Interleaved:
     def _keep_fastest_ways(self) -> None:
         """A short pre-selection of its own, so that the samples that chose a way are not those that are reported."""
         lanes_of = Counter(lane.candidate for lane in self._lanes)
+        timer, warnings = self._timer, list(self._warnings)
         brief = self._sample(lambda lane: lanes_of[lane.candidate] > 1, self._preselection)
+        self._timer, self._warnings = timer, warnings  # It may have failed only for those who took part.
         slowest_first = sorted(brief, key=lambda result: -statistics.median(result[1].times_us))
         best = {lane.candidate: lane for lane, _ in slowest_first}
         self._lanes = [lane for lane in self._lanes if best.get(lane.candidate, lane) is lane]
 
     def _sample(
-        self, takes_part: Callable[[_Lane], bool], policy: TimingPolicy, suspicious: bool = False
+        self, takes_part: Callable[[_Lane], bool], policy: TimingPolicy, suspicious: bool = False, checked: bool = False
     ) -> list[tuple[_Lane, Samples]]:
         """Starts over when a candidate or the timer fails, so that all samples are paired and from one timer."""
         while lanes := [lane for lane in self._lanes if lane.candidate.alive and takes_part(lane)]:
@@ -149,8 +197,9 @@ class Interleaved:
             for lane in lanes:
                 lane.candidate.stage = "while timed: "
             candidates = [Timed(lane.launcher, functools.partial(lane.turn, suspicious)) for lane in lanes]
+            sample = functools.partial(self._sampler.sample, policy=policy, timer=TIMERS[self._timer](self._device))
             try:
-                samples = self._sampler.sample(candidates, policy, TIMERS[self._timer](self._device))
+                samples = self._sample_afresh(lanes, candidates, sample) if checked else sample(candidates)
                 return list(zip(lanes, samples, strict=True))
             except Dropped:
                 continue
@@ -159,9 +208,27 @@ class Interleaved:
                 self._warnings.append(f"timed with CUDA events, since {why}")
         return []
 
+    def _sample_afresh(
+        self, lanes: list[_Lane], candidates: list[Timed], sample: Callable[[list[Timed]], list[Samples]]
+    ) -> list[Samples]:
+        """Each turn has new activations, and its result goes to the lane's checker."""
+        fresh = {gate: Fresh(gate) for gate in {lane.gate for lane in lanes}}
+        self._checkers = {
+            lane.candidate: Checker(fresh[lane.gate], lane.way, lane.launcher, lane.reload) for lane in lanes
+        }
+        pairs = list(zip(candidates, self._checkers.values(), strict=True))
+        samples = sample([replace(each, before=checker.before, after=checker.after) for each, checker in pairs])
+        for each, checker in pairs:
+            with each.turn():
+                checker.check_more()
+        for activations in fresh.values():
+            activations.undo()
+        return samples
+
     def _record(self, lane: _Lane, samples: Samples) -> None:
         candidate, way, verdict = lane.candidate, lane.way, lane.admitted.verdicts[lane.name]
         fell_back = self._device.type == "cuda" and self._policy.launch == "graph" and not self._graphs
+        json.dumps(dict(way.extra))
         candidate.note(
             emulated=way.emulated,
             kernels=samples.kernels,

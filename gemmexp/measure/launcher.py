@@ -20,9 +20,11 @@ class Launcher:
         self._calls, self.steps = calls, steps * len(calls)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._captured: Any = None
+        self.launches = 0
 
     def __call__(self) -> Any:
         """Returns what the first of the calls returned."""
+        self.launches += 1
         if self._graph is None:
             return self._call_all()
         self._graph.replay()

@@ -22,6 +22,11 @@ class Operands:
         self._perturbed = {
             name: perturbed[name] for name, real in self._real.items() if not _same(perturbed[name], real)
         }
+        self._scrambles = 0
+
+    @property
+    def activation_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._perturbed.values())
 
     @property
     def nbytes(self) -> int:
@@ -31,8 +36,15 @@ class Operands:
         """Gives the activations other values, in place."""
         self._fill(self._perturbed)
 
+    def scramble(self) -> None:
+        """Gives them values that they have not had, and for which no result is known."""
+        self._scrambles += 1
+        for name in self._perturbed:
+            if self._real[name].ndim:
+                _bits(self._live[name]).copy_(_bits(self._real[name]).roll(self._scrambles, -1))
+
     def reveal(self) -> None:
-        """Undoes `perturb`, and nothing else that has happened since."""
+        """Undoes `perturb` or `scramble`, and nothing else that has happened since."""
         self._fill({name: self._real[name] for name in self._perturbed})
 
     def restore(self) -> None:
@@ -74,5 +86,8 @@ def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Bit for bit, so that NaN equals itself."""
-    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[b.itemsize]
-    return a.shape == b.shape and torch.equal(a.detach().view(bits), b.view(bits))
+    return a.shape == b.shape and torch.equal(_bits(a), _bits(b))
+
+
+def _bits(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize])

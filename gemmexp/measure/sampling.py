@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -27,6 +28,9 @@ class Timed:
     launcher: Launcher
     turn: Callable[[], AbstractContextManager[None]]
     """Surrounds all that runs on the candidate's behalf."""
+    before: Callable[[], object] = lambda: None
+    after: Callable[[Any], object] = lambda returned: None
+    """These begin and end a turn, untimed. The second gets what the last launch returned."""
 
 
 @dataclass
@@ -88,14 +92,18 @@ class Sampler:
     def _take(
         self, who: Timed, count: int, launches: int, policy: TimingPolicy, timer: Timer, record: Samples | None
     ) -> None:
+        last: list[Any] = []
         with who.turn():
+            who.before()
             for _ in range(count):
+                last.clear()
                 self._set_caches(who, policy)
-                timer.time(functools.partial(_repeat, who.launcher, launches))
+                timer.time(lambda: last.append(_repeat(who.launcher, launches)))
             if record is not None:
                 record.throttles |= self.telemetry.throttles()
                 if (clock := self.telemetry.sm_mhz()) is not None:
                     record.sm_mhz.append(clock)
+            who.after(last.pop())
             synchronize(self.device)
 
     def _set_caches(self, who: Timed, policy: TimingPolicy) -> None:
@@ -160,6 +168,8 @@ class _PowerMeter:
         return (end_j - start_j) / (end_s - start_s)
 
 
-def _repeat(launcher: Launcher, times: int) -> None:
-    for _ in range(times):
+def _repeat(launcher: Launcher, times: int) -> Any:
+    """What the last launch returned. No other is kept, so each can reuse the memory of the one before."""
+    for _ in range(times - 1):
         launcher()
+    return launcher() if times else None

@@ -1,6 +1,7 @@
 """The clocks. Each times any number of samples within a window, and gives their durations when it closes."""
 
 import contextlib
+import functools
 import re
 import time
 import warnings
@@ -9,6 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+
+_PYTORCHS_OWN = re.compile(r"at::native|at6native|at_cuda_detail|^mem(cpy|set)", re.IGNORECASE)
 
 
 class TimerFailed(Exception):
@@ -19,6 +22,8 @@ class TimerFailed(Exception):
 class Reading:
     duration_us: float
     kernels: tuple[str, ...] = ()
+    custom_us: float = 0.0
+    """Spent in kernels other than PyTorch's copies and element-wise operators."""
 
 
 def synchronize(device: torch.device) -> None:
@@ -108,18 +113,26 @@ class Cupti(Timer):
 
 
 def spans(records: list[tuple[int, int, str]], mark: str, count: int) -> list[Reading]:
-    """The `count` samples in a window's records of (start_ns, end_ns, name)."""
+    """The `count` samples in a window's records of (start_ns, end_ns, name). One with no kernel lasts 0."""
     records = sorted(records)
     marks = [i for i, (_, _, name) in enumerate(records) if mark in name]
     if len(marks) != 2 * count:
         raise TimerFailed("CUPTI gave no complete record, as happens under Nsight")
     readings = []
     for before, after in zip(marks[::2], marks[1::2], strict=True):
-        if not (sample := records[before + 1 : after]):
-            raise TimerFailed("a call launched no kernel on the current stream")
-        duration_ns = max(end for _, end, _ in sample) - sample[0][0]
-        readings.append(Reading(duration_ns / 1e3, tuple(map(_short, dict.fromkeys(name for _, _, name in sample)))))
+        sample = records[before + 1 : after]
+        duration_ns = max(end for _, end, _ in sample) - sample[0][0] if sample else 0
+        custom_ns = sum(end - start for start, end, name in sample if _is_custom(name))
+        kernels = tuple(map(_short, dict.fromkeys(name for _, _, name in sample)))
+        readings.append(Reading(duration_ns / 1e3, kernels, custom_ns / 1e3))
+    if not any(reading.kernels for reading in readings):
+        raise TimerFailed("CUPTI saw no kernel of any call")
     return readings
+
+
+@functools.cache
+def _is_custom(kernel: str) -> bool:
+    return not _PYTORCHS_OWN.search(kernel)
 
 
 def _short(kernel: str) -> str:

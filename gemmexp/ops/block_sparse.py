@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from gemmexp.ops.workload import Decode, Result, Tensors, Workload, Wrong
+from gemmexp.ops.workload import Decode, Draw, Result, Signs, Tensors, Workload, Wrong
 from gemmexp.spec.case import Case
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.sparse import Matrix, Topology
@@ -114,6 +114,10 @@ class _BlockSparse(Workload):
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
         return {self.result: Result(returned, self.out_dtype)}
 
+    def _by_block(self, signs: torch.Tensor) -> torch.Tensor:
+        """From a sign for each row of s to one for each row of its stored blocks."""
+        return signs.view(-1, BLOCK, 1).repeat_interleave(self.case.n // BLOCK, 0)
+
     def _each(self, product: Callable[..., torch.Tensor], *operands: Any) -> torch.Tensor:
         """The experts' fp32 products, one under another. 16-bit operands need no decoding."""
         return torch.cat([product(a.float(), b.float()) for a, b in zip(*operands, strict=True)])
@@ -129,6 +133,10 @@ class ToHidden(_BlockSparse):
         s = self._each(lambda x, w: x @ w.T, self.by_expert(self.x()), self.w(self.case.k))
         return {self.result: to_blocks(self.pad(s))}
 
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        signs = draw(len(inputs.x))
+        return Signs([(inputs.x, signs)], {self.result: self._by_block(signs)})
+
 
 class ToTokens(_BlockSparse):
     result = "y"
@@ -138,6 +146,10 @@ class ToTokens(_BlockSparse):
 
     def exact(self, decode: Decode) -> Tensors:
         return {self.result: self.pad(self._each(torch.mm, self.by_expert(self.s()), self.w(self.case.n)))}
+
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        signs = draw(sum(padded(self.case.splits)))
+        return Signs([(inputs.s.data, self._by_block(signs))], {self.result: signs})
 
 
 class ToWeights(_BlockSparse):
@@ -149,6 +161,10 @@ class ToWeights(_BlockSparse):
     def exact(self, decode: Decode) -> Tensors:
         dw = self._each(lambda s, x: s.T @ x, self.by_expert(self._small_s()), self.by_expert(self.x()))
         return {self.result: dw}
+
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        signs = draw(self.case.k).T
+        return Signs([(inputs.x, signs)], {self.result: signs})
 
     def _small_s(self) -> torch.Tensor:
         """Or the sum over many tokens would overflow fp16."""
@@ -179,6 +195,10 @@ class Route(_BlockSparse):
         if isinstance(gathered, torch.Tensor) and gathered.ndim:
             gathered = gathered[: len(expected["gathered"])]
         return {"gathered": Result(gathered, self.out_dtype), "scattered": Result(scattered, self.out_dtype)}
+
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        signs = draw(self.case.k).T
+        return Signs([(inputs.x, signs)], {"gathered": signs, "scattered": signs})
 
     def _ids(self) -> torch.Tensor:
         in_order = torch.arange(self.case.groups, dtype=torch.int32).repeat_interleave(torch.tensor(self.case.splits))

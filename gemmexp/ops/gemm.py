@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from gemmexp.ops.workload import Decode, Result, Tensors, Workload, quantized, with_margin
+from gemmexp.ops.workload import Decode, Draw, Result, Signs, Tensors, Workload, is_lopsided, quantized, with_margin
 from gemmexp.spec.case import Case
-from gemmexp_kernels import Quantized, Recipe
+from gemmexp_kernels import Format, Quantized, Recipe
 from gemmexp_kernels.spec import LONGEST_INTEGER_K
 
 
@@ -39,6 +39,12 @@ def why_not_summed(case: Case, length: int) -> str | None:
     return case.recipe.w.why_not(length)
 
 
+def row_signs(operand: torch.Tensor | Quantized, result: str, draw: Draw, format: Format) -> Signs:
+    """For a result each of whose rows comes from that row of the operand, which is in `format` or is to be."""
+    signs = draw(operand.shape[0])
+    return Signs([(operand, signs)], {result: signs}, isinstance(operand, torch.Tensor) and is_lopsided(format))
+
+
 class Matmul(Workload):
     @classmethod
     def why_not(cls, case: Case) -> str | None:
@@ -62,6 +68,12 @@ class Matmul(Workload):
 
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
         return {"y": Result(returned, self.out_dtype)}
+
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        return row_signs(inputs.x, "y", draw, self.formats.x)
+
+    def biases(self) -> Tensors:
+        return {"y": self.source.draw("bias", 1, self.case.n)} if self.case.bias else {}
 
 
 class Layer(Matmul):

@@ -7,8 +7,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from gemmexp.ops.gemm import why_not_summed
-from gemmexp.ops.workload import Decode, Result, Tensors, Workload, quantized, unquantized, with_margin
+from gemmexp.ops.gemm import row_signs, why_not_summed
+from gemmexp.ops.workload import (
+    Decode,
+    Draw,
+    Result,
+    Rows,
+    Signs,
+    Tensors,
+    Workload,
+    quantized,
+    unquantized,
+    with_margin,
+)
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, Recipe, quantize_dual, quantize_grouped
 from gemmexp_kernels.quantized import DTYPES
@@ -156,6 +167,13 @@ class Fwd(_Grouped):
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
         return {"y": Result(returned, self.out_dtype)}
 
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        return row_signs(inputs.x, "y", draw, self.formats.x)
+
+    def biases(self) -> Tensors:
+        bias, splits = self.bias(), torch.tensor(self.case.splits, device=self.device)
+        return {} if bias is None else {"y": bias.repeat_interleave(splits, 0)}
+
 
 class Dgrad(_Grouped):
     def make_inputs(self, factor: float = 1.0) -> DgradInputs:
@@ -168,6 +186,9 @@ class Dgrad(_Grouped):
 
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
         return {"dx": Result(returned, self.out_dtype)}
+
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        return row_signs(inputs.dy, "dx", draw, self.dy_format)
 
 
 class Wgrad(_Grouped):
@@ -187,6 +208,14 @@ class Wgrad(_Grouped):
 
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
         return {"dw": Result(inputs.grad, self.grad_dtype, start=self._start(expected))}
+
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        """A column of dy makes a row of dw. In a columnwise copy of under 16 bits it is a row already."""
+        signs = draw(self.case.n)
+        return Signs([(inputs.dy, signs.T if self.dy_format.bits == 16 else signs)], {"dw": signs})
+
+    def totals(self, inputs: Any) -> Tensors:
+        return {"dw": inputs.grad}
 
     def _start(self, expected: Tensors) -> torch.Tensor:
         """Large enough that overwriting shows, and small enough not to round the product away."""
@@ -233,6 +262,17 @@ class LayerStep(LayerFwd):
         gradients = {"dw": dw, "db": db} if self.case.bias else {"dw": dw}
         summed = {name: Result(value, self.grad_dtype, additions=steps) for name, value in gradients.items()}
         return {"y": Result(y, self.out_dtype), "dx": Result(dx, self.out_dtype), **summed}
+
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        """A token that is negated in both x and dy leaves dw as it was, so dy has one more sign, for all tokens."""
+        of_x, of_dw = draw(self.case.m), draw(1)
+        of_dy, rounds_anew = of_x * of_dw, self.formats.hadamard or self.formats.stochastic_rounding
+        return Signs([(inputs.x, of_x), (inputs.dy, of_dy)], {"y": of_x, "dx": of_dy, "dw": of_dw}, rounds_anew)
+
+    def some_rows(self, inputs: Any, returned: Any, steps: int, expected: Tensors, rows: Rows) -> Mapping[str, Result]:
+        """db does not follow from the signs."""
+        results = super().some_rows(inputs, returned, steps, expected, rows)
+        return {name: result for name, result in results.items() if name != "db"}
 
 
 WORKLOADS: Mapping[str, type[Workload]] = {

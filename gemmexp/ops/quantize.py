@@ -1,12 +1,13 @@
 """The quantize op: one 16-bit matrix x [n, k] into the recipe's format for activations."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from gemmexp.ops.workload import Decode, Result, Tensors, Workload, Wrong, decoded_with, unquantized
+from gemmexp.ops.gemm import row_signs
+from gemmexp.ops.workload import Decode, Draw, Result, Rows, Signs, Tensors, Workload, Wrong, decoded_with, unquantized
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized
 from gemmexp_kernels.quantized import DTYPES, describe
@@ -68,6 +69,9 @@ class Cast(Workload):
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
         return {"x": Result(returned, self._dtype, bitwise=True)}
 
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        return row_signs(inputs.x, "x", draw, Format("e4m3", "tensor"))
+
 
 class Plain(Workload):
     for_baseline = Cast
@@ -110,11 +114,17 @@ class Plain(Workload):
         amax = {"amax": _exactly(inputs.amax.view(1, 1))} if "amax" in expected else {}
         return {"x": self.decoded(returned), **amax}
 
-    def decoded(self, returned: Any) -> Result:
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        return row_signs(inputs.x, "x", draw, self.formats.x)
+
+    def some_rows(self, inputs: Any, returned: Any, steps: int, expected: Tensors, rows: Rows) -> Mapping[str, Result]:
+        return {"x": self.decoded(returned, rows("x"))}
+
+    def decoded(self, returned: Any, rows: slice = slice(None)) -> Result:
         if not isinstance(returned, Quantized) or returned.format != self.formats.x:
             found = returned.format.name if isinstance(returned, Quantized) else describe(returned)
             raise Wrong(f"it should return a Quantized in {self.formats.x.name}, not {found}")
-        return _exactly(returned.dequantize())
+        return _exactly(returned[rows].dequantize())
 
 
 class Dual(Plain):
@@ -135,6 +145,18 @@ class Dual(Plain):
         if min(expected["x"].shape) > 1 and returned[1].codes.stride(-1) != 1:
             raise Wrong("the transpose's codes must be row-major, not a view")
         return results
+
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        """A Hadamard transform mixes runs of 16 rows, which so share their sign."""
+        signs = super().signs(inputs, self._by_runs(draw) if self.formats.hadamard else draw)
+        return replace(signs, results={**signs.results, "x_t": signs.results["x"].T})
+
+    @staticmethod
+    def _by_runs(draw: Draw) -> Draw:
+        return lambda count: draw(count // 16).repeat_interleave(16, 0)
+
+    def some_rows(self, inputs: Any, returned: Any, steps: int, expected: Tensors, rows: Rows) -> Mapping[str, Result]:
+        return {name: self.decoded(each, rows(name)) for name, each in zip(("x", "x_t"), returned, strict=True)}
 
     def notes(self, results: Mapping[str, Result]) -> Mapping[str, Any]:
         return {"orientations_agree": torch.equal(results["x"].actual, results["x_t"].actual.T)}
@@ -173,6 +195,10 @@ class Ring(Plain):
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
         state = {name: _exactly(getattr(inputs, name).float()[None]) for name in self.accumulators}
         return {"x": self.decoded(returned), **state}
+
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        """The multiplier moves on from call to call."""
+        return replace(super().signs(inputs, draw), rounds_anew=True)
 
 
 def _exactly(values: torch.Tensor) -> Result:

@@ -1,8 +1,8 @@
 """What the gate and the timers need to know about a variant of an op."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -11,9 +11,13 @@ from gemmexp.ops.data import Source
 from gemmexp.spec.case import Case
 from gemmexp.spec.messages import Accuracy
 from gemmexp_kernels import Format, Quantized, quantize
-from gemmexp_kernels.quantized import DTYPES
+from gemmexp_kernels.quantized import DTYPES, describe
 
 Tensors = Mapping[str, torch.Tensor]
+Draw = Callable[[int], torch.Tensor]
+"""From a count to that many random signs, as a column of 1 and -1."""
+Rows = Callable[[str], slice]
+"""From a result's name to some of its rows."""
 
 
 class Decode(Protocol):
@@ -40,6 +44,20 @@ class Result:
     """What was in the tensor before the product was added to it."""
     additions: int = 1
     bitwise: bool = False
+
+
+@dataclass(frozen=True)
+class Signs:
+    """Multiplying the operands by their signs multiplies the results, before any bias, by theirs. Signs broadcast."""
+
+    operands: Sequence[tuple[torch.Tensor | Quantized, torch.Tensor]] = ()
+    results: Tensors = field(default_factory=dict)
+    rounds_anew: bool = False
+    """The call may then quantize to other codes than the negated ones, so that holds only within the format error."""
+
+    def __mul__(self, other: "Signs") -> "Signs":
+        operands = [(operand, a * b) for (operand, a), (_, b) in zip(self.operands, other.operands, strict=True)]
+        return Signs(operands, {name: a * other.results[name] for name, a in self.results.items()}, self.rounds_anew)
 
 
 class Workload(ABC):
@@ -72,6 +90,27 @@ class Workload(ABC):
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
         """Keyed like `exact`."""
 
+    def signs(self, inputs: Any, draw: Draw) -> Signs:
+        """How to give a timed sample new activations. By default they stay as they are."""
+        return Signs()
+
+    def biases(self) -> Tensors:
+        """The part of a result that `signs` do not change."""
+        return {}
+
+    def totals(self, inputs: Any) -> Tensors:
+        """The results that each call adds to."""
+        return {}
+
+    def some_rows(self, inputs: Any, returned: Any, steps: int, expected: Tensors, rows: Rows) -> Mapping[str, Result]:
+        """What is checked of a timed call. It follows no `reset`, and `totals` were zero in these rows."""
+        totals = {name: Result(total, total.dtype) for name, total in self.totals(inputs).items()}
+        results = totals or self.results(inputs, returned, steps, expected)
+        for name, result in results.items():
+            if not isinstance(result.actual, torch.Tensor) or result.actual.dtype != result.dtype:
+                raise Wrong(f"{name} should be {result.dtype}, but is {describe(result.actual)}")
+        return {name: replace(each, actual=each.actual[..., rows(name), :]) for name, each in results.items()}
+
     def notes(self, results: Mapping[str, Result]) -> Mapping[str, Any]:
         """Findings for the row's `extra` column."""
         return {}
@@ -87,6 +126,11 @@ class Workload(ABC):
     def run(self, call: Callable[..., Any], steps: int) -> Any:
         """A provider's call, for `steps` microbatches if the variant has them."""
         return call()
+
+
+def is_lopsided(format: Format) -> bool:
+    """Integers have one more negative code than positive ones, so -x does not always get the opposite of x's."""
+    return format.scheme == "integer"
 
 
 def decoded(x: torch.Tensor, format: Format, seed: int | None = None) -> torch.Tensor:

@@ -170,8 +170,12 @@ def least_memory(case: Case) -> int:
 
     A case that needs more than the device has cannot run. Each further provider adds its own results and workspace.
     """
+    return nbytes(case) + 2 * 4 * result_elements(case)
+
+
+def result_elements(case: Case) -> int:
     sizes, shapes = {"m": case.m, "n": case.n, "k": case.k, "g": case.groups}, OPS[case.op][case.variant].outputs
-    return nbytes(case) + 2 * 4 * sum(math.prod(sizes[letter] for letter in shape) for shape in shapes.split())
+    return sum(math.prod(sizes[letter] for letter in shape) for shape in shapes.split())
 
 
 def baseline_of(case: Case) -> Case:

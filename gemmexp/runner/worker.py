@@ -35,6 +35,8 @@ class _Server:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._imported: set[str] = set()
+        self._output = os.dup(1)
+        self._reopen_output()
 
     def serve(self, device: str, import_folders: Sequence[str]) -> None:
         from gemmexp.measure.bench import Bench  # brings torch, which must not be loaded before the guard's fork
@@ -65,7 +67,17 @@ class _Server:
         self._connection.send_bytes(encode(reply))
 
     def _watch(self, provider: str | None) -> None:
+        self._reopen_output()
         self.send(Running(provider, time.monotonic()))
+
+    def _reopen_output(self) -> None:
+        """The last provider may have closed or replaced the streams, or their descriptors."""
+        for number in (1, 2):
+            os.dup2(self._output, number)
+        sys.stdout, sys.stderr = (
+            io.TextIOWrapper(_Output(number, "w", closefd=False), errors="backslashreplace", write_through=True)
+            for number in (1, 2)
+        )
 
     def _import(self, provider: ProviderSpec) -> None:
         """Import apart from any case, so that a module that hangs or crashes is tried once a job, not once a case."""
@@ -88,6 +100,9 @@ class _Output(io.FileIO):
             return super().write(data)
         return len(data)
 
+    def close(self) -> None:
+        """A library may have kept this, to log to."""
+
 
 def _guard_against_orphaning(connection: Connection) -> None:
     """Kill this process group once the supervisor's end of stdin closes, as it does even after `kill -9`.
@@ -108,17 +123,14 @@ def main() -> None:
     connection = Connection(int(descriptor))
     _guard_against_orphaning(connection)
     faulthandler.enable()
-    sys.stdout, sys.stderr = (
-        io.TextIOWrapper(_Output(number, "w", closefd=False), errors="backslashreplace", write_through=True)
-        for number in (1, 2)
-    )
     server = _Server(connection)
     try:
         server.serve(device, import_folders)
     except DeviceLost as lost:
         server.send(Lost(lost.outcome))
     except BaseException as error:  # noqa: BLE001 (this boundary turns any failure, even sys.exit, into a row)
-        traceback.print_exc()
+        with contextlib.suppress(Exception):
+            traceback.print_exc()
         server.send(Raised(f"{type(error).__name__}: {error}"))
 
 

@@ -138,7 +138,7 @@ def test_doctor_lists_the_providers_and_catches_the_planted_faults(capsys):
     assert "triton unavailable: needs an NVIDIA GPU" in lines
     for name in ("inductor", "stk", "transformer_engine"):
         assert any(line.startswith(f"{name} unavailable: needs") for line in lines)
-    assert sum(line.startswith("catches") and " ok: " in line for line in lines) == 5
+    assert sum(line.startswith("catches") and " ok: " in line for line in lines) == 13
     assert any("a noise floor of" in line for line in lines)
 
 

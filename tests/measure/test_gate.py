@@ -22,14 +22,23 @@ def test_each_planted_fault_is_caught_for_its_own_reason(measure, data):
     reasons = {
         "doubled": "relative error of 1",
         "unwritten_row": "not written in the tile at [32, 0]",
+        "one_element": "in the element at [47,",
+        "one_row": "at [",
+        "flaky": "while timed: y was wrong in 1 of 10 calls",
+        "cached": "is cached",
+        "in_reload": "its reload is not timed",
+        "in_unpack": "its unpack is not timed",
+        "no_work": "while timed: y was wrong in 9 of 10 calls",
         "shifted_scales": "relative error",
         "early_work": "while preparing",
         "modified_inputs": "modified its inputs: x.scales",
     }
+    if data == "zeros":  # Zeros, or an old result, are then right.
+        del reasons["flaky"], reasons["no_work"]
     specs = [
         ProviderSpec(str(fault), "gemmexp.measure.planted.Planted", {"fault": fault}) for fault in (*reasons, None)
     ]
-    outcomes = measure(*specs, data=data)
+    outcomes = measure(*specs, data=data, policy={"min_samples": 10, "max_samples": 10, "launch": "eager"})
     assert outcomes.pop("None").status == "ok"
     for fault, outcome in outcomes.items():
         assert (outcome.status, outcome.samples_us) == ("wrong", ()) and reasons[fault] in outcome.reason
@@ -80,7 +89,7 @@ def test_failures_cost_only_their_own_rows(measure):
         "ok",
         "ok",
     ]
-    assert "[48, 128]" in outcomes["Shape"].reason and "after timing" in outcomes["Cached"].reason
+    assert "[48, 128]" in outcomes["Shape"].reason and "is cached" in outcomes["Cached"].reason
     assert "KeyError" in outcomes["Raises"].reason and "call to time" in outcomes["NoCall"].reason
 
 

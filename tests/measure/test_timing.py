@@ -63,7 +63,11 @@ def test_a_sample_is_the_time_of_one_call_of_one_microbatch():
 
 def test_a_span_runs_from_the_first_start_to_the_last_end_between_marks():
     records = [(0, 900, "scrub"), (1000, 1100, "mark"), (2000, 9000, "void a"), (3000, 4000, "b"), (9500, 9600, "mark")]
-    assert spans(records[::-1], "mark", 1) == [Reading(7.0, ("a", "b"))]
+    assert spans(records[::-1], "mark", 1) == [Reading(7.0, ("a", "b"), 8.0)]
+    marks = [(start, start + 1, "mark") for start in (10_000, 11_000, 12_000, 20_000)]
+    copies = [(13_000, 14_000, "void at::native::elementwise_kernel<128>"), (15_000, 16_000, "Memcpy DtoD")]
+    _, nothing, copying = spans(records + marks + copies, "mark", 3)
+    assert (nothing, copying.duration_us, copying.custom_us) == (Reading(0), 3.0, 0)
     with pytest.raises(TimerFailed):
         spans(records[:-1], "mark", 1)
 

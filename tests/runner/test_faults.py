@@ -63,6 +63,13 @@ def test_printing_goes_to_the_log(lab):
     assert "from Python" not in lab.out + lab.err
 
 
+def test_closing_the_output_silences_nobody_else(lab):
+    providers = lab.providers(a={"does": "closes_streams"}, b={"does": "closes_descriptors"}, loud={"does": "prints"})
+    assert lab.main(*providers) == 0
+    (log,) = lab.folder.glob("outputs/runs/*/worker.log")
+    assert b"from Python" in log.read_bytes()
+
+
 def test_a_sweep_outlives_a_job_that_raises_and_one_that_dies(lab):
     assert lab.main("-m", *lab.providers(p={"does": None}), "provider.p.does=raises,exits,null", "baseline=false") == 1
     rows = lab.rows()

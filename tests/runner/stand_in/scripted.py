@@ -54,6 +54,14 @@ class Scripted:
         print("from Python")
         os.write(1, b"from C \xff\n" * 20_000)
 
+    def closes_streams(self):
+        sys.stdout.close()
+        sys.stderr.close()
+
+    def closes_descriptors(self):
+        os.closerange(1, 3)
+        sys.stdout = sys.stderr = None
+
     def reads(self):
         input()
 

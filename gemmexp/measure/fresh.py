@@ -1,0 +1,164 @@
+"""New activations for each timed sample, and a check of what the sample made of them.
+
+Rows of the activations are negated at random. That changes no scale and no kernel's work, and the exact results
+follow from those that the gate has, with no new reference GEMM. Nothing here waits for the device until the end.
+"""
+
+import math
+import random
+from typing import Any
+
+import torch
+
+from gemmexp.measure.distance import Magnitudes
+from gemmexp.measure.gate import Gate
+from gemmexp.measure.launcher import Launcher
+from gemmexp.ops.workload import Signs, Wrong
+from gemmexp.providers.base import Prepared
+from gemmexp_kernels.quantized import Quantized, describe
+
+_MOST_ELEMENTS = 1 << 22
+"""Of one result in one check. Of a larger one, each check takes every n-th row, from another first row."""
+_SPARE_SIGNS = 1 << 14
+_MOST_ADDITIONS = 2
+_EXTRA_LAUNCHES = 10
+
+
+class Fresh:
+    """The activations that a gate's candidates share. They change as soon as a candidate would see them twice."""
+
+    def __init__(self, gate: Gate) -> None:
+        self.gate, self.round = gate, 0
+        self._workload, self._random = gate.workload, random.Random(gate.workload.case.seed)
+        self._pools: dict[int, tuple[torch.Tensor, list[int]]] = {}
+        self._biases = gate.workload.biases()
+        self._magnitudes: dict[str, Magnitudes] = {}
+        self._wanted: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.signs = Signs()
+
+    def advance(self) -> None:
+        change = self._workload.signs(self.gate.operands.inputs, self._draw)
+        for operand, signs in change.operands:
+            _negate(operand, signs)
+        self.signs = change * self.signs if self.round else change
+        self.round += 1
+        self._wanted.clear()
+
+    def undo(self) -> None:
+        """Back to the gate's activations, but for what a provider has done to them."""
+        for operand, signs in self.signs.operands:
+            _negate(operand, signs)
+
+    def rows(self, name: str) -> slice:
+        exact = self.gate.expected[name]
+        step = min(math.ceil(exact.numel() / _MOST_ELEMENTS), exact.shape[-2])
+        return slice(self.round % step, None, step)
+
+    def wanted(self, name: str, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """The exact values in `rows`, and their magnitudes."""
+        if name not in self._wanted:
+            rows, whole = self.rows(name), self.gate.expected[name]
+            if name not in self._magnitudes:
+                self._magnitudes[name] = Magnitudes(whole, dtype)
+            exact, magnitudes = whole[..., rows, :], self._magnitudes[name].of(rows)
+            if (signs := self.signs.results.get(name)) is not None:
+                signs = signs.expand_as(whole)[..., rows, :]
+                exact = exact * signs
+                if name in self._biases:
+                    bias = self._biases[name].expand_as(whole)[..., rows, :]
+                    exact.addcmul_(bias.float(), 1.0 - signs.float())
+                    magnitudes.add_(bias.abs())
+            self._wanted[name] = exact, magnitudes
+        return self._wanted[name]
+
+    def _draw(self, count: int) -> torch.Tensor:
+        """A run of a longer sequence, which costs no launch. It begins with -1, so that even one row changes."""
+        if count not in self._pools:
+            generator = torch.Generator().manual_seed(self._random.getrandbits(32))
+            pool = torch.randint(2, (count + _SPARE_SIGNS, 1), dtype=torch.int8, device="cpu", generator=generator)
+            pool = pool * 2 - 1
+            starts = (pool[:_SPARE_SIGNS, 0] < 0).nonzero()[:, 0].tolist()
+            self._pools[count] = pool.to(self._workload.device), starts
+        pool, starts = self._pools[count]
+        first = self._random.choice(starts)
+        return pool[first : first + count]
+
+
+class Checker:
+    """Stands before and after each of one candidate's turns."""
+
+    def __init__(self, fresh: Fresh, way: Prepared, launcher: Launcher, reload: Launcher) -> None:
+        self._reload = reload
+        self._fresh, self._way, self._launcher, self._gate = fresh, way, launcher, fresh.gate
+        self._round = self._first_launch = self._unchecked = 0
+        self._steps = fresh.gate.workload.case.microbatches or 1
+        self._errors: list[tuple[str, torch.Tensor, float]] = []
+        self._fault: str | None = None
+
+    def before(self) -> None:
+        if self._round == self._fresh.round:
+            self._fresh.advance()
+        self._round, self._first_launch = self._fresh.round, self._launcher.launches
+        self._reload()
+        for name, total in self._gate.workload.totals(self._gate.operands.inputs).items():
+            total[..., self._fresh.rows(name), :].zero_()
+
+    def after(self, returned: Any) -> None:
+        launches, gate = self._launcher.launches - self._first_launch, self._gate
+        adds = bool(gate.workload.totals(gate.operands.inputs))
+        self._unchecked += max(0, launches - _MOST_ADDITIONS)
+        if adds and launches > _MOST_ADDITIONS:
+            return
+        if self._way.unpack is not None:
+            returned = self._way.unpack(returned)
+        try:
+            with torch.no_grad():
+                self._compare(returned, launches if adds else 1)
+        except Wrong as wrong:
+            self._fault = self._fault or str(wrong)
+
+    def check_more(self) -> None:
+        """Of a turn of many launches only the last is seen, so a fault with a period could keep out of sight."""
+        for _ in range(min(self._unchecked, _EXTRA_LAUNCHES)):
+            self.before()
+            self.after(self._launcher())
+
+    def require_right(self) -> None:
+        if self._fault:
+            raise Wrong(self._fault)
+        errors = torch.stack([error for _, error, _ in self._errors]).tolist() if self._errors else []
+        checks = [(name, error, limit) for (name, _, limit), error in zip(self._errors, errors, strict=True)]
+        if bad := [(name, error, limit) for name, error, limit in checks if not error <= limit]:
+            (name, error, limit), names = bad[0], [check[0] for check in checks]
+            how = f"an element's error was {error:.2g}, over the limit of {limit:.2g}"
+            often = f"{sum(check[0] == name for check in bad)} of {names.count(name)} calls on new activations"
+            raise Wrong(f"{name} was wrong in {often}: {how if math.isfinite(error) else 'it was NaN or infinite'}")
+
+    def _compare(self, returned: Any, launches: int) -> None:
+        gate, fresh = self._gate, self._fresh
+        results = gate.workload.some_rows(gate.operands.inputs, returned, self._steps, gate.expected, fresh.rows)
+        for name, result in results.items():
+            (wanted, magnitudes), actual = fresh.wanted(name, result.dtype), result.actual
+            if actual.shape != wanted.shape:
+                raise Wrong(f"{name} changed its shape: some of its rows are {describe(actual)}")
+            additions = result.additions * launches
+            if additions > 1 or actual.itemsize == 1:
+                actual = actual.float() / additions
+            limit = gate.timed_limit(name, result, self._way.own_quantizer or fresh.signs.rounds_anew)
+            self._errors.append((name, (actual - wanted).abs_().div_(magnitudes).amax(), limit))
+
+
+def _negate(operand: torch.Tensor | Quantized, signs: torch.Tensor) -> None:
+    """In place, where the sign is -1. For codes of a byte or less, a sign holds along a whole row."""
+    if isinstance(operand, torch.Tensor):
+        operand.detach().mul_(signs)
+    elif operand.scales is None:
+        _negate(operand.codes, signs)
+    elif operand.format.scheme == "integer":
+        # The most negative code has no opposite.
+        _negate(operand.scales, signs)
+    else:
+        codes = operand.codes.detach()
+        words = codes.view(torch.int64 if codes.is_contiguous() and codes.shape[-1] % 8 == 0 else torch.int8)
+        sign_bits = int.from_bytes((b"\x88" if operand.format.bits == 4 else b"\x80") * words.itemsize, signed=True)
+        words.bitwise_xor_((signs < 0).to(words.dtype).mul_(sign_bits))

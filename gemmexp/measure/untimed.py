@@ -1,0 +1,155 @@
+"""Finds work that a provider keeps out of its timed call: by caching it, or by doing it in `reload` or `unpack`."""
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gemmexp.measure.gate import Gate
+from gemmexp.measure.timers import synchronize
+from gemmexp.ops.workload import Wrong
+from gemmexp.planning.ops import OPS
+from gemmexp.providers.base import Prepared
+from gemmexp.spec.case import Case
+
+_REPEATS_BEFORE = (0, 1, 0, 2)
+"""Of each pair of calls that is compared. They are uneven, so that no period of a provider's own looks like a cache."""
+_ATTEMPTS = 5
+_MATMULS = {"mv", "addmv", "dot", "vdot", "matmul", "linear", "einsum", "tensordot", "convolution", "conv1d", "conv2d"}
+_COPIES = {"clone", "copy", "copy_", "_to_copy"}
+_MOST_PASSES, _FREE_ELEMENTS = 16, 1 << 16
+_HOST_US, _HOST_US_PER_OPERATOR, _LAUNCH_US = 300.0, 100.0, 20.0
+_SLOW_COPY_BYTES_PER_US = {"cpu": 500.0, "cuda": 250e3}
+
+
+@dataclass(frozen=True)
+class Hook:
+    name: str
+    run: Callable[[], object]
+    nbytes: int
+    """Of what it has to lay out."""
+    device: torch.device
+
+    def require_cheap(self, spent_us: float, slack_us: float) -> None:
+        allowed_us = slack_us + self.nbytes / _SLOW_COPY_BYTES_PER_US[self.device.type]
+        if spent_us > allowed_us:
+            spent = f"{spent_us:.3g} us outside PyTorch's operators, and a slow copy would take {allowed_us:.3g} us"
+            raise Wrong(f"its {self.name} is not timed, so it may only move data; it spent {spent}")
+
+    def require_cheap_kernels(self, kernels_us: float, call_us: float) -> None:
+        """A small kernel takes as long as its launch, so a hook's may take as long as a short call."""
+        self.require_cheap(kernels_us, min(call_us, _LAUNCH_US))
+
+
+def with_timed_hooks(way: Prepared, case: Case) -> Prepared:
+    """Where a pass over the activations is part of the work, a hook that makes one is part of the call."""
+    variant = OPS[case.op][case.variant]
+    reload = way.reload if variant.layer or not variant.flops else None
+    unpack = None if variant.flops else way.unpack
+    if reload is None and unpack is None:
+        return way
+
+    def call(*arguments: Any) -> Any:
+        if reload is not None:
+            reload()
+        returned = way.call(*arguments)
+        return returned if unpack is None else unpack(returned)
+
+    return replace(way, call=call, reload=None, unpack=way.unpack if unpack is None else None)
+
+
+def hooks(gate: Gate, way: Prepared, run: Callable[[], Any]) -> Iterator[Hook]:
+    if way.reload is not None:
+        yield Hook("reload", way.reload, gate.operands.activation_bytes, gate.workload.device)
+    if way.unpack is not None:
+        nbytes = sum(2 * exact.numel() for exact in gate.expected.values())
+        yield Hook("unpack", functools.partial(way.unpack, run()), nbytes, gate.workload.device)
+
+
+def audit(gate: Gate, way: Prepared) -> None:
+    """Raises Wrong. Leaves the operands as they were, but not the provider's copies of them."""
+    run = functools.partial(gate.workload.run, way.call, gate.steps)
+    for hook in hooks(gate, way, run):
+        _require_only_copies(hook)
+    try:
+        if all(_does_less_again(gate, way, run, repeats) for repeats in _REPEATS_BEFORE):
+            raise Wrong("it does less when the activations have not changed: a result that depends on them is cached")
+    finally:
+        gate.operands.reveal()
+
+
+def _does_less_again(gate: Gate, way: Prepared, run: Callable[[], Any], repeats: int) -> bool:
+    for _ in range(repeats):
+        run()
+    gate.operands.scramble()
+    if way.reload is not None:
+        way.reload()
+    return _calls_made(run) > _calls_made(run)
+
+
+def _calls_made(run: Callable[[], Any]) -> int:
+    """Of Python's functions and of built-in ones. Unlike a time, this has no noise."""
+    # A counter with no Python frame, which torch.compile would try to compile.
+    counter, usual = functools.lru_cache(maxsize=0)(slice), sys.getprofile()
+    sys.setprofile(counter)
+    try:
+        run()
+    finally:
+        sys.setprofile(usual)
+    return counter.cache_info().misses
+
+
+def _require_only_copies(hook: Hook) -> None:
+    """The least of several times counts, since a busy host can delay any one."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        synchronize(hook.device)
+        with _Operators(hook.device) as operators:
+            started = time.perf_counter()
+            hook.run()
+            synchronize(hook.device)
+            spent_us = (time.perf_counter() - started - operators.seconds) * 1e6
+        if operators.matmul:
+            raise Wrong(f"its {hook.name} is not timed, so it may only move data; it calls {operators.matmul}")
+        if operators.computed > _MOST_PASSES * hook.nbytes + _FREE_ELEMENTS:
+            raise Wrong(
+                f"its {hook.name} is not timed, so it may only move data; it computes {operators.computed} values"
+            )
+        try:
+            return hook.require_cheap(spent_us, _HOST_US + _HOST_US_PER_OPERATOR * operators.count)
+        except Wrong:
+            if not attempts_left:
+                raise
+
+
+class _Operators(TorchDispatchMode):
+    """What PyTorch's own operators do within it, and how long they take."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self.matmul = device, ""
+        self.count, self.computed, self.seconds = 0, 0, 0.0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Skipping it means importing it, which takes seconds."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        if func.namespace != "aten" or func.is_view:
+            return func(*args, **kwargs or {})
+        synchronize(self._device)
+        started, name = time.perf_counter(), func.overloadpacket.__name__
+        result = func(*args, **kwargs or {})
+        if any(word.endswith("mm") or word in _MATMULS for word in name.split("_")):
+            self.matmul = f"torch's {name}"
+        if torch.Tag.pointwise in func.tags and name not in _COPIES and isinstance(result, torch.Tensor):
+            self.computed += result.numel()
+        synchronize(self._device)
+        self.seconds += time.perf_counter() - started
+        return result
