@@ -36,3 +36,12 @@ timeout_s: 300
 compile_ahead: auto # or a number of processes; 0 for none
 output_dir: outputs
 resume: null
+
+hydra:
+  job:
+    name: gemmexp
+  # Under output_dir/launches, and kept only if one of Hydra's settings is changed.
+  run:
+    dir: ${gemmexp.launches:}/${now:%Y%m%d-%H%M%S-%f}
+  sweep:
+    dir: ${gemmexp.launches:}/${now:%Y%m%d-%H%M%S-%f}

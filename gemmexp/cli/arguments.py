@@ -1,10 +1,11 @@
 """The subcommands and their flags. Flags may stand anywhere among the overrides."""
 
 import argparse
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from gemmexp import __version__
 from gemmexp.config.library import GROUPS, Library
@@ -35,6 +36,16 @@ REPORT_SECTIONS = (
     *("models", "kept_16_bit", "crossovers", "providers", "versus"),
     *("versus_cases", "best", "notes", "rows"),
 )
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+PRINTING: dict[str, tuple[list[str], dict[str, Any]]] = {
+    "--cfg": (["-c"], {"choices": ("job", "hydra", "all"), "help": "print the composed config instead of running it"}),
+    "--resolve": ([], {"action": "store_true", "help": "with --cfg: resolve its interpolations"}),
+    "--package": (["-p"], {"metavar": "KEY", "help": "with --cfg: print only this part"}),
+    "--info": (["-i"], {"choices": _INFO, "help": "say how Hydra composes the config; alone, it says all"}),
+    "--hydra-help": ([], {"action": "store_true", "help": "Hydra's own help"}),
+    "--shell-completion": (["-sc"], {"action": "store_true", "help": 'eval "$(gemmexp -sc install=bash)"'}),
+}
+"""Hydra's flags that measure nothing."""
 _RUN = "a run id, a sweep id, a Parquet file, a folder, or last"
 
 
@@ -58,9 +69,9 @@ class _Parser(argparse.ArgumentParser):
     def add_config_arguments(self) -> None:
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, in Hydra's override syntax")
         self.add_argument("-m", "--multirun", action="store_true", help="one job for each combination of a=1,2 b=3,4")
-        self.add_argument(
-            "--config-dir", "-cd", type=Path, action=_Once, metavar="DIR", help="a folder of your own config files"
-        )
+        folder = ("--config-dir", "-cd", "--config-path", "-cp")
+        self.add_argument(*folder, type=Path, action=_Once, metavar="DIR", help="a folder of your own config files")
+        self.add_argument("--config-name", "-cn", metavar="NAME", help="a file at the top of that folder to start from")
 
     def add_output_dir(self) -> None:
         self.add_argument("--output-dir", default="outputs", metavar="DIR", help="where ids are looked up (outputs)")
@@ -74,6 +85,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             command, arguments = choose("command", arguments[0], _PARSERS), arguments[1:]
         except InputError as error:
             raise InputError(f"{error} (settings are written KEY=VALUE)") from None
+    # Left alone, --info would take the next override for its topic.
+    pairs = itertools.zip_longest(arguments, arguments[1:], fillvalue="")
+    arguments = ["--info=all" if each in ("--info", "-i") and after not in _INFO else each for each, after in pairs]
     return _PARSERS[command]().parse_intermixed_args(arguments, argparse.Namespace(command=command))
 
 
@@ -81,7 +95,8 @@ def _run_parser() -> _Parser:
     groups = "".join(f"  {group}: {' '.join(Library().names(group))}\n" for group in GROUPS)
     parser = _Parser("gemmexp", "Check and time matrix multiplications, and keep the results.", _EXAMPLES + groups)
     parser.add_config_arguments()
-    parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config instead of running it")
+    for flag, (short, options) in PRINTING.items():
+        parser.add_argument(flag, *short, **options)
     parser.add_argument("--version", action="version", version=f"gemmexp {__version__}")
     return parser
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gemmexp.cli.run import jobs_of
+from gemmexp.cli.run import checked_jobs
 from gemmexp.config.job import Job
 from gemmexp.planning.ops import flops, least_memory, nbytes
 from gemmexp.planning.plan import Label, PlannedCase, plan
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def execute(options: Namespace) -> int:
-    plans = [(job, plan(job)) for job in jobs_of(options)[0]]
+    plans = [(job, plan(job)) for job in checked_jobs(options)]
     rows = [
         planned.columns(label) | _work(planned, label)
         for _, cases in plans

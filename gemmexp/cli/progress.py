@@ -74,9 +74,9 @@ def say(line: str, console: Console | None = None) -> None:
 
 
 @contextlib.contextmanager
-def showing_progress() -> Iterator[ProgressDisplay]:
+def showing_progress(bar: bool = True) -> Iterator[ProgressDisplay]:
     console = make_console(stderr=True)
-    bar = Progress(
+    display = Progress(
         TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
         BarColumn(bar_width=14),
         MofNCompleteColumn(),
@@ -87,7 +87,7 @@ def showing_progress() -> Iterator[ProgressDisplay]:
         transient=True,
         refresh_per_second=2,
         speed_estimate_period=600,
-        disable=not console.is_interactive,
+        disable=not (bar and console.is_interactive),
     )
-    with contextlib.nullcontext() if bar.disable else bar:
-        yield ProgressDisplay(bar)
+    with contextlib.nullcontext() if display.disable else display:
+        yield ProgressDisplay(display)

@@ -1,20 +1,21 @@
-"""The default command, and `gemmexp.run`: compose, measure, show."""
+"""The default command, and `gemmexp.run`: check the whole command, have Hydra run it, and show one table."""
 
 import os
+import re
 import shlex
-import sys
-import threading
 from argparse import Namespace
-from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gemmexp.cli import EXIT_FAILED, EXIT_INTERRUPTED
-from gemmexp.cli.arguments import parse
-from gemmexp.config.compose import Composer
-from gemmexp.config.job import Job
-from gemmexp.config.launcher import Launcher, split_launcher
+from hydra.core.utils import env_override
+
+from gemmexp.cli import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
+from gemmexp.cli.arguments import PRINTING, parse
+from gemmexp.config.compose import Command, Composer
+from gemmexp.config.hydra_state import call_main
+from gemmexp.config.job import Job, key_of
+from gemmexp.config.validation import displaced, explained
 from gemmexp.planning.plan import checked
-from gemmexp.runner.interrupts import stop_before_requeue
 from gemmexp.spec.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,23 +31,25 @@ def run(*overrides: str | os.PathLike[str]) -> "pa.Table":
     raises KeyboardInterrupt, and results that cannot be written OSError, once the finished rows have been kept.
     """
     options = parse(["run", *map(str, overrides)])
-    if options.cfg:
-        raise InputError("--cfg prints a config and measures nothing, so it is only for the command line")
-    return _rows(_measure(*jobs_of(options), options.multirun))
+    if flags := _printing(options):
+        raise InputError(f"{flags[0].partition('=')[0]} only prints, so it is for the command line")
+    return _rows(_measure(options))
 
 
 def execute(options: Namespace) -> int:
-    jobs, launcher = jobs_of(options)
-    if options.cfg:
-        sys.stdout.write("---\n".join(f"# {shlex.join(job.overrides)}\n{job.composed_yaml}" for job in jobs))
+    if flags := _printing(options):
+        try:
+            _print(options, flags)
+        except SystemExit as stop:
+            return EXIT_BAD_INPUT if stop.code else 0
         return 0
-    ending = _measure(jobs, launcher, options.multirun)
+    ending = _measure(options)
     return EXIT_INTERRUPTED if ending.summary.interrupted else EXIT_FAILED if ending.failed else 0
 
 
 def checked_jobs(options: Namespace) -> list[Job]:
     """Every job that a subcommand's arguments ask for, validated."""
-    return jobs_of(options)[0]
+    return _command(options).jobs
 
 
 def measure(jobs: list[Job]) -> "pa.Table":
@@ -67,41 +70,42 @@ def _rows(ending: "Ending") -> "pa.Table":
     return ending.table()
 
 
-def jobs_of(options: Namespace) -> tuple[list[Job], Launcher | None]:
-    """Every job that the arguments ask for, validated, and the launcher that is to run them."""
-    composer = Composer(options.config_dir)
-    overrides, launcher = split_launcher(options.overrides, composer.library)
-    return checked(composer.jobs(overrides, options.multirun)), launcher
+def _command(options: Namespace) -> Command:
+    command = Composer(options.config_dir, options.config_name).command(options.overrides, options.multirun)
+    checked(command.jobs)
+    return command
 
 
-def _measure(jobs: list[Job], launcher: Launcher | None, sweep: bool, stop: threading.Event | None = None) -> "Ending":
+def _measure(options: Namespace) -> "Ending":
+    command = _command(options)
     # Arrow and rich load only now, which keeps a config error quick.
     from gemmexp.cli.ending import Ending
-    from gemmexp.cli.progress import say, showing_progress
-    from gemmexp.runner.supervisor import supervise
+    from gemmexp.cli.launch import launch
 
-    if launcher:
-        from gemmexp.runner.submission import submit
-
-        summary = submit(jobs, sweep, launcher, _launched, say)
-    else:
-        with showing_progress() as observer:
-            summary = supervise(jobs, sweep, observer, stop)
-    ending = Ending(summary)
-    ending.show()
+    (ending := Ending(launch(command))).show()
     return ending
 
 
-def _launched(overrides: Sequence[str]) -> list[str]:
-    """What a launcher's job does. Returns what kept its run from finishing."""
-    stop = threading.Event()
-    try:
-        with stop_before_requeue(stop):
-            summary = _measure(checked(Composer().jobs(overrides)), None, False, stop).summary
-    except InputError as error:
-        print(f"gemmexp: {error}", file=sys.stderr)
-        return [str(error)]
-    if summary.interrupted:
-        # Returning would report the job as finished, though Slurm may yet requeue it.
-        sys.exit(EXIT_INTERRUPTED)
-    return summary.problems
+def _printing(options: Namespace) -> list[str]:
+    given = {flag: getattr(options, flag[2:].replace("-", "_")) for flag in PRINTING}
+    return [flag if value is True else f"{flag}={value}" for flag, value in given.items() if value]
+
+
+def _print(options: Namespace, flags: list[str]) -> None:
+    """Hydra answers these flags itself."""
+    if (options.resolve or options.package) and not options.cfg:
+        raise InputError("--resolve and --package go with --cfg job, --cfg hydra or --cfg all")
+    if options.hydra_help or options.shell_completion:
+        line = re.sub(r"^(\S+) +(run|plan|tune) ", r"\1 ", os.environ.get("COMP_LINE", ""))
+        folder = re.search(r" (?:--config-dir|-cd)[ =]+(\S+) ", line)
+        with env_override({"COMP_LINE": line}), explained({}):
+            library = Composer(Path(folder[1]) if folder else options.config_dir).library
+            return call_main(print, [*flags, *options.overrides], library, {})
+    command = _command(options)
+    flags.append(f"--config-name={command.config.hydra.job.config_name}")
+    for index, lines in enumerate(command.each_job if options.multirun else [command.unswept]):
+        if options.multirun:
+            print("---\n" * bool(index) + f"# {shlex.join(lines)}")
+        cleared = [f"{key}=null" for key in displaced(set(map(key_of, lines)))]
+        with explained({}):
+            call_main(print, [*flags, *lines, *cleared], command.library, {})

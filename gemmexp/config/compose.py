@@ -1,180 +1,184 @@
-"""From a command line to validated jobs. Hydra's global state is left alone, so this works inside other programs."""
+"""A whole command, composed with Hydra's compose API and validated before Hydra is given it to run."""
 
-import hashlib
+import contextlib
+import copy
+import importlib.resources
+import itertools
+import math
+import pkgutil
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
-from hydra.core.plugins import Plugins
-from hydra.core.utils import setup_globals
-from hydra.errors import HydraException
+from hydra import compose
+from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
-from pydantic import ValidationError
+from omegaconf import DictConfig, OmegaConf, read_write
 
-from gemmexp.config.job import Job, Settings, key_of
-from gemmexp.config.library import GROUPS, Library
-from gemmexp.config.overrides import expand, integer_list, literal
-from gemmexp.config.providers import selected_providers
-from gemmexp.config.source import PRIMARY, SET_BY, LibrarySource
+from gemmexp.config.hydra_state import composing, with_cache
+from gemmexp.config.job import Job, key_of
+from gemmexp.config.launcher import check_launcher
+from gemmexp.config.library import Library
+from gemmexp.config.overrides import MOST_JOBS, Exact, exact, parse_override, spelled
+from gemmexp.config.source import PRIMARY
+from gemmexp.config.validation import explained, job_of
 from gemmexp.config.yaml_file import read_yaml
-from gemmexp.models.data_files import with_files_read
-from gemmexp.spec.errors import InputError, explain, unknown
-from gemmexp.spec.recipe import RecipeConfig
+from gemmexp.spec.errors import InputError, fold
 
-# A key typed on the command line displaces the keys in files that would otherwise overrule it.
-_DISPLACES = {
-    "m": ("splits",),
-    "routing": ("splits",),
-    "groups": ("splits",),
-    "ep": ("splits", "groups"),
-    "model": ("shapes", "layers"),
-    "shapes": ("layers",),
-    "provider": ("cpu_only",),
-}
+_LISTS = ("provider", "variant", "shapes", "layers", "m", "tp", "ep", "groups", "routing", "splits", "device")
+_SEARCHPATH = "hydra.searchpath"
+
+
+@dataclass
+class Command:
+    """`config` has the settings of Hydra that hold for all of it, and `cache` its values of `${now:}`.
+
+    A sweeper that is `searching` chooses its jobs as it goes, so `jobs` has just one that it might choose.
+    """
+
+    overrides: dict[str, Exact]
+    multirun: bool
+    searching: bool
+    library: Library
+    config: DictConfig
+    cache: dict[str, Any] = field(default_factory=lambda: defaultdict(dict))
+    jobs: list[Job] = field(default_factory=list)
+
+    def folder(self, kind: str) -> Path:
+        """Hydra's, for a run or a sweep. Refuses now what Hydra would fail on once the runs are recorded."""
+        with composing(self.library):
+            _, hydra = _as_a_task_gets_it(self.config, 0 if kind == "sweep" else None, self.cache, whole=True)
+            with explained(self.jobs[0].set_by), read_write(hydra):
+                hydra.sweep.subdir = "."  # A single run has no job number.
+                for callback in cast(Any, OmegaConf.to_container(hydra, resolve=True))["callbacks"].values():
+                    pkgutil.resolve_name(callback["_target_"])
+                return Path(hydra[kind].dir).absolute()
+
+    @property
+    def unswept(self) -> list[str]:
+        return [each.line for each in self.overrides.values() if not each.swept]
+
+    @property
+    def each_job(self) -> Iterator[tuple[str, ...]]:
+        return itertools.product(*(each.values[: 1 if self.searching else None] for each in self.overrides.values()))
+
+    @property
+    def lines(self) -> list[str]:
+        """The overrides for Hydra's command line."""
+        lines = [each.line for each in self.overrides.values()]
+        if any(each.swept for key, each in self.overrides.items() if key in ("provider", "experiment")):
+            # Hydra also composes the command with no sweep in it, and so without the provider that has the option.
+            lines = [f"++{line}" if line.startswith("provider.") else line for line in lines]
+        # These have the sweeper's `params` too. It would run both, where a key has been respelled.
+        respelled = {*(self.config.hydra.sweeper.get("params") or ())} - {line.partition("=")[0] for line in lines}
+        return lines + ["hydra.sweeper.params=null"] * bool(self.multirun and respelled)
 
 
 class Composer:
     """Composes jobs from the shipped configs and those in `config_dir`."""
 
-    def __init__(self, config_dir: Path | None = None) -> None:
-        self.library = Library(config_dir and config_dir.expanduser().absolute())
-        setup_globals()
-        Plugins.instance().register(LibrarySource)
-        search_path = ConfigSearchPathImpl()
-        search_path.append("hydra", "pkg://hydra.conf")
-        search_path.append("main", f"{LibrarySource.scheme()}://{self.library.config_dir or ''}")
-        search_path.append("schema", "structured://")
-        self._loader = ConfigLoaderImpl(search_path)
+    def __init__(self, config_dir: Path | None = None, config_name: str | None = None) -> None:
+        self._folder = config_dir and config_dir.expanduser().absolute()
+        if self._folder and not self._folder.is_dir():
+            raise InputError(f"--config-dir {self._folder} is not a folder")
+        self.library = Library((self._folder,) if self._folder else ())
+        rival = PRIMARY in self.library.names("") and self.library.find("", PRIMARY)
+        own = config_name and (rival or Path(config_name).stem != PRIMARY)
+        self._primary = self.library.find("", config_name) if config_name and own else None
+        if rival and rival != self._primary:
+            raise InputError(f"{rival} would be ignored; rename it, or use it with --config-name {PRIMARY}")
+        self._name = self._primary.name if self._primary else PRIMARY
 
-    def jobs(self, typed: Sequence[str], multirun: bool = False) -> Iterator[Job]:
-        for overrides in expand(typed, multirun, self.library, self._loader):
-            yield self._job(overrides)
+    def jobs(self, typed: Sequence[str], multirun: bool = False) -> list[Job]:
+        return self.command(typed, multirun).jobs
 
-    def _job(self, overrides: tuple[str, ...]) -> Job:
-        typed = {key_of(override) for override in overrides}
-        content, choices = self._compose(PRIMARY, overrides)
-        set_by = {key: self.library.find("experiment", name) for key, name in content.pop(SET_BY, {}).items()}
-        for key in typed & _DISPLACES.keys():
-            content |= {displaced: None for displaced in _DISPLACES[key] if displaced not in typed}
-        entries = selected_providers(content.get("provider", {}), overrides, self.library, set_by.get("provider"))
-        content["provider"] = entries
-        complete, paths = with_files_read(content)
+    def command(self, typed: Sequence[str], multirun: bool = False) -> Command:
+        """Of two overrides for one key the later wins, and the command line beats `hydra.sweeper.params`."""
+        with explained({}):
+            library, searchpath = self._with_searchpath(typed)
+        with composing(library):
+            overrides = {key_of(each.line): each for each in (exact(text, library) for text in (*typed, *searchpath))}
+            # Hydra reads its own settings before it sweeps, so not from an experiment that is swept.
+            first = [each.values[0] for each in overrides.values()]
+            if "experiment" in overrides and overrides["experiment"].swept:
+                first = [line for line in first if key_of(line).startswith("hydra")]
+            config = self._compose(first, library)
+            with explained({}):
+                check_launcher(config.hydra)
+                multirun = multirun or config.hydra.mode == RunMode.MULTIRUN
+                searching = multirun and not is_basic(config.hydra.sweeper)
+                params = config.hydra.sweeper.get("params") if multirun else None
+                swept = [exact(f"{key}={value}", library) for key, value in (params or {}).items()]
+            overrides = {key_of(each.line): each for each in swept} | overrides
+            _check_sweep(overrides, multirun, searching)
+            command = Command(overrides, multirun, searching, library, config)
+            for number, lines in enumerate(command.each_job):
+                own = config if list(lines) == first else self._compose(lines, library)
+                task, hydra = _as_a_task_gets_it(own, number if multirun else None, command.cache)
+                command.jobs.append(job_of(task, hydra, library, self._folder, command.unswept))
+        return command
+
+    def _compose(self, overrides: Sequence[str], library: Library) -> DictConfig:
         try:
-            settings = Settings.model_validate(complete)
-        except ValidationError as error:
-            key, problem = explain(error, Settings)
-            origin = self._origin(key, typed, choices, set_by, entries)
-            raise InputError(f"{origin}: {problem}" if origin else problem) from None
-        for entry in entries.values():
-            del entry["_file_"]
-        job = Job(
-            settings=settings,
-            experiment=choices.get("experiment"),
-            overrides=tuple(_anchored(override, paths) for override in overrides),
-            config_dir=self.library.config_dir,
-            set_by={key: file for key, file in set_by.items() if key not in typed},
-            composed_yaml=yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None),
-        )
-        edited = any(key.startswith("recipe.") for key in typed)
-        providers = dict.fromkeys([*settings.provider, *self.library.names("provider")])
-        return job.with_settings(
-            recipe=self._honestly_named(settings.recipe, choices["recipe"], edited),
-            cpu_only=tuple(job.choose("cpu_only", "provider", name, providers) for name in settings.cpu_only),
-        )
-
-    def _compose(self, name: str, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The resolved config, and the file chosen in each group."""
-        try:
-            lists = {line: values for line in overrides if (values := integer_list(line))}
-            config = self._loader.load_configuration(
-                name, [line for line in overrides if line not in lists], RunMode.RUN
-            )
-            for line, values in lists.items():
-                config[key_of(line)] = values
-            choices = _resolved(config.hydra.runtime.choices)
-            with open_dict(config):
-                del config["hydra"]
-            return _resolved(config), choices
+            with explained({}):
+                return compose(self._name, list(overrides), return_hydra_config=True)
         except RecursionError:
-            origin = self._experiment(overrides) or "the config"
+            names = [line.partition("=")[2].strip('"') for line in overrides if key_of(line) == "experiment"]
+            origin = library.find("experiment", names[0]) if names else self._primary or "the config"
             raise InputError(f"{origin}: its defaults lists include each other in a circle; remove one") from None
-        except InputError:
-            raise
-        except (HydraException, OmegaConfBaseException, ValueError, TypeError) as error:
-            if name == PRIMARY:
-                self._check_provider_options(overrides)
-            cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
-            where = getattr(cause, "full_key", None)
-            problem = (str(cause) or type(cause).__name__).splitlines()[0]
-            file, head = self._experiment(overrides), str(where).partition(".")[0]
-            if file and head in read_yaml(file).content and head not in map(key_of, overrides):
-                where = f"{file}: {where}"
-            raise InputError(f"{where}: {problem}" if where else problem) from None
 
-    def _experiment(self, overrides: Sequence[str]) -> Path | None:
-        names = [line.partition("=")[2].strip('"') for line in overrides if key_of(line) == "experiment"]
-        return self.library.find("experiment", names[0]) if names else None
-
-    def _check_provider_options(self, overrides: Sequence[str]) -> None:
-        """Raise the precise error, if Hydra failed on a provider's option."""
-        options = [override for override in overrides if override.startswith("provider.")]
-        if not options:
-            return
-        content, _ = self._compose(PRIMARY, [override for override in overrides if override not in options])
-        providers = selected_providers(content.get("provider", {}), options, self.library, None)
-        for override in options:
-            _, name, *option = key_of(override).split(".")
-            known = [key for key in providers[name] if not key.startswith("_")]
-            if option and option[0] not in providers[name]:
-                problem = unknown("option", option[0], known)
-                raise InputError(f"provider.{name}: {problem} (to pass one that its file lacks, write +{override})")
-
-    def _origin(
-        self, key: str, typed: set[str], choices: dict[str, Any], set_by: dict[str, Path], providers: dict[str, Any]
-    ) -> Path | None:
-        """The file that set `key`; None for the command line."""
-        if not key or any(f"{key}.".startswith(f"{own}.") or own.startswith(f"{key}.") for own in typed - {*GROUPS}):
-            return None
-        group, inner, *_ = *key.split("."), ""
-        experiment = set_by.get(group)
-        if group == "provider":
-            file = providers.get(inner, {}).get("_file_")
-            return self.library.find(group, file) if file else experiment
-        if group not in GROUPS[1:] or (experiment and inner in read_yaml(experiment).content.get(group, ())):
-            return experiment
-        return self.library.find(group, choices[group])
-
-    def _honestly_named(self, recipe: RecipeConfig, choice: str, edited: bool) -> RecipeConfig:
-        """Mark a recipe that carries the name of a file whose fields it does not have."""
-        rivals = {choice} if edited else set()
-        if recipe.name != choice and recipe.name in self.library.names("recipe"):
-            rivals.add(recipe.name)
-        for rival in rivals:
-            plain = self._compose(f"recipe/{rival}", ())[0]["recipe"]
-            if plain["name"] == recipe.name and not _is_recipe(plain, recipe):
-                fields = recipe.model_dump_json(exclude={"name"}, exclude_defaults=True)
-                mark = hashlib.sha256(fields.encode()).hexdigest()[:6]
-                return recipe.model_copy(update={"name": f"{recipe.name}+{mark}"})
-        return recipe
+    def _with_searchpath(self, typed: Sequence[str]) -> tuple[Library, list[str]]:
+        """The library with the folders of `hydra.searchpath`, and the override that names them from anywhere."""
+        values = [parse_override(text).value() for text in typed if fold(key_of(text)) == _SEARCHPATH]
+        if self._primary and not values:
+            values = [OmegaConf.select(OmegaConf.create(read_yaml(self._primary).content), _SEARCHPATH)]
+        if not values or not values[-1]:
+            return self.library, []
+        if not isinstance(values[-1], Sequence) or isinstance(values[-1], str):
+            raise InputError(f"{_SEARCHPATH} takes a list, as in '{_SEARCHPATH}=[file://my/conf]'")
+        entries, folders = [], []
+        for entry in OmegaConf.create(list(map(str, values[-1]))):
+            scheme, _, place = str(entry).rpartition("://")
+            if scheme in ("", "file"):
+                folders.append(Path(place).absolute())
+                entry = f"file://{folders[-1]}"
+            elif scheme == "pkg":
+                with contextlib.suppress(ImportError):  # Hydra warns of it.
+                    folders.append(Path(str(importlib.resources.files(place.replace("/", ".")))))
+            entries.append(entry)
+        return Library((*self.library.own, *folders)), [f"{_SEARCHPATH}={spelled(entries)}"]
 
 
-def _anchored(override: str, paths: dict[str, Path]) -> str:
-    """With a file's path made absolute, so that the job can be repeated from any folder."""
-    path = paths.get(key_of(override))
-    return f"{override.partition('=')[0].lstrip('+')}={literal(str(path))}" if path else override
+def is_basic(plugin: DictConfig) -> bool:
+    return plugin._target_.rpartition(".")[2] in ("BasicLauncher", "BasicSweeper")
 
 
-def _resolved(config: DictConfig) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+def _check_sweep(overrides: dict[str, Exact], multirun: bool, searching: bool) -> None:
+    for key, each in overrides.items():
+        text, listed = each.line.lstrip("+"), each.line.partition("=")[2]
+        if each.swept and not multirun:
+            as_list = f", or give one job a list: '{key}=[{listed}]'" if key in _LISTS and "(" not in listed else ""
+            raise InputError(f"{text} has several values; add -m to sweep them{as_list}")
+        if each.interval and not searching:
+            raise InputError(f"{text}: an interval needs hydra/sweeper=optuna; or give a list of values or a range()")
+    if not searching and math.prod(len(each.values) for each in overrides.values()) > MOST_JOBS:
+        raise InputError(f"the sweep has more than the limit of {MOST_JOBS} jobs; a list such as m=[1,2] is one job")
 
 
-def _is_recipe(content: dict[str, Any], recipe: RecipeConfig) -> bool:
-    try:
-        return RecipeConfig.model_validate(content) == recipe
-    except ValidationError:
-        return False
+def _as_a_task_gets_it(config: DictConfig, number: int | None, cache: Any, whole: bool = False) -> tuple[Any, Any]:
+    """The job's config and its `hydra` node, which `${hydra:}` reads, with what Hydra fills in as a job starts."""
+    task = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    if not whole and "${" not in f"{task}{config.hydra.job.env_set}":
+        return task, config.hydra
+    config = with_cache(copy.deepcopy(config), cache)
+    hydra = config.hydra
+    if number is not None:
+        hydra.job.id = hydra.job.num = number
+    HydraConfig.instance().set_config(config)
+    with explained({}), read_write(hydra):
+        folder = Path(hydra.run.dir) if number is None else Path(hydra.sweep.dir, hydra.sweep.subdir)
+        hydra.runtime.output_dir = str(folder.absolute())
+    HydraConfig.instance().set_config(config)
+    return with_cache(task, cache), HydraConfig.get()

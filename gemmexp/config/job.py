@@ -205,22 +205,29 @@ class Settings(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """`overrides` and `config_dir` compose this job again. `composed_yaml` is what Hydra made of them.
+    """`overrides` and `flags` compose this job again. `composed_yaml` is what Hydra made of them.
 
-    `set_by` has the experiment file behind each key that came from one.
+    `set_by` has the experiment file behind each key that came from one. `environment` is `hydra.job.env_set`.
     """
 
     settings: Settings
     experiment: str | None
     overrides: tuple[str, ...]
     config_dir: Path | None
+    config_name: str | None
     set_by: Mapping[str, Path]
+    environment: dict[str, str]
     composed_yaml: str
 
     @property
     def typed(self) -> frozenset[str]:
-        """The dotted keys that were set on the command line."""
-        return frozenset(map(key_of, self.overrides))
+        """The dotted keys that were set on the command line, other than Hydra's."""
+        return frozenset(key for key in map(key_of, self.overrides) if not key.startswith("hydra"))
+
+    @property
+    def flags(self) -> list[str]:
+        given = {"--config-dir": self.config_dir, "--config-name": self.config_name}
+        return [word for flag, value in given.items() if value for word in (flag, str(value))]
 
     def choose(self, key: str, kind: str, name: str, choices: Iterable[str]) -> str:
         """The choice that `name`, a value of `key`, means. If none, the error names the file that gave it."""

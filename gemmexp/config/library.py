@@ -1,5 +1,6 @@
-"""Where config files are: the shipped ones, and a user's folder laid out the same way."""
+"""Where config files are: the shipped ones, and a user's folders laid out the same way."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,19 +16,22 @@ SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 
 @dataclass(frozen=True)
 class Library:
-    config_dir: Path | None = None
+    """`own` has the folder of `--config-dir`, then those of `hydra.searchpath`."""
 
-    def __post_init__(self) -> None:
-        if self.config_dir is not None and not self.config_dir.is_dir():
-            raise InputError(f"--config-dir {self.config_dir} is not a folder")
+    own: tuple[Path, ...] = ()
 
     @property
-    def folders(self) -> tuple[Path, ...]:
-        own = self.config_dir is not None and self.config_dir.resolve() != SHIPPED
-        return (SHIPPED, self.config_dir) if own and self.config_dir else (SHIPPED,)
+    def import_folders(self) -> list[str]:
+        return [str(folder) for folder in (*self.own, Path.cwd())]
+
+    @functools.cached_property
+    def folders(self) -> list[Path]:
+        return list({folder.resolve(): folder for folder in (SHIPPED, *self.own)}.values())
 
     def files(self, group: str) -> list[Path]:
-        found = (path for folder in self.folders for path in sorted((folder / group).glob("[!.]*")))
+        """The group "" has the user's primary configs."""
+        folders = self.folders if group else self.folders[1:]
+        found = (path for folder in folders for path in sorted((folder / group).glob("[!.]*")))
         return [path for path in found if path.suffix.lower() in SUFFIXES and path.is_file()]
 
     def names(self, group: str) -> list[str]:
@@ -35,17 +39,17 @@ class Library:
 
     def find(self, group: str, name: str) -> Path:
         """The one file that `name` means in `group`."""
+        kind = group or "--config-name"
         if name.lower().endswith(SUFFIXES):
             name = name.rpartition(".")[0]
         if "/" in name:
-            raise InputError(
-                f"{group} takes a name, not a path: save the file as DIR/{group}/NAME.yaml and add --config-dir DIR"
-            )
+            place = Path("DIR", group, "NAME.yaml")
+            raise InputError(f"{kind} takes a name, not a path: save the file as {place} and add --config-dir DIR")
         try:
-            name = choose(group, name, self.names(group))
+            name = choose(kind, name, self.names(group))
         except InputError:
             for stray in self.files(""):
-                if stray.parent != SHIPPED and fold(stray.stem) == fold(name):
+                if fold(stray.stem) == fold(name):
                     raise InputError(f"{stray} belongs in {stray.parent / group}; move it there") from None
             raise
         first, *others = (path for path in self.files(group) if path.stem == name)

@@ -1,13 +1,12 @@
-"""Overrides as people type them, rewritten into the exact ones that Hydra needs for each job."""
+"""Overrides as people type them, rewritten into the exact ones that Hydra needs."""
 
 import itertools
 import json
-import math
 import re
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from hydra.core.config_loader import ConfigLoader
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
@@ -15,18 +14,25 @@ from hydra.errors import HydraException
 from gemmexp.config.job import Settings, key_of
 from gemmexp.config.library import GROUPS, Library
 from gemmexp.config.source import provider_named, select
+from gemmexp.config.yaml_file import check_nesting
 from gemmexp.spec.errors import InputError, choose, fold
 
 MOST_JOBS = 1000
 
 _KEYS = ("experiment", *Settings.model_fields)
-_LISTS = ("provider", "variant", "shapes", "layers", "m", "tp", "ep", "groups", "routing", "splits", "device")
+_PARSER = OverridesParser.create()
 _PATHS = ("output_dir", "model.path", "data")
-_ELSEWHERE = {
-    "n": "give weights as shapes=[NAME:N:K]",
-    "k": "give weights as shapes=[NAME:N:K]",
-    "hydra": "of Hydra's own settings only the launcher's are used; see output_dir=, --config-dir and -m",
-}
+_PLUGINS = {"submitit": "'.[slurm]' in the clone", "joblib": "hydra-joblib-launcher", "optuna": "hydra-optuna-sweeper"}
+
+
+@dataclass(frozen=True)
+class Exact:
+    """`line` is for Hydra. `values` are its jobs' lines, cut off past `MOST_JOBS`; an interval has its start."""
+
+    line: str
+    values: tuple[str, ...]
+    swept: bool = False
+    interval: bool = False
 
 
 def quote(text: str) -> str:
@@ -52,35 +58,37 @@ def spelled(value: Any) -> str:
     return literal(value) if isinstance(value, str) else json.dumps(value)
 
 
-def integer_list(override: str) -> list[int] | None:
-    """The value of an axis given as plain integers. Hydra's parser takes 2 s for every thousand, so these skip it."""
-    key, _, value = override.partition("=")
-    number = r" *(0|[1-9][0-9]{0,17}) *"
-    if key in ("m", "tp", "ep", "groups", "splits") and re.fullmatch(rf"\[{number}(,{number})*\]", value):
-        return [int(item) for item in value[1:-1].split(",")]
-    return None
-
-
-def expand(typed: Sequence[str], multirun: bool, library: Library, loader: ConfigLoader) -> list[tuple[str, ...]]:
-    """The overrides of each job. Of two for one key, the later wins."""
-    parser = OverridesParser.create(config_loader=loader)
-    by_key: dict[str, list[str]] = {}
-    for text in typed:
-        line = _with_exact_key(text, library)
-        if integer_list(line):
-            by_key[key_of(line)] = [line]
-            continue
-        override = parse_override(parser, line)
-        key = override.key_or_group
-        lines = _swept(override, text, multirun) if override.is_sweep_override() else [str(override.input_line)]
-        if key in GROUPS:
-            lines = [_selection(library, key, parser.parse_override(line).value()) for line in lines]
-        by_key[key] = list(dict.fromkeys(lines))
-    if math.prod(map(len, by_key.values())) > MOST_JOBS:
-        raise InputError(
-            f"the sweep has more than the limit of {MOST_JOBS} jobs; a list such as m=[1,2] stays in one job"
-        )
-    return list(itertools.product(*by_key.values()))
+def exact(text: str, library: Library) -> Exact:
+    """Works inside `composing`."""
+    line = _with_exact_key(text, library)
+    element, _, value = line.partition("=")
+    if value.count(",") > 100 and re.fullmatch(r"\[( *(0|[1-9][0-9]{0,17}) *[],])+", value):
+        line = f"{element}=${{oc.create:'{value}'}}"  # Hydra's parser takes 2 s for every thousand numbers.
+    override, key = parse_override(line), key_of(line)
+    line = str(override.input_line)
+    if not override.is_sweep_override():
+        if element in (*GROUPS, "hydra/launcher", "hydra/sweeper"):
+            line = _selection(library, element, override.value())
+        return Exact(line, (line,))
+    if override.is_hydra_override():
+        raise InputError(f"{key} takes one value; to keep a comma in it, write \"{key}='{value}'\"")
+    sweep: Any = override.value()
+    if override.is_interval_sweep():
+        return Exact(line, (f"{element}={sweep.start}",), swept=True, interval=True)
+    override.config_loader, shuffled = GlobalHydra.instance().config_loader(), getattr(sweep, "shuffle", False)
+    if shuffled and override.is_range_sweep() and not abs(sweep.stop - sweep.start) <= abs(sweep.step) * MOST_JOBS:
+        raise InputError(f"{text} has more than the limit of {MOST_JOBS} jobs")
+    try:
+        values = [f"{element}={each}" for each in itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1)]
+    except (HydraException, ValueError) as error:
+        raise InputError(f"{text}: {error}") from None
+    if not values:
+        raise InputError(f"{text} gives no values to sweep")
+    if element in GROUPS:
+        values = [_selection(library, element, parse_override(each).value()) for each in values]
+    if element in GROUPS or shuffled:  # Hydra must get the jobs in the order in which they are checked.
+        line = f"{values[0].partition('=')[0]}={','.join(each.partition('=')[2] for each in values)}"
+    return Exact(line, tuple(values), swept=True)
 
 
 def _with_exact_key(text: str, library: Library) -> str:
@@ -89,8 +97,16 @@ def _with_exact_key(text: str, library: Library) -> str:
     if not (equals or deleting) or not key_of(written):
         raise InputError(f"{text!r} is not a key=value setting; quote a list that has spaces in it: 'm=[1, 2]'")
     head, dot, rest = key_of(written).strip().partition(".")
-    if cure := _ELSEWHERE.get(fold(head).partition("/")[0]):
-        raise InputError(f"unknown key {key_of(written)!r}; {cure}")
+    if fold(head) in ("n", "k"):
+        raise InputError(f"unknown key {key_of(written)!r}; give weights as shapes=[NAME:N:K]")
+    if fold(head).partition("/")[0] == "hydra":
+        parts = key_of(written).split(".")
+        prefix, key = written[: -len(key_of(written))], ".".join([*map(fold, parts[:3]), *parts[3:]])
+        # A launcher's option may be typed with a `+`, and a key inside one without.
+        forced = key.startswith("hydra.launcher.") and not deleting and (prefix or parts[3:])
+        return f"{'++' if forced else prefix}{key}{equals}{value}"
+    if fold(head) not in _KEYS and library.files(head.partition("@")[0]):
+        return text.strip()  # a user's own group
     head = choose("key", head, _KEYS)
     if dot and head not in GROUPS[1:]:
         raise InputError(f"unknown key {key_of(written)!r}; {head} has no keys inside it")
@@ -113,9 +129,10 @@ def _with_exact_key(text: str, library: Library) -> str:
     return f"{'++' if adding else ''}{key}={value}"
 
 
-def parse_override(parser: OverridesParser, line: str) -> Override:
+def parse_override(line: str) -> Override:
     """Parse `line`, quoting its values if they hold what Hydra's grammar takes only in quotes, such as é, ( or =."""
     key, _, value = line.partition("=")
+    check_nesting(value, key_of(line))
     attempts = [line]
     listed = re.fullmatch(r"\[(.*)\]", value)
     inner = listed[1] if listed else value
@@ -126,7 +143,7 @@ def parse_override(parser: OverridesParser, line: str) -> Override:
         attempts.append(f"{key}=[{items}]" if listed else f"{key}={items}")
     for attempt in attempts:
         try:
-            return parser.parse_overrides([attempt])[0]
+            return _PARSER.parse_overrides([attempt])[0]
         except HydraException:
             continue
     raise InputError(
@@ -134,25 +151,14 @@ def parse_override(parser: OverridesParser, line: str) -> Override:
     )
 
 
-def _swept(override: Override, text: str, multirun: bool) -> list[str]:
-    key = override.key_or_group
-    if not multirun:
-        listed = text.partition("=")[2]
-        as_list = f", or give one job a list: '{key}=[{listed}]'" if key in _LISTS and "(" not in listed else ""
-        raise InputError(f"{text} has several values; add -m to sweep them{as_list}")
-    if not override.is_discrete_sweep():
-        raise InputError(f"{text}: a sweep needs a list of values or a range(), not an interval")
-    try:
-        values = list(itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1))
-    except (HydraException, ValueError) as error:
-        raise InputError(f"{text}: {error}") from None
-    if not values:
-        raise InputError(f"{text} gives no values to sweep")
-    return [f"{override.get_key_element()}={value}" for value in values]
-
-
-def _selection(library: Library, group: str, choice: Any) -> str:
-    chosen = select(library, group, choice)
-    value = quote(chosen) if isinstance(chosen, str) else f"[{','.join(map(quote, chosen))}]"
+def _selection(library: Library, element: str, choice: Any) -> str:
+    if element in GROUPS:
+        choice = select(library, element, choice)
+    else:
+        names = GlobalHydra.instance().config_loader().get_group_options(element)
+        for plugin, package in _PLUGINS.items():
+            if plugin in fold(str(choice)).replace("slurm", "submitit") and not any(plugin in name for name in names):
+                raise InputError(f"{element}={choice} needs Hydra's {plugin} plugin: pip install {package}")
+        choice = choose(element.removeprefix("hydra/"), str(choice or "basic"), names)
     # The primary config selects no experiment, so Hydra wants that one appended.
-    return f"{'+' if group == 'experiment' else ''}{group}={value}"
+    return f"{'+' * (element == 'experiment')}{element}={spelled(choice)}"

@@ -6,12 +6,12 @@ from typing import Any
 
 from gemmexp.config.job import key_of
 from gemmexp.config.library import Library
-from gemmexp.config.source import FILES, defined_providers
+from gemmexp.config.source import defined_providers
 from gemmexp.spec.errors import InputError, unknown
 
 
 def selected_providers(
-    entries: dict[str, Any], overrides: Sequence[str], library: Library, experiment: Path | None
+    entries: dict[str, Any], files: dict[str, Any], overrides: Sequence[str], library: Library, experiment: Path | None
 ) -> dict[str, dict[str, Any]]:
     """The entries that have a class, each with the name of its file, or None, as `_file_`.
 
@@ -23,7 +23,11 @@ def selected_providers(
         if not isinstance(entry, dict):
             raise InputError(f"{where}provider.{name} should be a mapping of options, as in {name}: {{tile: 64}}")
         if "_target_" in entry:
-            selected[name] = _with_file(name, entry, library)
+            first, *others = files.get(name, [None])
+            if others:
+                paths = " and ".join(str(library.find("provider", file)) for file in (first, *others))
+                raise InputError(f"{paths} each define a provider {name!r}; rename one")
+            selected[name] = entry | {"_file_": first}
     for override in overrides:
         group, name, option, *_ = *key_of(override).split("."), "", ""
         if group == "provider" and name and not override.startswith("~") and name not in selected:
@@ -34,12 +38,3 @@ def selected_providers(
         if name not in (defined := defined_providers(library)):
             raise InputError(f"{where}{unknown('provider', name, defined)}")
     return selected
-
-
-def _with_file(name: str, entry: dict[str, Any], library: Library) -> dict[str, Any]:
-    entry = dict(entry)
-    first, *others = entry.pop(FILES, [None])
-    if others:
-        paths = " and ".join(str(library.find("provider", file)) for file in (first, *others))
-        raise InputError(f"{paths} each define a provider {name!r}; rename one")
-    return entry | {"_file_": first}

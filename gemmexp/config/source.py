@@ -3,35 +3,40 @@
 import contextlib
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gemmexp.config.library import GROUPS, SHIPPED, Library
+from gemmexp.config.job import Settings
+from gemmexp.config.library import GROUPS, SHIPPED, SUFFIXES, Library
 from gemmexp.config.yaml_file import read_yaml
 from gemmexp.spec.errors import InputError, choose, fold, unknown
 from gemmexp.spec.values import fold_keys
 
 PRIMARY = "config"
+"""The shipped primary config. A user's is named with its suffix."""
 _GLOBAL = "_global_"
 
-# Marks that Hydra merges along with the settings, so that the result says where its parts came from.
+# Marks that Hydra merges into hydra.runtime.choices, so that a config says where its parts came from.
 SET_BY = "_set_by_"
-"""At the top: for each key that an experiment set, that experiment's name."""
+"""For each key that an experiment or a user's primary config set, the group and name of that file."""
 FILES = "_files_"
-"""In a provider's entry: the names of the files that define it, as keys."""
+"""For each provider, the names of the selected files that define it, as keys."""
 
 Content = dict[str, Any]
 
 
 class LibrarySource(ConfigSource):
-    """Its path is the user's config folder, or empty."""
-
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider=provider, path=path)
-        self.library = Library(Path(self.path) if self.path else None)
+        self.library = Library(tuple(Path(unquote(folder)) for folder in self.path.split(":") if folder))
+
+    @staticmethod
+    def address(library: Library) -> str:
+        return "gemmexp://" + ":".join(quote(str(folder)) for folder in library.own)
 
     @staticmethod
     def scheme() -> str:
@@ -41,32 +46,55 @@ class LibrarySource(ConfigSource):
         return True
 
     def is_group(self, config_path: str) -> bool:
-        return config_path in ("", *GROUPS)
+        own = config_path not in Settings.model_fields and self.library.files(config_path)
+        return config_path in ("", *GROUPS) or bool(own)
 
     def is_config(self, config_path: str) -> bool:
-        # Claim every name in a group, so that a missing file gets `Library.find`'s message and not Hydra's.
-        return config_path == PRIMARY or config_path.rpartition("/")[0] in GROUPS
+        # Claim every name in our groups, so that a missing file gets `Library.find`'s message and not Hydra's.
+        group, _, name = config_path.rpartition("/")
+        return (group in ("", *GROUPS) and "_dummy_" not in name) or name in self.library.names(group)
 
     def load_config(self, config_path: str) -> ConfigResult:
         group, _, name = config_path.rpartition("/")
-        path = self.library.find(group, name) if group else SHIPPED / f"{PRIMARY}.yaml"
+        path = SHIPPED / f"{PRIMARY}.yaml" if config_path == PRIMARY else self.library.find(group, name)
         file = read_yaml(path)
         content, package = file.content, file.package
         try:
-            if group == "experiment":
-                content, package = _experiment(content, path.stem, self.library), _GLOBAL
-            elif group:
-                shape = _providers if group == "provider" else _named
-                content, package = shape(_unwrapped(content, group, package), path.stem), None
+            if group in ("", "experiment") and config_path != PRIMARY:
+                content, package = _experiment(content, group, path.stem, self.library), _GLOBAL
+            elif group == "provider":
+                entries = _providers(_unwrapped(content, group, package), path.stem)
+                content, package = (
+                    _marked({group: entries}, FILES, {key: {path.stem: True} for key in entries}),
+                    _GLOBAL,
+                )
+            elif group in GROUPS:
+                content, package = {"name": path.stem} | fold_keys(_unwrapped(content, group, package)), None
+            elif group == "hydra/launcher":
+                content.pop("device", None)  # It is the jobs', not the plugin's: see `launcher_device`.
+                content["defaults"] = _listed(content.get("defaults"))
             config = OmegaConf.create(content)
         except (ValueError, OmegaConfBaseException) as error:
             raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
         return ConfigResult(config=config, path=self.full_path(), provider=self.provider, header={"package": package})
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        if not config_path:
-            return [*GROUPS] if results_filter == ObjectType.GROUP else [PRIMARY]
-        return [] if results_filter == ObjectType.GROUP else self.library.names(config_path)
+        if results_filter != ObjectType.GROUP:
+            return self.library.names(config_path)
+        inside = (
+            Path(config_path, path.name) for folder in self.library.own for path in (folder / config_path).glob("*")
+        )
+        return [path.name for path in inside if self.is_group(str(path))]
+
+
+def _listed(entries: Any) -> list[Any]:
+    return entries if isinstance(entries, list) else [entries] if entries else []
+
+
+def _marked(content: Content, mark: str, value: Content) -> Content:
+    if not isinstance(hydra := content.get("hydra") or {}, dict):
+        raise InputError("hydra should be a mapping of Hydra's settings")
+    return content | {"hydra": hydra | {"runtime": {"choices": {mark: value}}}}
 
 
 def _unwrapped(content: Content, group: str, package: str | None) -> Content:
@@ -78,10 +106,6 @@ def _unwrapped(content: Content, group: str, package: str | None) -> Content:
     return content
 
 
-def _named(content: Content, stem: str) -> Content:
-    return {"name": stem} | fold_keys(content)
-
-
 def _providers(content: Content, stem: str) -> Content:
     """Each provider has a top-level key of its own, so that several files can be selected together."""
     if "_target_" in content:
@@ -91,35 +115,53 @@ def _providers(content: Content, stem: str) -> Content:
     for name, entry in content.items():
         if not isinstance(entry, dict) or "_target_" not in entry:
             raise InputError(f"{name} has no _target_; write '{name}: {{_target_: my_kernel.Mine}}'")
-    return {name: entry | {FILES: {stem: True}} for name, entry in content.items()}
+    return content
 
 
-def _experiment(content: Content, stem: str, library: Library) -> Content:
-    """Turn each way of selecting a group into Hydra's `override /group: choice`."""
+def _experiment(content: Content, home: str, stem: str, library: Library) -> Content:
+    """Turn each way of selecting a group into Hydra's `override /group: choice`.
+
+    A user's primary config, whose `home` is "", builds on the shipped one, unless it is a whole job's saved config.
+    """
     content = fold_keys(content)
-    if "hydra" in content:
-        raise InputError("hydra: Hydra's own settings are not used; sweep with -m and set output_dir")
+    if not content:
+        raise InputError("the file is empty; it should select groups or set keys, as in 'm: [16, 256]'")
     if isinstance(content.get("recipe"), dict):
+        if not home and "defaults" not in content and content.keys() >= {*GROUPS[1:]}:
+            return content
         raise InputError(
             "recipe: an experiment cannot edit a recipe's fields, since the edit would also apply to a recipe chosen "
             "on the command line; put them in recipe/NAME.yaml and select that"
         )
     if isinstance(options := content.get("provider"), dict):
         content["provider"] = {provider_named(library, name): entry for name, entry in options.items()}
-    entries = content.pop("defaults", None) or []
-    parents, choices = [], {}
-    for entry in entries if isinstance(entries, list) else [entries]:
-        if isinstance(entry, dict):
-            for key, choice in entry.items():
+    parents: list[Any] = []
+    overrides: list[Any] = []
+    choices = {}
+    for entry in _listed(content.pop("defaults", None)):
+        for key, choice in entry.items() if isinstance(entry, dict) else ():
+            group = key.rpartition(" ")[2].strip("/")
+            if group == "experiment":
+                parents += [_parent(library, group, name) for name in _listed(choice)]
+            elif group.startswith("hydra/") or (fold(group) not in GROUPS and library.files(group)):
+                (overrides if key.startswith("override") else parents).append({key: choice})
+            else:
                 choices[choose("group", fold(key).removeprefix("override").strip(" /"), GROUPS[1:])] = choice
-        elif entry != "_self_":
-            parent = str(entry).removeprefix("/").removeprefix("experiment/")
-            parents.append(library.find("experiment", parent).stem)
+        if not isinstance(entry, dict) and entry != "_self_" and (home or str(entry).strip("/") != PRIMARY):
+            parents.append(_parent(library, "experiment" if "experiment/" in str(entry) else home, entry))
+    if not home and not any(str(parent).endswith(SUFFIXES) for parent in parents):
+        parents.insert(0, PRIMARY)
     for group in GROUPS[1:]:
         if group in content and not isinstance(content[group], dict):
             choices[group] = content.pop(group)
-    selections = [{f"override /{group}": select(library, group, choice)} for group, choice in choices.items()]
-    return {"defaults": [*parents, "_self_", *selections], **content, SET_BY: dict.fromkeys(content, stem)}
+    overrides += [{f"override /{group}": select(library, group, choice)} for group, choice in choices.items()]
+    marked = _marked(content, SET_BY, {key: [home, stem] for key in content})
+    return {"defaults": [*parents, "_self_", *overrides], **marked}
+
+
+def _parent(library: Library, group: str, name: Any) -> str:
+    path = library.find(group, str(name).removeprefix("/").removeprefix("experiment/"))
+    return f"/{group}/{path.stem}" if group else path.name
 
 
 def defined_providers(library: Library) -> list[str]:

@@ -1,5 +1,6 @@
 """Read one YAML config file as its author meant it, within fixed limits."""
 
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from gemmexp.spec.text_file import read_text
 MOST_VALUES = 50_000
 """Keys and values in one file, with its aliases written out."""
 DEEPEST_NESTING = 20
+MOST_INTERPOLATIONS = 100
+"""In one value."""
 
 _CURES = ((r" *\t", "indent with spaces, not tabs"), ("```", "remove the Markdown code fence"))
 """For a line that YAML refuses, by how it starts."""
@@ -78,6 +81,15 @@ def read_yaml(path: Path) -> YamlFile:
     return YamlFile(content, package[1] if package else None)
 
 
+def check_nesting(value: str, where: str) -> None:
+    """For text that Hydra's or OmegaConf's grammar is to parse."""
+    depths = itertools.accumulate((char in "[{(") - (char in ")}]") for char in value)
+    if max(depths, default=0) > DEEPEST_NESTING:
+        raise InputError(f"{where}: brackets are nested more than {DEEPEST_NESTING} deep")
+    if value.count("${") > MOST_INTERPOLATIONS:
+        raise InputError(f"{where}: one value has more than the limit of {MOST_INTERPOLATIONS} interpolations")
+
+
 def _check_size(text: str) -> None:
     """Count what the file expands to from its events, before anything is built."""
     total = 0
@@ -92,6 +104,8 @@ def _check_size(text: str) -> None:
         elif isinstance(event, yaml.ScalarEvent):
             total += 1
             anchored[event.anchor] = 1
+            if "${" in event.value:
+                check_nesting(event.value, f"line {cast(yaml.Mark, event.start_mark).line + 1}")
         elif isinstance(event, yaml.CollectionStartEvent):
             unfinished.append((event.anchor, total))
             total += 1

@@ -28,7 +28,7 @@ def rerun_command(
     whole = (case.n, case.k, case.groups or shard.groups) == (shard.n, shard.k, shard.groups)
     overrides = _in_the_model(case, label) if shard.model and whole else _by_hand(case, label)
     narrowed = {*_NARROWED, *map(key_of, overrides)}
-    arguments = ["python", "-m", "gemmexp", *(["--config-dir", str(job.config_dir)] if job.config_dir else [])]
+    arguments = ["python", "-m", "gemmexp", *job.flags]
     arguments += [override for override in job.overrides if key_of(override).split(".")[0] not in narrowed]
     return shlex.join([*arguments, *overrides, *_provider_overrides(job, provider, options or {})])
 

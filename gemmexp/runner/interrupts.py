@@ -7,33 +7,33 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-
-def stop_on_signal(stop: threading.Event) -> AbstractContextManager[None]:
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-        numbers.append(signal.SIGHUP)
-    return _handling(numbers, lambda *_: stop.set())
-
-
-def raise_on_sigterm() -> AbstractContextManager[None]:
-    """KeyboardInterrupt, as for Ctrl-C."""
-    return _handling([signal.SIGTERM], signal.default_int_handler)
+_REQUEUE = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 @contextlib.contextmanager
-def stop_before_requeue(stop: threading.Event) -> Iterator[None]:
-    """Hold back the signals on which submitit requeues a job and exits, until the body has stopped in good order."""
-    numbers = [number for number in (signal.SIGUSR1, signal.SIGUSR2) if callable(signal.getsignal(number))]
-    held: list[int] = []
+def stop_on_signal(stop: threading.Event, requeues: bool = False) -> Iterator[set[int]]:
+    """Yields the signals that came. That on which submitit `requeues` a job and exits is held back until the end."""
+    caught: set[int] = set()
 
-    def hold(number: int, _: Any) -> None:
-        held.append(number)
+    def catch(number: int, _: Any) -> None:
+        caught.add(number)
         stop.set()
 
-    with _handling(numbers, hold):
-        yield
-    if held:
-        signal.raise_signal(held[0])
+    held = [number for number in _REQUEUE if requeues and callable(signal.getsignal(number))]
+    with _handling([*_ending(hangup=True), *held], catch):
+        yield caught
+    for number in caught & {*held}:
+        signal.raise_signal(number)
+
+
+def raise_on_signal(hangup: bool) -> AbstractContextManager[None]:
+    """KeyboardInterrupt, as for Ctrl-C."""
+    return _handling(_ending(hangup), signal.default_int_handler)
+
+
+def _ending(hangup: bool) -> list[int]:
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangup and not nohup else [])]
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Match `resume=RUN` to the runs that it continues, and refuse to mix different work in one of them."""
 
+import os
 import reprlib
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -10,10 +11,33 @@ from gemmexp.config.compose import Composer
 from gemmexp.config.job import Job, Settings, key_of
 from gemmexp.planning.plan import checked
 from gemmexp.results.layout import MANIFEST
-from gemmexp.runner.runs import CONTROLS, Manifest, Run, describe
+from gemmexp.runner.runs import CONTROLS, Manifest, Run, check_output, describe, new_runs
 from gemmexp.spec.canonical import canonical, provider_options
 from gemmexp.spec.errors import InputError, choose
 from gemmexp.spec.recipe import RecipeConfig
+
+
+def runs_of(jobs: Sequence[Job], sweep: bool) -> list[Run]:
+    """New or resumed, and not yet recorded. Their folders stay where they are if the working folder changes."""
+    jobs = [job.with_settings(output_dir=str(job.settings.output_path)) for job in jobs]
+    resuming = any(job.settings.resume for job in jobs)
+    runs = resumed_runs(jobs) if resuming else new_runs(jobs, [()] * len(jobs), sweep)
+    for output in dict.fromkeys(run.job.settings.output_path for run in runs):
+        check_output(output)
+    return runs
+
+
+def run_named(job: Job, run_id: str, sweep_id: str | None) -> Run:
+    """A launched job resumes the run that was recorded for it, so one that is requeued goes on where it stopped.
+
+    A sweeper's own choice has no record yet, and one that takes a value from where it runs has an outdated one.
+    """
+    (run,) = runs_of([job.with_settings(resume=None)], sweep=False)
+    run = Run(run.job, run.manifest.model_copy(update={"run_id": run_id, "sweep_id": sweep_id}))
+    recorded = _find(run_id, job.settings.output_path)[0] if (run.folder / MANIFEST).exists() else None
+    if job.settings.resume or (recorded and recorded.overrides == job.overrides):
+        (run,) = resumed_runs([run.job.with_settings(resume=run_id)])
+    return run
 
 
 def resumed_runs(jobs: Sequence[Job]) -> list[Run]:
@@ -56,7 +80,8 @@ def on_devices(run: Run, models: Sequence[str]) -> Run:
 
 def _find(name: str, output: Path) -> list[Manifest]:
     manifests = []
-    for path in sorted(output.glob(f"runs/*/{MANIFEST}")):
+    named = output / "runs" / Path(name).name / MANIFEST
+    for path in [named] if os.path.isfile(named) else sorted(output.glob(f"runs/*/{MANIFEST}")):  # noqa: PTH113
         try:
             manifests.append(Manifest.model_validate_json(path.read_bytes()))
         except (OSError, ValueError):
@@ -75,7 +100,8 @@ def _find(name: str, output: Path) -> list[Manifest]:
 def _repeated(manifest: Manifest, typed: Job) -> Job:
     """The run's own job, under the controls typed now and in the folder where it was found."""
     kept = [line for line in manifest.overrides if key_of(line) not in typed.typed | {"output_dir"}]
-    (job,) = Composer(typed.config_dir or manifest.config_dir).jobs([*kept, *typed.overrides])
+    composer = Composer(typed.config_dir or manifest.config_dir, typed.config_name or manifest.config_name)
+    (job,) = composer.jobs([*kept, *typed.overrides])
     return job.with_settings(output_dir=typed.settings.output_dir)
 
 

@@ -33,6 +33,7 @@ class Manifest(BaseModel):
     started: datetime
     overrides: tuple[str, ...]
     config_dir: Path | None
+    config_name: str | None = None
     working_dir: Path
     devices: tuple[str, ...]
     work: dict[str, Any]
@@ -78,6 +79,7 @@ def new_runs(jobs: Sequence[Job], devices: Sequence[Sequence[str]], sweep: bool)
                 started=now,
                 overrides=job.overrides,
                 config_dir=job.config_dir,
+                config_name=job.config_name,
                 working_dir=Path.cwd(),
                 devices=tuple(dict.fromkeys(models)),
                 work=describe(job),

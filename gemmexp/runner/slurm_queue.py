@@ -1,10 +1,8 @@
 """Learn from `squeue` that a Slurm job has ended. submitit asks `sacct`, which needs a cluster that keeps accounts."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 
-from submitit.slurm.slurm import SlurmInfoWatcher, SlurmJob
+from submitit.slurm.slurm import SlurmInfoWatcher
 
 _FINAL = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "DEADLINE")
 
@@ -26,12 +24,3 @@ class QueueWatcher(SlurmInfoWatcher):
         # submitit takes any state that it does not know, such as SUSPENDED, for a final one.
         states |= {job: state if state in _FINAL else "RUNNING" for job, state in listed.items()}
         return {job: {"State": state} for job, state in states.items()}
-
-
-@contextlib.contextmanager
-def watching_the_queue() -> Iterator[None]:
-    before, SlurmJob.watcher = SlurmJob.watcher, QueueWatcher(delay_s=60)
-    try:
-        yield
-    finally:
-        SlurmJob.watcher = before

@@ -1,9 +1,13 @@
-"""Run jobs: start a worker per device, open the runs, and measure each run whatever became of the one before."""
+"""Measure runs from this process, on workers that they share, each whatever became of the one before."""
 
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hydra.core.utils import env_override
 
 from gemmexp.config.job import Job
 from gemmexp.runner.dispatch import Dispatcher
@@ -12,8 +16,8 @@ from gemmexp.runner.handle import Stopped, open_workers
 from gemmexp.runner.interrupts import stop_on_signal
 from gemmexp.runner.journal import Journal
 from gemmexp.runner.observer import Observer
-from gemmexp.runner.resume import on_devices, resumed_runs
-from gemmexp.runner.runs import JOURNAL, Run, check_output, new_runs, record_runs
+from gemmexp.runner.resume import on_devices, runs_of
+from gemmexp.runner.runs import JOURNAL, Run, record_runs
 from gemmexp.spec.errors import InputError
 
 
@@ -27,33 +31,61 @@ class Summary:
     resume_with: tuple[str, ...] = ()
 
 
-def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer, stop: threading.Event | None = None) -> Summary:
-    """Raises InputError only before anything has been measured. Setting `stop` is an interrupt."""
-    resumed = resumed_runs(jobs) if any(job.settings.resume for job in jobs) else []
-    jobs = [run.job for run in resumed] or jobs
-    for output in dict.fromkeys(job.settings.output_path for job in jobs):
-        check_output(output)
-    summary, forecast, stop = Summary(), Forecast(), stop or threading.Event()
-    with stop_on_signal(stop), ExitStack() as cleanup:
+class Supervisor(ExitStack):
+    """Its workers end with it. Setting `stop` is an interrupt, on which a method returns early or raises `Stopped`."""
+
+    def __init__(self, summary: Summary, observer: Observer, stop: threading.Event | None = None) -> None:
+        super().__init__()
+        self.summary, self.stop = summary, stop or threading.Event()
+        self._observer, self._forecast = observer, Forecast()
+        self._serves: set[Any] = set()
+
+    def open(self, runs: Sequence[Run]) -> None:
+        """Start workers, unless those that there are will do: Hydra can give each job its own folder and variables."""
+        jobs = [run.job for run in runs]
+        place = (Path.cwd(), *jobs[0].environment.items())
+        needs: set[Any] = {(place, device) for job in jobs for device in job.settings.device}
+        needs |= {(place, entry.python) for job in jobs for entry in job.settings.provider.values()}
+        if not needs <= self._serves:
+            self.close()
+            self._serves = set()
+            with env_override(jobs[0].environment):
+                self._workers = open_workers(jobs, self.stop, self, [run.manifest.working_dir for run in runs])
+            self._serves = needs
+
+    def begin(self, runs: Sequence[Run]) -> None:
+        """Record `runs`. Raises InputError if one cannot be measured here, before anything is written."""
+        self.open(runs)
+        runs = [
+            on_devices(run, [self._workers[each].machine.device for each in run.job.settings.device]) for run in runs
+        ]
+        record_runs(runs)
+        self.summary.runs += runs
+
+    def measure(self, run: Run) -> None:
+        runs = self.summary.runs
+        index = [each.manifest.run_id for each in runs].index(run.manifest.run_id)
+        self._observer.run_started(run, index, len(runs))
         try:
-            workers = open_workers(jobs, stop, cleanup, [run.manifest.working_dir for run in resumed])
-        except Stopped:
-            return Summary(interrupted=True)
-        models = [[workers[device].machine.device for device in job.settings.device] for job in jobs]
-        resumed = [on_devices(run, found) for run, found in zip(resumed, models, strict=False)]
-        summary.runs = resumed or new_runs(jobs, models, sweep)
-        record_runs(summary.runs)
-        for index, run in enumerate(summary.runs):
-            if stop.is_set():
-                break
-            observer.run_started(run, index, len(summary.runs))
-            try:
-                with closing(Journal(run.folder / JOURNAL)) as journal:
-                    own = [workers[device] for device in run.job.settings.device]
-                    summary.problems += Dispatcher(run, journal, own, stop, observer, forecast).measure_missing()
-            except OSError as error:
-                summary.problems.append(f"cannot write the results of {run.manifest.run_id}: {error.strerror or error}")
-            except InputError as error:
-                summary.problems.append(str(error))
-    summary.interrupted = stop.is_set()
-    return summary
+            self.open([run])
+            with env_override(run.job.environment), closing(Journal(run.folder / JOURNAL)) as journal:
+                own = [self._workers[device] for device in run.job.settings.device]
+                dispatcher = Dispatcher(runs[index], journal, own, self.stop, self._observer, self._forecast)
+                self.summary.problems += dispatcher.measure_missing()
+        except OSError as error:
+            self.summary.problems.append(
+                f"cannot write the results of {run.manifest.run_id}: {error.strerror or error}"
+            )
+        except InputError as error:
+            self.summary.problems.append(str(error))
+
+
+def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer, stop: threading.Event | None = None) -> Summary:
+    """For jobs that Hydra does not launch."""
+    with Supervisor(Summary(), observer, stop) as supervisor, stop_on_signal(supervisor.stop), suppress(Stopped):
+        supervisor.begin(runs := runs_of(jobs, sweep))
+        for run in runs:
+            if not supervisor.stop.is_set():
+                supervisor.measure(run)
+    supervisor.summary.interrupted = supervisor.stop.is_set()
+    return supervisor.summary

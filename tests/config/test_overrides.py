@@ -17,7 +17,7 @@ SELF_CONTAINED = [(group, name) for group in GROUPS for name in Library().names(
 
 @pytest.mark.parametrize(("group", "name"), SELF_CONTAINED)
 def test_every_shipped_file_composes_under_its_own_name(compose, group, name):
-    job = compose(f"{group}={name}")
+    job = compose(f"{group}={name}", "hydra.mode=RUN")
     settings = job.settings
     if group == "provider":
         assert list(settings.provider) == [name]
@@ -88,7 +88,7 @@ def test_every_shipped_file_composes_under_its_own_name(compose, group, name):
         ("device=[cuda:0,cuda:0]", "listed twice"),
         ("device=[cpu,cuda:0]", "cannot hold 'cpu'"),
         ("timeout_s=0", "timeout_s: should be greater than 0"),
-        ("hydra.run.dir=x", "output_dir="),
+        ("hydra.swep.dir=x", "did you mean 'sweep'?"),
     ],
 )
 def test_bad_input_names_its_cause_on_one_line(compose, overrides, message):

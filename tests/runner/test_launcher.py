@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from gemmexp.config.launcher import split_launcher
-from gemmexp.config.library import Library
+from gemmexp.config.compose import Composer
+from gemmexp.config.launcher import launcher_device
 from gemmexp.spec.errors import InputError
 
 pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
@@ -20,22 +20,30 @@ def _parent(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
-def test_a_requeued_job_resumes_itself_and_the_sweep_ends_in_one_table(lab):
+def test_a_preempted_job_is_requeued_and_resumes_itself_and_the_sweep_ends_in_one_table(lab):
     providers = lab.providers(p={"does": "hangs", "at_m": 2})
     process = lab.start("-m", LOCAL, *providers, "recipe=bf16,fp8_block", "m=[1,2]", "output_dir=outputs")
     worker, _ = lab.hung_pids()
     job = _parent(worker)
     assert lab.calls() == {"bf16 1", "bf16 2"}
-    (lab.folder / "go").touch()
-    for pid in (int(worker), job):  # as a scheduler does, which spares no process
-        os.kill(pid, signal.SIGUSR2)
+    for number in (signal.SIGTERM, signal.SIGUSR2):  # as a scheduler does, which spares no process
+        (lab.folder / "pids").unlink()
+        for pid in (int(worker), job):
+            os.kill(pid, number)
+        if number == signal.SIGTERM:
+            worker, _ = lab.hung_pids()
+            assert _parent(worker) == job
+            (lab.folder / "go").touch()
     out, errors = process.communicate()
     assert process.returncode == 0, errors
     assert lab.calls() == {"bf16 2", "fp8_block 1", "fp8_block 2"}
     assert len({row["sweep_id"] for row in lab.rows()}) == 1
     assert "8 rows (8 ok)" in out
     assert "hydra" not in lab.rows()[0]["command"]
-    assert {path.name for path in lab.folder.iterdir()} == {"my", "outputs", "go", "pids", "contexts.txt"}
+    assert {path.name for path in lab.folder.iterdir()} == {"my", "outputs", "go", "contexts.txt"}
+    (launch,) = (lab.folder / "outputs/launches").iterdir()
+    assert launch.name.startswith(lab.rows()[0]["sweep_id"])
+    assert any("Caught signal SIGUSR2" in log.read_text() for log in launch.glob("*/*_log.*"))
 
 
 def test_a_job_that_cannot_run_is_named_and_ends_no_other(lab):
@@ -62,9 +70,10 @@ def test_a_users_file_builds_on_the_shipped_one_and_the_command_line_beats_both(
     (tmp_path / "hydra/launcher").mkdir(parents=True)
     (tmp_path / "hydra/launcher/ours.yaml").write_text("defaults: [slurm]\npartition: a\nadditional_parameters: {b: 1}")
     typed = ["hydra/launcher=ours", "m=1", "hydra.launcher.mem_gb=8", "+hydra.launcher.additional_parameters.c=2"]
-    rest, launcher = split_launcher(typed, Library(tmp_path))
-    assert (rest, launcher.kind, launcher.device) == (["m=1"], "submitit_slurm", "cuda")
-    options = [launcher.options[name] for name in ("gpus_per_node", "partition", "mem_gb", "additional_parameters")]
+    command = Composer(tmp_path).command(typed)
+    launcher = command.config.hydra.launcher
+    assert (launcher._target_.rpartition(".")[2], launcher_device(command.library, "ours")) == ("SlurmLauncher", "cuda")
+    options = [launcher[name] for name in ("gpus_per_node", "partition", "mem_gb", "additional_parameters")]
     assert options == [1, "a", 8, {"b": 1, "c": 2}]
 
 
@@ -82,7 +91,7 @@ def test_a_users_file_builds_on_the_shipped_one_and_the_command_line_beats_both(
 )
 def test_a_bad_launcher_setting_names_its_cause(overrides, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        split_launcher(overrides.split(), Library())
+        Composer().command(overrides.split())
 
 
 def test_a_job_that_ends_without_a_result_is_noticed_with_no_accounting(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from gemmexp.cli.arguments import parse
-from gemmexp.cli.run import jobs_of
+from gemmexp.cli.run import checked_jobs
 from gemmexp.runner import dispatch
 from gemmexp.runner.journal import Journal
 from gemmexp.runner.supervisor import supervise
@@ -65,7 +65,7 @@ def test_finished_cases_are_published_while_another_hangs(lab, monkeypatch):
             stop.set()
 
     stop = threading.Event()
-    jobs, _ = jobs_of(parse(["run", "m=[1,2,3]", *lab.providers(p={"does": "hangs", "at_m": 3})]))
+    jobs = checked_jobs(parse(["run", "m=[1,2,3]", *lab.providers(p={"does": "hangs", "at_m": 3})]))
     with ThreadPoolExecutor(1) as pool:
         watching = pool.submit(watch)
         supervise(jobs, False, mock.Mock(), stop)
