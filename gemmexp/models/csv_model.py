@@ -33,7 +33,7 @@ class _Record:
 
 def read_csv(path: Path, name: str | None) -> Catalog:
     """Rows that differ only in M are one layer. Otherwise a repeated name is numbered, so that no row is lost."""
-    lines = read_text(path, "CSV file", most_mb=16, legacy_encoding="cp1252").split("\n")
+    lines = read_text(path, "CSV file", most_mb=16).split("\n")
     start, delimiter = _find_header(path, lines)
     records = list(itertools.islice(_records(path, lines, start, delimiter), MOST_CASES + 1))
     if not records:
