@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ other commands (each has its own --help):
   gemmexp tune [KEY=VALUE ...]   find and store the fastest kernel configs for this GPU
   gemmexp report [RUN ...]       sum up earlier results, as text, data or charts
   gemmexp compare RUN_A RUN_B    say what became faster or slower
+  gemmexp evaluate MODEL ...     what a recipe or a plan does to a model's predictions
   gemmexp doctor                 check this machine and its providers
 
 examples:
@@ -138,6 +140,33 @@ def _compare_parser() -> _Parser:
     return parser
 
 
+def _evaluate_parser() -> _Parser:
+    parser = _Parser("gemmexp evaluate", "Convert a model, and compare its predictions with those of the 16-bit one.")
+    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="a text like those it will see")
+    several: dict = {"nargs": "+", "action": "extend", "default": []}
+    parser.add_argument("--recipe", metavar="NAME", help="for all but the output head and the routers", **several)
+    parser.add_argument("--plan", type=Path, metavar="FILE", help="patterns and their recipes, from advise", **several)
+    parser.add_argument("--max-tokens", type=_tokens, default=4096, metavar="N", help="read from the text (4096)")
+    parser.add_argument("--context", type=_tokens, default=512, metavar="N", help="tokens in a window (512)")
+    parser.add_argument("--format", type=str.lower, choices=["table", "json"], default="table")
+    parser.add_argument("--device", type=_device, default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    parser.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help="a folder with your own recipe/")
+    return parser
+
+
+def _tokens(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 2 or more, not {text!r}")
+    return int(text)
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text.lower()):
+        raise argparse.ArgumentTypeError(f"expected auto, cpu, cuda or cuda:N, not {text!r}")
+    return text.lower()
+
+
 def _doctor_parser() -> _Parser:
     parser = _Parser("gemmexp doctor", "Check this machine, and say which providers can run on it.")
     parser.add_argument("--device", default="auto", metavar="DEVICE", help="auto (the default), cpu, cuda or cuda:N")
@@ -160,5 +189,6 @@ _PARSERS = {
     "tune": _tune_parser,
     "report": _report_parser,
     "compare": _compare_parser,
+    "evaluate": _evaluate_parser,
     "doctor": _doctor_parser,
 }

@@ -17,7 +17,11 @@ DEEPEST_NESTING = 20
 MOST_INTERPOLATIONS = 100
 """In one value."""
 
-_CURES = ((r" *\t", "indent with spaces, not tabs"), ("```", "remove the Markdown code fence"))
+_CURES = (
+    (r" *\t", "indent with spaces, not tabs"),
+    ("```", "remove the Markdown code fence"),
+    (r" *\*", "put quotes round a key that starts with *"),
+)
 """For a line that YAML refuses, by how it starts."""
 _TAG = "tag:yaml.org,2002:"
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)

@@ -7,8 +7,9 @@ from gemmexp_kernels.formats import Format, Recipe
 
 if TYPE_CHECKING:
     from gemmexp_kernels.columnwise import split_columnwise
+    from gemmexp_kernels.conversion import convert
     from gemmexp_kernels.matmul.api import gemm, grouped_gemm, grouped_wgrad
-    from gemmexp_kernels.nn import Experts, GroupedLinear
+    from gemmexp_kernels.nn import Experts, GroupedLinear, Linear
     from gemmexp_kernels.precompile import warm_up
     from gemmexp_kernels.quantized import Quantized
     from gemmexp_kernels.quantizers.api import quantize, quantize_dual, quantize_grouped
@@ -19,8 +20,10 @@ __all__ = [
     "Experts",
     "Format",
     "GroupedLinear",
+    "Linear",
     "Quantized",
     "Recipe",
+    "convert",
     "gemm",
     "grouped_gemm",
     "grouped_wgrad",
@@ -34,7 +37,8 @@ __all__ = [
 
 # Imported on first use, so that formats can be validated without loading torch.
 _EXPORTS = {
-    "nn": ("Experts", "GroupedLinear"),
+    "nn": ("Experts", "GroupedLinear", "Linear"),
+    "conversion": ("convert",),
     "matmul.api": ("gemm", "grouped_gemm", "grouped_wgrad"),
     "precompile": ("warm_up",),
     "quantized": ("Quantized",),

@@ -175,6 +175,11 @@ def as_recipe(recipe: Recipe | str) -> Recipe:
     return Recipe.named(recipe) if isinstance(recipe, str) else recipe
 
 
+def name_of(recipe: Recipe) -> str | None:
+    """None unless it is a shipped one."""
+    return next((name for name, shipped in RECIPES.items() if shipped == recipe), None)
+
+
 def _recipe(*formats: str, **options: Any) -> Recipe:
     return Recipe(*(NAMED[name] for name in formats), **options)
 

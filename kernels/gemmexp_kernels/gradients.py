@@ -14,7 +14,7 @@ from gemmexp_kernels.splits import Splits, row_ranges
 
 @dataclass(frozen=True)
 class WeightGradient:
-    """Where one goes: `out` is [groups, out, in] or, if `transposed`, [groups, in, out]."""
+    """Where one goes: `out` is [groups, out, in] or, if `transposed`, [groups, in, out]. One matrix is one group."""
 
     out: torch.Tensor
     accumulate: bool = False
@@ -23,7 +23,8 @@ class WeightGradient:
     def write(self, dy: Quantized, x: Quantized, splits: Splits, backend: Backend) -> None:
         """From the columnwise copies."""
         left, right = (x, dy) if self.transposed else (dy, x)
-        grouped_wgrad(left, right, splits, self.out, accumulate=self.accumulate, backend=backend)
+        out = self.out[None] if self.out.ndim == 2 else self.out
+        grouped_wgrad(left, right, splits, out, accumulate=self.accumulate, backend=backend)
 
 
 def bias_gradient(dy: torch.Tensor, splits: Splits, format: Format, backend: Backend) -> torch.Tensor:

@@ -86,11 +86,10 @@ class Experts(RecipeModule):
     def extra_repr(self) -> str:
         sizes = f"experts={self.num_experts}, hidden={self.hidden}, intermediate={self.intermediate}"
         bias = self.down_proj_bias is not None
-        return f"{sizes}, activation={self._layout.activation}, bias={bias}, recipe={self.recipe}"
+        return f"{sizes}, activation={self._layout.activation}, bias={bias}, recipe={self._recipe_text()}"
 
-    def _weights(self) -> dict[str, Tensor]:
-        parameters = self._layout.parameters(self)
-        return {"up_": self._layout.upright(parameters.up), "down_": self._layout.upright(parameters.down)}
+    def _weight_names(self) -> dict[str, str]:
+        return {"up_": self._layout.up_name, "down_": "down_proj"}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         """Also takes transformers' other layouts: `up_proj` for no gate, and weights that are [experts, in, out]."""

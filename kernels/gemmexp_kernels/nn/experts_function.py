@@ -18,6 +18,7 @@ from gemmexp_kernels.moe.routing import Routing
 from gemmexp_kernels.nn.recipe_module import (
     Copies,
     RecipeModule,
+    backward_error,
     check_input,
     check_trainable,
     copies_of,
@@ -25,6 +26,7 @@ from gemmexp_kernels.nn.recipe_module import (
     needs_gradient,
     output_dtype,
     rounding_seed,
+    upright,
 )
 from gemmexp_kernels.quantized import FLOAT_NAMES, describe
 
@@ -43,7 +45,7 @@ class Layout:
         return Parameters(getattr(module, self.up_name), module.down_proj, *biases)  # type: ignore[arg-type]
 
     def upright(self, weight: Tensor) -> Tensor:
-        return weight.mT if self.transposed else weight
+        return upright(weight, self.transposed)
 
 
 class Parameters(NamedTuple):
@@ -82,8 +84,9 @@ def experts(
     up, down = layout.upright(parameters.up), layout.upright(parameters.down)
     check_input(x, up.shape[2], up)
     rows, ids, weights = checked_routing(x, ids, weights)
-    check_trainable(recipe, rows, weights, *parameters)
-    keep = any(needs_gradient(each) for each in (rows, weights, *parameters))
+    if layer is None or not layer.frozen:
+        check_trainable(recipe, rows, weights, *parameters)
+    keep = recipe.dy is not None and any(needs_gradient(each) for each in (rows, weights, *parameters))
     if layer is None:
         copies = [copies_of(up, recipe, needs_gradient(rows), backend), copies_of(down, recipe, keep, backend)]
     else:
@@ -138,6 +141,8 @@ class _Experts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> Any:
         step: _Step = ctx.step
+        if step.spec.recipe.dy is None:
+            raise backward_error(step.spec.recipe)
         (x, weights, pre, up_bias, down_bias, *rest), layer = ctx.saved_tensors, step.layer
         wanted = [weight if wants else None for weight, wants in zip(ctx.parameters, step.wants_wgrad, strict=True)]
         if layer is None:

@@ -13,6 +13,8 @@ from gemmexp_kernels.moe.activation import ACTIVATIONS, Activation
 from gemmexp_kernels.moe.reference import activated
 from gemmexp_kernels.nn.experts_function import Layout, experts
 
+_PROBE = (-300, -30, -9, -3, -1, -0.1, 0.2, 0.7, 2, 2.7, 5, 8, 12, 50, 300)
+
 
 def is_experts(module: torch.nn.Module) -> bool:
     """Whether it has transformers' common interface for experts."""
@@ -24,7 +26,7 @@ def layout_of(module: Any) -> Layout:
     name = type(module).__name__
     if getattr(module, "has_post_expert_norm", False):
         raise ValueError(f"{name} normalizes each expert's output, which these kernels do not")
-    values = torch.tensor([-300, -30, -9, -3, -1, -0.1, 0.2, 0.7, 2, 2.7, 5, 8, 12, 50, 300], device="cpu")
+    values = torch.tensor(_PROBE, dtype=torch.float32, device="cpu")
     probe = torch.cartesian_prod(values, values)[:-1].view(-1, 4).flip(1)
     try:
         own = module._apply_gate(probe.clone()) if module.has_gate else module.act_fn(probe.clone())

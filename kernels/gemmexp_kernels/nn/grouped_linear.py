@@ -66,7 +66,4 @@ class GroupedLinear(RecipeModule):
 
     def extra_repr(self) -> str:
         sizes = f"groups={self.groups}, in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, recipe={self.recipe}"
-
-    def _weights(self) -> dict[str, torch.Tensor]:
-        return {"": self.weight}
+        return f"{sizes}, bias={self.bias is not None}, recipe={self._recipe_text()}"

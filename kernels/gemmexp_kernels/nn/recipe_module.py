@@ -8,15 +8,16 @@ from torch import Tensor
 
 from gemmexp_kernels import checkpointing
 from gemmexp_kernels.backends import Backend
-from gemmexp_kernels.formats import Recipe, as_recipe
+from gemmexp_kernels.formats import Recipe, as_recipe, name_of
 from gemmexp_kernels.gradients import WeightGradient
+from gemmexp_kernels.nn.frozen_weight import FrozenWeight
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe
 from gemmexp_kernels.quantizers.api import quantize, quantize_dual
 from gemmexp_kernels.quantizers.scaled import DelayedScaling, state_for_call
 
 
 class Copies(NamedTuple):
-    """Quantized weights [groups, out, in], and their transpose if an input gradient needs it."""
+    """Quantized weights [..., out, in], and their transpose if an input gradient needs it."""
 
     w: Quantized
     w_t: Quantized | None = None
@@ -25,18 +26,47 @@ class Copies(NamedTuple):
 class RecipeModule(torch.nn.Module):
     """A subclass has one or more weights. Each has a prefix, which goes before "x", "w" and "dy" in `scaling`."""
 
+    _transposed = False
+    """The parameters are [..., in, out], as some that `convert` takes over are."""
+
     def __init__(self, recipe: Recipe | str, fuse_wgrad_accumulation: bool, backend: Backend) -> None:
         super().__init__()
         self.recipe, self.fuse_wgrad_accumulation = as_recipe(recipe), fuse_wgrad_accumulation
         self.backend: Backend = backend
-        self.scaling = torch.nn.ModuleDict()
+        self.scaling, self.frozen = torch.nn.ModuleDict(), torch.nn.ModuleDict()
         self.seed: int | None = None
         self._cached: list[Copies] | None = None
         self._restarts = False
 
+    def freeze(self) -> Self:
+        """Quantizes the weights for good, into `frozen`, and lets go of the parameters. 16-bit recipes keep theirs.
+
+        If the recipe has a `dy`, gradients still pass through to the input.
+        """
+        if self.frozen or self.recipe.w.bits == 16:
+            return self
+        frozen = {
+            prefix: FrozenWeight(weight, self.recipe.w, self.backend) for prefix, weight in self._weights().items()
+        }
+        for prefix, name in self._weight_names().items():
+            delattr(self, name)
+            # Saved under a name of its own, which transformers' rules for renaming and splitting weights do not match.
+            self.frozen[prefix + "w"] = vars(self)[name] = frozen[prefix]
+            if self.scaling:
+                del self.scaling[prefix + "w"]
+        self._cached = None
+        return self
+
+    def _weight_names(self) -> dict[str, str]:
+        """By prefix."""
+        return {"": "weight"}
+
     def _weights(self) -> dict[str, Tensor]:
-        """By prefix, each as [groups, out, in]."""
-        raise NotImplementedError
+        """By prefix, each as [groups, out, in] or [out, in]."""
+        return {prefix: upright(getattr(self, name), self._transposed) for prefix, name in self._weight_names().items()}
+
+    def _recipe_text(self) -> str:
+        return name_of(self.recipe) or str(self.recipe)
 
     def _add_scaling(self) -> None:
         recipe = self.recipe
@@ -44,7 +74,9 @@ class RecipeModule(torch.nn.Module):
         options: Any = {"amax_history": recipe.amax_history, "margin": recipe.margin, "backend": self.backend}
         self.scaling = torch.nn.ModuleDict(
             {
-                prefix + operand: DelayedScaling(format, **options, groups=len(weight), device=weight.device)
+                prefix + operand: DelayedScaling(
+                    format, **options, groups=weight.shape[:-2].numel(), device=weight.device
+                )
                 for prefix, weight in self._weights().items()
                 for operand, format in formats.items()
                 if format
@@ -64,9 +96,15 @@ class RecipeModule(torch.nn.Module):
         for index, (prefix, weight) in enumerate(weights.items()):
             if kept and (kept[index].w_t is not None or not transposed[index]):
                 copies.append(kept[index])
+            elif isinstance(weight, FrozenWeight):
+                w, needed = weight.quantized, transposed[index] and self.recipe.dy
+                w_t = quantize(w.dequantize().mT, w.format, backend=self.backend) if needed else None
+                copies.append(Copies(w, w_t))
             elif self.scaling:
-                made = self.scaling[prefix + "w"](weight, transposed[index], again=again or kept is not None)
-                copies.append(Copies(*made) if transposed[index] else Copies(made))
+                batch = weight[None] if weight.ndim == 2 else weight
+                made = self.scaling[prefix + "w"](batch, transposed[index], again=again or kept is not None)
+                made = made if transposed[index] else (made,)
+                copies.append(Copies(*(each[0] if weight.ndim == 2 else each for each in made)))
             else:
                 copies.append(copies_of(weight, self.recipe, transposed[index], self.backend))
         self._cached = None if is_first is None else copies
@@ -96,6 +134,11 @@ class RecipeModule(torch.nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._cached = None
         super()._load_from_state_dict(*args, **kwargs)
+
+
+def upright(weight: Tensor, transposed: bool) -> Tensor:
+    """[..., out, in], as a frozen weight always is."""
+    return weight.mT if transposed and not isinstance(weight, FrozenWeight) else weight
 
 
 def copies_of(weight: Tensor, recipe: Recipe, transposed: bool, backend: Backend) -> Copies:
@@ -138,7 +181,11 @@ def check_input(x: Tensor, width: int, weight: Tensor) -> None:
 
 def check_trainable(recipe: Recipe, *inputs: Tensor | None) -> None:
     if recipe.dy is None and any(needs_gradient(each) for each in inputs):
-        raise ValueError(f"this recipe ({recipe.x.name}) has no backward pass: use torch.no_grad()")
+        raise backward_error(recipe)
+
+
+def backward_error(recipe: Recipe) -> ValueError:
+    return ValueError(f"this recipe ({recipe.x.name}) has no backward pass: use torch.no_grad()")
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:
