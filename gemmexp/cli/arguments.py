@@ -48,6 +48,7 @@ PRINTING: dict[str, tuple[list[str], dict[str, Any]]] = {
     "--shell-completion": (["-sc"], {"action": "store_true", "help": 'eval "$(gemmexp -sc install=bash)"'}),
 }
 """Hydra's flags that measure nothing."""
+FILTERS = ("layer", "recipe", "provider", "tag")
 _RUN = "a run id, a sweep id, a Parquet file, a folder, or last"
 
 
@@ -74,6 +75,13 @@ class _Parser(argparse.ArgumentParser):
         folder = ("--config-dir", "-cd", "--config-path", "-cp")
         self.add_argument(*folder, type=Path, action=_Once, metavar="DIR", help="a folder of your own config files")
         self.add_argument("--config-name", "-cn", metavar="NAME", help="a file at the top of that folder to start from")
+
+    def add_filters(self, *kinds: str) -> None:
+        group = self.add_argument_group("filters", "Each takes names or patterns such as 'fp8_*', with commas between.")
+        for kind in kinds:
+            # A report's --provider has another meaning.
+            flags = [f"--{kind}s", *([] if f"--{kind}" in self._option_string_actions else [f"--{kind}"])]
+            group.add_argument(*flags, dest=f"{kind}s", action="append", metavar="NAMES", help=f"only these {kind}s")
 
     def add_output_dir(self) -> None:
         self.add_argument("--output-dir", default="outputs", metavar="DIR", help="where ids are looked up (outputs)")
@@ -125,6 +133,7 @@ def _report_parser() -> _Parser:
     sections = f"only this part, at full length: {', '.join(REPORT_SECTIONS)}"
     parser.add_argument("--section", type=str.lower, choices=REPORT_SECTIONS, metavar="NAME", help=sections)
     parser.add_argument("--provider", metavar="NAME", help="whom the versus sections set against the rest (gemmexp)")
+    parser.add_filters(*FILTERS)
     parser.add_output_dir()
     return parser
 

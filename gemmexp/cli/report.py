@@ -4,11 +4,13 @@ import importlib.util
 import io
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
+import polars as pl
 from rich.console import Console
 
-from gemmexp.cli.arguments import REPORT_FORMATS, REPORT_SECTIONS
+from gemmexp.cli.arguments import FILTERS, REPORT_FORMATS, REPORT_SECTIONS
 from gemmexp.cli.destination import check_destination, writing
 from gemmexp.report.document import chapters, preface
 from gemmexp.report.exports import write_csv, write_json
@@ -17,6 +19,7 @@ from gemmexp.report.sections import Report
 from gemmexp.report.table import print_standings
 from gemmexp.report.terminal import print_chapters, print_summaries
 from gemmexp.report.text import make_console, plain
+from gemmexp.results.filters import filtered
 from gemmexp.results.frames import annotated
 from gemmexp.results.layout import unfinished
 from gemmexp.results.ranking import COLUMNS, standings
@@ -34,26 +37,34 @@ _OTHER_PROGRAMS = ("xlsx", "xls", "ods", "tsv", "pdf", "docx", "jpg", "jpeg")
 def execute(options: Namespace) -> int:
     output: Path | None = options.output and options.output.expanduser()
     kind = _format(options, output)
-    runs = options.runs or ["last"]
-    files = find(runs, options.output_dir)
+    files = find(options.runs or ["last"], options.output_dir)
     if output:
         check_destination(output, files, is_folder=kind in _IMAGES)
-    named = [Path(run).expanduser() for run in runs]
-    frame = read_frame(files, COLUMNS, needed=files if len(files) == 1 else named)
-    if frame.is_empty():
-        raise InputError(f"there are no results in {' or '.join(runs)}")
-    report = Report(standings(annotated(frame)), options.provider)
-    del frame  # and with it the samples
+    report = Report(ranked(files, options, COLUMNS), options.provider)
     if output and kind in _IMAGES:
         _write_images(report, kind, output)
     elif kind == "table" and not output:
         _print_table(report, options.section, make_console())
     else:
         _write(report, kind, options.section, output)
+    name_unfinished(files)
+    return 0
+
+
+def ranked(files: Sequence[Path], options: Namespace, columns: Sequence[str]) -> pl.DataFrame:
+    """The standings of the rows that pass the filters."""
+    named = [Path(run).expanduser() for run in options.runs]
+    frame = read_frame(files, columns, needed=files if len(files) == 1 else named)
+    if frame.is_empty():
+        raise InputError(f"there are no results in {' or '.join(options.runs or ['last'])}")
+    wanted = {kind: names for kind in FILTERS if (names := getattr(options, f"{kind}s", None))}
+    return standings(filtered(annotated(frame), wanted))
+
+
+def name_unfinished(files: Sequence[Path]) -> None:
     if runs := unfinished(files):
         more = f" and {len(runs) - 1} more" if len(runs) > 1 else ""
         print(f"gemmexp: {runs[0]}{more} did not finish, or not yet; resume=RUN adds the other cases", file=sys.stderr)
-    return 0
 
 
 def _format(options: Namespace, output: Path | None) -> str:

@@ -41,6 +41,8 @@ class Op:
     """The first is the default."""
     tokens: bool = False
     """m counts a model's tokens, whatever rows a layer gets of them."""
+    linear: bool = False
+    """A case is the work of one linear layer, so a model's time is the sum of its layers'."""
     experts: bool = False
     """Its rows are shared out among experts."""
     quantizer: bool = False
@@ -145,8 +147,8 @@ _PLAIN = Variant(_quantize, "nk", flops=None, gemms=())
 _DUAL = Variant(_quantize_dual, "nk kn", flops=None, gemms=())
 
 OPS: Mapping[str, Op] = {
-    "gemm": Op(_GEMM, tokens=True),
-    "grouped": Op(_GROUPED, experts=True),
+    "gemm": Op(_GEMM, tokens=True, linear=True),
+    "grouped": Op(_GROUPED, linear=True, experts=True),
     "block_sparse": Op(_BLOCK_SPARSE, experts=True),
     "quantize": Op({"plain": _PLAIN, "ring": _PLAIN, "dual": _DUAL}, quantizer=True),
 }

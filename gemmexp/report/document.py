@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import polars as pl
+from polars import col
 
 from gemmexp.report.layouts import LAYOUTS, Layout
 from gemmexp.report.notes import mixed_versions, shrinking
@@ -21,6 +22,10 @@ _SYNTHETIC = (
     "The format error was measured on synthetic data. On normal data every FP8 recipe has about the same error, so "
     "it cannot choose between them: run data=outliers or data=FILE.safetensors too, and report the runs together."
 )
+_M_OF_EXPERTS = {
+    False: "Under op=gemm, M counts tokens, of which routed experts get their share.",
+    True: "Under op=grouped and op=block_sparse, M counts the rows of each layer, over all its experts.",
+}
 _OTHER_DATA = "An error on outliers or real data is from this model's layers if they were run, else from other shapes."
 
 
@@ -80,6 +85,9 @@ def chapters(report: Report, names: Sequence[str], whole: bool) -> list[Chapter]
             paragraphs.append(_SYNTHETIC)
         if name == "models" and any(table[each].count() for each in ("outliers_rel_l2", "real_rel_l2")):
             paragraphs.append(_OTHER_DATA)
+        if name in ("models", "crossovers") and len(table):
+            ops = report.best.filter(col("groups").is_not_null()).select(col("tokens").is_null()).to_series()
+            paragraphs += [_M_OF_EXPERTS[counts_rows] for counts_rows in ops.unique().sort()]
         keys = [key for key in (*SETTING, *layout.captioned) if key in table.columns]
         grid = first_of(*keys, *["recipe_options"] * ("recipe" in keys)) if keys else pl.lit(0)
         shown = (

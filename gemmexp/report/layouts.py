@@ -77,7 +77,7 @@ LAYOUTS: Mapping[str, Layout] = {
         "Linear layers of the whole model",
         "The time is each layer's count times its best provider's time, summed. Speedup is over the 16-bit baselines "
         "timed beside each recipe, so drift between jobs cancels. The format error is the worst layer's relative L2.",
-        ("model", "variant", "tp", "ep", "groups", "routing", "bias", "seed"),
+        ("model", "variant", "tp", "ep", "groups", "routing", *_DETAILS),
         (
             *(_number("tokens"), _text("recipe"), Column("time (us)", _total, numeric=True), _SPEEDUP, _FORMAT_ERROR),
             *(
@@ -96,7 +96,7 @@ LAYOUTS: Mapping[str, Layout] = {
     "crossovers": Layout(
         "From which M a recipe beats 16 bits",
         "With the activations' quantization counted, the best provider is clearly faster than the baseline at each "
-        "measured M in the range, and at none above it. For routed experts M counts tokens.",
+        "measured M in the range, and at none above it.",
         ("model", "variant", "tp", *_DETAILS),
         (
             _text("recipe"),

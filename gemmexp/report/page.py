@@ -6,7 +6,8 @@ from html import escape
 
 import vl_convert
 
-from gemmexp.report.charts import Chart, charts
+from gemmexp.report.chart_parts import Chart
+from gemmexp.report.charts import charts
 from gemmexp.report.document import Chapter, Grid, chapters, preface
 from gemmexp.report.points import point_sets
 from gemmexp.report.sections import Report
@@ -75,11 +76,7 @@ def page(report: Report, sections: Sequence[str], whole: bool) -> str:
 
 def _charts(report: Report) -> tuple[list[Chart], list[str]]:
     sets, remarks = point_sets(report.standings)
-    return [
-        Chart(f"{number}-{chart.name}" if len(sets) > 1 else chart.name, chart.spec)
-        for number, found in enumerate(sets, 1)
-        for chart in charts(found)
-    ], remarks
+    return [chart for found in sets for chart in charts(found)], remarks
 
 
 def _figure(chart: Chart) -> str:

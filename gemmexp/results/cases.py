@@ -4,14 +4,14 @@ import polars as pl
 from polars import col
 
 from gemmexp.results.frames import among, looked_up
-from gemmexp.results.ranking import CANDIDATE, CASE, FIGURES, OWN_VERDICT, SETTING
+from gemmexp.results.ranking import CANDIDATE, CASE, FIGURES, FORMAT_ERRORS, OWN_VERDICT, SETTING
 from gemmexp.results.schema import FAILURES
 from gemmexp.results.statistics import FEWEST_ROUNDS
 
 FAILED = among("status", "unsupported", *FAILURES)
 """The lines of `best_providers` whose case was tried, and that no provider could run."""
 
-WORKING = ("row", "winner", "work_id", "formats", "job_recipe", "failed")
+WORKING = ("row", "winner", "work_id", "formats", "job_recipe", "layer_kind", "judged", "failed")
 """Columns that summaries pass on to each other, and that no report shows."""
 
 
@@ -28,9 +28,21 @@ def best_providers(standings: pl.DataFrame) -> pl.DataFrame:
     A speedup from too few rounds has no interval here, so that no summary takes it for sure.
     """
     labels = (*SETTING, *CASE, "keeps_16_bits", col("shrinking").is_not_null().alias("shrunk"))
-    marks = ("row", "winner", "work_id", "formats", "job_recipe", "contest", "verdict", "paired")
+    marks = (
+        "row",
+        "winner",
+        "work_id",
+        "formats",
+        "job_recipe",
+        "layer_kind",
+        "judged",
+        "contest",
+        "verdict",
+        "paired",
+    )
     places = standings.select(*labels, *marks, "place", "is_place").filter("is_place").sort("place")
     won = standings.select("status", *CANDIDATE, "emulated", *FIGURES, "run_id", "rounds")[places["winner"]]
+    won = won.with_columns(standings.select(FORMAT_ERRORS)[places["judged"]])
     others = standings.select("contest", "status", "provider", "competes", "tied").filter("competes")
     nearness = pl.when(among("status", *FAILURES)).then(0).when(status="unsupported").then(1).otherwise(2)
     excuses = others.filter(~among("status", "ok")).sort(nearness, maintain_order=True).unique("contest", keep="first")

@@ -11,10 +11,10 @@ from gemmexp.results.ranking import SETTING
 from gemmexp.spec.values import SYNTHETIC_DATA
 
 QUANTIZES = among("op", *(name for name, op in OPS.items() if op.quantizer))
-_OF_TOKENS = among("op", *(name for name, op in OPS.items() if op.tokens))
 _ROUTED = among("op", *(name for name, op in OPS.items() if op.experts)) & col("tokens").is_not_null()
+_IN_A_SUM = among("op", *(name for name, op in OPS.items() if op.linear))
 
-_QUESTION = (*SETTING, "model", "variant", "tp", "bias", "seed", "tokens")
+_QUESTION = (*SETTING, "model", "variant", "tp", "microbatches", "bias", "grad_dtype", "seed", "tokens")
 _RECIPE = ("recipe", "formats", "out_dtype")
 EXPERTS = ("ep", "groups", "routing")
 
@@ -31,9 +31,9 @@ def by_tokens(frame: pl.DataFrame) -> pl.DataFrame:
 
 
 def model_layers(best: pl.DataFrame) -> pl.DataFrame:
-    """The lines of `best_providers` that are part of a model's step."""
-    in_model = (_OF_TOKENS | _ROUTED) & col("model").is_not_null() & col("layer_count").is_not_null()
-    return by_tokens(best.filter(in_model))
+    """The lines of `best_providers` that are part of a model's step. A dense layer may have run as one group."""
+    in_model = _IN_A_SUM & col("model").is_not_null() & col("layer_count").is_not_null()
+    return by_tokens(best.filter(in_model)).with_columns(routed=col("routed") | (col("groups") > 1).fill_null(False))
 
 
 def model_totals(best: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:

@@ -11,9 +11,10 @@ from polars import col
 
 from gemmexp.results.catalogs import model_names
 from gemmexp.results.frames import ROW, among, annotated, first_of, lowest, mapped
-from gemmexp.results.schema import FAILURES
+from gemmexp.results.schema import FAILURES, json_object
 from gemmexp.results.statistics import DRIFT, clearly_faster
 from gemmexp.results.store import frame_of
+from gemmexp.spec.canonical import canonical_json
 
 SETTING = ("device", "timing", "timing_options", "data")
 """Times are ranked and summed only where these columns agree."""
@@ -47,6 +48,13 @@ PRECEDENCE = AGE - pl.when(among("status", "ok", *FAILURES), ~col("profiled")).t
 )
 """Lowest for the latest attempt. An environment that lacks a provider says nothing against one that measured it."""
 
+FORMAT_ERRORS = ("format_rel_l2", "format_max_abs")
+
+_CHECKED = among("status", "ok") & ~col("is_baseline")
+_LAYER_MARKS = (
+    *("format_token_median", "format_token_p99", "modules", "layer_kind", "model_layers", "checkpoint_recipes"),
+    *("keeps_16_bits", "job_recipe", "shrunk"),
+)
 _LONGEST_SPLITS = 24
 _PAIRS_AT_ONCE = 20_000
 
@@ -58,17 +66,32 @@ def best(table: pa.Table) -> pa.Table:
     """
     places = _ranked(annotated(frame_of(table, COLUMNS[:-1]))).filter(col("is_place"), col("winner").is_not_null())
     places = places.sort("winner", maintain_order=True)
-    rows, labels = (table.take(places[name].to_arrow()) for name in ("winner", "row"))
-    for name in {*LABELS, "layer_count"} & {*table.column_names}:
-        rows = rows.set_column(table.column_names.index(name), table.field(name), labels[name])
-    return rows
+    rows, labels, judged = (table.take(places[name].to_arrow()) for name in ("winner", "row", "judged"))
+    own = dict.fromkeys((*LABELS, "layer_count"), labels) | dict.fromkeys(FORMAT_ERRORS, judged)
+    columns = {name: own.get(name, rows)[name] for name in table.column_names}
+    if "extra" in columns and not places["judged"].equals(places["winner"]):
+        merged = map(_with_own_marks, rows["extra"].to_pylist(), judged["extra"].to_pylist())
+        columns["extra"] = pa.array(merged, table.field("extra").type)
+    return pa.table(columns, schema=table.schema)
+
+
+def _with_own_marks(winner: str | None, own: str | None) -> str | None:
+    """The winner's `extra`, but for what that says of its layer."""
+    if winner == own:
+        return own
+    marks = {key: value for key, value in json_object(winner, "extra").items() if key not in _LAYER_MARKS}
+    return canonical_json(
+        marks | {key: value for key, value in json_object(own, "extra").items() if key in _LAYER_MARKS}
+    )
 
 
 def _ranked(frame: pl.DataFrame) -> pl.DataFrame:
     """A `contest` is a case in one setting, whatever its labels and runs, and a `place` is a contest under its labels.
 
     Of a candidate's rows in a contest one is `standing`, and the fastest of those is the `leader`. A place's `winner`
-    is its own row of the leader's measurement, if it has one. All five are row numbers.
+    is its own row of the leader's measurement, if it has one. On a checkpoint's data each layer has its own format
+    errors, so those come from `judged`: the winner if that is the place's own row, else its latest correct one. All six
+    are row numbers.
     """
     frame = frame.with_row_index("row").with_columns(
         model=model_names(frame), routing=pl.coalesce("routing", mapped(frame, ["splits"], _splits_name))
@@ -83,8 +106,9 @@ def _ranked(frame: pl.DataFrame) -> pl.DataFrame:
         .with_columns(leader=lowest(col("time_us"), "contest"), is_place=lowest(AGE, "place") == ROW)
         .with_columns(leads=col("current") & col("standing").eq_missing(col("leader")))
         .with_columns(own=pl.when("leads", col("usable_us").is_not_null()).then(ROW))
-        .with_columns(winner=pl.coalesce(col("own").max().over("place"), "leader"))
-        .drop("order", "own")
+        .with_columns(col("own").max().over("place"), latest=lowest(pl.when(_CHECKED).then(AGE), "place"))
+        .with_columns(winner=pl.coalesce("own", "leader"), judged=pl.coalesce("own", "latest", "leader"))
+        .drop("order", "own", "latest")
     )
 
 

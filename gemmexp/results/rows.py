@@ -10,7 +10,7 @@ from typing import Any
 from gemmexp import __version__
 from gemmexp.config.job import Job
 from gemmexp.planning.command import rerun_command
-from gemmexp.planning.ops import flops, nbytes
+from gemmexp.planning.ops import OPS, flops, nbytes
 from gemmexp.planning.plan import Label, PlannedCase
 from gemmexp.results.catalogs import catalog_mark
 from gemmexp.results.commit import git_commit
@@ -80,7 +80,7 @@ class RowMaker:
             marks["work_id"] = work_id(planned.case)
         if label.shard.keeps_16_bits:
             marks |= {"keeps_16_bits": True, "job_recipe": self.job.settings.recipe.name}
-        if label.tokens and label.shard.model and label.shard.layer_count:
+        if OPS[planned.case.op].linear and label.shard.model and label.shard.layer_count:
             marks |= self._catalog_mark
         return marks | label.marks
 

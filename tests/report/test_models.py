@@ -5,6 +5,8 @@ import json
 import pytest
 from pytest import approx
 
+import gemmexp
+
 EXPERTS = {"op": "grouped", "variant": "layer_fwd", "layer": "expert_up", "n": 256, "groups": 2, "routing": "uniform"}
 HEAD = {"layer": "lm_head", "n": 32000, "recipe": "bf16", "extra": '{"job_recipe":"fp8","keeps_16_bits":true}'}
 
@@ -165,3 +167,28 @@ def test_no_recipe_is_said_to_beat_the_baseline_from_under_8_rounds(results):
     found = results.section("crossovers", "layer recipe from_m")
     assert set(found) == {(layer, *curve) for layer in (None, "qkv") for curve in (("mixed", 16), ("enough", 1))}
     assert set(results.section("models", "speedup")) == {(2,)}
+
+
+def test_a_training_run_has_a_total_for_each_variant(results):
+    step = {"op": "grouped", "variant": "layer_step", "routing": "uniform", "microbatches": 4, "grad_dtype": "fp32"}
+    dense, routed = step | {"groups": 1, "splits": "[16]"}, step | {"groups": 2, "splits": "[8,8]", "layer": "experts"}
+    cases = [results.case({"a": 10, "baseline": 20}, layer_count=3, **dense)]
+    cases += [
+        results.case({"a": us, "baseline": 90}, **routed | more) for us, more in ((70, {}), (5, {"variant": "wgrad"}))
+    ]
+    results.run("r1", *cases)
+    assert results.section("models", "variant microbatches groups time_us speedup missing") == [
+        ("layer_step", 4, 2, 100, 1.5, None),
+        ("wgrad", 4, 2, None, None, "qkv (not measured)"),
+    ]
+
+
+def test_a_layer_keeps_its_own_errors_when_another_measures_its_shape_again(results):
+    for name, times, error in (("q.0", {"a": 1, "b": 2}, 0.01), ("q.1", {"a": 3, "b": 2}, 0.2)):
+        marks = json.dumps({"format_token_p99": 2 * error, "way": name})
+        results.run(name, results.case(times, layer=name, error=error, extra=marks, data="checkpoint#1f"))
+    expected = [("q.0", "b", 0.01), ("q.1", "b", 0.2)]
+    assert results.section("best", "layer provider format_rel_l2") == expected
+    rows = gemmexp.best(gemmexp.load(results.folder)).to_pylist()
+    assert [(row["layer"], row["provider"], row["format_rel_l2"]) for row in rows] == expected
+    assert json.loads(rows[0]["extra"]) == {"format_token_p99": 0.02, "way": "q.1"}

@@ -11,13 +11,9 @@ from selenium.webdriver.common.action_chains import ActionChains
 from selenium.webdriver.support.wait import WebDriverWait
 
 from gemmexp.report import points
-from gemmexp.report.charts import charts
-from gemmexp.results.frames import annotated
-from gemmexp.results.ranking import COLUMNS, standings
-from gemmexp.results.store import read_frame
 
 NAME = "</script><img src=x onerror=alert(1)>"
-CHARTS = ["time", "tflops", "roofline", "speedup", "error"]
+CHARTS = ["speedup", "share", "time", "tflops", "roofline", "error"]
 
 
 @pytest.fixture
@@ -58,7 +54,7 @@ def test_the_page_draws_every_chart_offline_and_keeps_names_as_text(sweep, brows
     wait.until(lambda _: len(find("css selector", ".chart .vega-actions")) == len(CHARTS))
     marks = {name: find("css selector", f"#{name} .role-mark:is(.mark-symbol, .mark-rect) path") for name in CHARTS}
     # Two shapes at three sizes: two providers in each of two recipes, and one baseline.
-    assert [len(found) for found in marks.values()] == [30, 30, 30, 12, 6]
+    assert [len(found) for found in marks.values()] == [12, 24, 30, 30, 30, 6]
     assert len(find("css selector", "#time .mark-area.role-mark path")) == 10
     assert NAME in [cell.text for cell in find("tag name", "td")]
 
@@ -88,27 +84,5 @@ def test_devices_never_share_a_chart_and_what_is_left_out_is_said(results, tmp_p
         )
     status, _, err = results.command("report", results.folder, "--format", "png", "--output", tmp_path / "charts")
     files = {path.name: path.read_bytes()[:4] for path in (tmp_path / "charts").iterdir()}
-    assert files == {"1-bandwidth.png": b"\x89PNG", "2-bandwidth.png": b"\x89PNG"}
+    assert files == {"a-bandwidth.png": b"\x89PNG", "b-bandwidth.png": b"\x89PNG"}
     assert (status, "leave out 2 measurements" in err) == (0, True)
-
-
-def _points(results):
-    sets, _ = points.point_sets(standings(annotated(read_frame(sorted(results.folder.glob("results/*")), COLUMNS))))
-    return sets
-
-
-def test_a_case_that_two_jobs_share_is_drawn_for_both(results):
-    for tp, us in ((8, 10), (16, 11)):
-        results.run(f"tp{tp:02}", results.case({"x": us, "baseline": 20}, tp=tp))
-    for found, tp in zip(_points(results), (8, 16), strict=True):
-        assert f"tp={tp}" in found.caption
-        drawn = [(point["provider"], point["median_us"], point["best"]) for point in found.points]
-        assert drawn == [("x", 11, True), ("baseline", 20, False)]
-
-
-def test_a_mean_over_fewer_shapes_is_marked(results):
-    times = {"x": 1, "baseline": 2}
-    results.run("r1", results.case(times), results.case(times, layer="o", n=64), results.case(times, recipe="int4"))
-    (spec,) = (chart.spec for chart in charts(*_points(results)) if chart.name == "error")
-    assert [point["covers"] for point in spec["datasets"]["points"]] == ["every shape", "only some shapes"]
-    assert spec["layer"][0]["encoding"]["shape"]["field"] == "covers"
