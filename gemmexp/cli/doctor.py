@@ -20,6 +20,7 @@ from gemmexp.spec.case import Case
 from gemmexp.spec.errors import InputError
 from gemmexp.spec.messages import DeviceError, Outcome, ProviderSpec, Request
 from gemmexp.spec.timing import TimingPolicy
+from gemmexp.spec.values import CHECKPOINT
 from gemmexp_kernels.disk_cache import cache_dir
 
 _PLANTED, _TORCH = "gemmexp.measure.planted.Planted", "gemmexp.providers.pytorch.Torch"
@@ -66,7 +67,7 @@ def _case(recipe: str, m: int, n: int, k: int) -> Case:
 
 def _standing(bench: Bench, spec: ProviderSpec) -> str:
     """Asks the provider about the first kind of work that it has a method for, in each recipe."""
-    cases = {recipe: _case(recipe, 256, 1024, 1024) for recipe in Library().names("recipe")}
+    cases = {recipe: _case(recipe, 256, 1024, 1024) for recipe in Library().names("recipe") if recipe != CHECKPOINT}
     for op, variant in [(name, variant) for name in OPS for variant in OPS[name].variants]:
         sizes = {"m": 0} if OPS[op].quantizer else {"splits": (128, 128) if OPS[op].experts else ()}
         changes: dict[str, Any] = {"op": op, "variant": variant, "microbatches": OPS[op][variant].microbatches, **sizes}

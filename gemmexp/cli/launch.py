@@ -21,6 +21,7 @@ from gemmexp.config.hydra_state import Borrowed, call_main
 from gemmexp.config.launcher import GROUP, launcher_device
 from gemmexp.config.overrides import literal
 from gemmexp.results.store import publish
+from gemmexp.runner.capturing import capture
 from gemmexp.runner.handle import Stopped
 from gemmexp.runner.interrupts import raise_on_signal, stop_on_signal
 from gemmexp.runner.journal import Journal
@@ -66,6 +67,7 @@ def launch(command: Command) -> Summary:
 
 
 def _here(command: Command, lines: list[str], runs: list[Run], task: Task, summary: Summary) -> None:
+    capture(run.job for run in runs)  # It draws a bar of its own, so it comes first.
     with showing_progress() as observer, Supervisor(summary, observer) as supervisor, TemporaryDirectory() as scratch:
         if _names_hydras_folder(command) or _settings(command) != _settings(Composer().command([])):
             _place(command, lines, runs[0])

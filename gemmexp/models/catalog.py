@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from gemmexp.models.capture import Capture
+from gemmexp.models.stored_formats import Stored
 from gemmexp.models.weights import Weight
-from gemmexp.spec.values import Axis, Name, Size, fold_keys, one_of
+from gemmexp.spec.values import Axis, Groups, Name, Size, fold_keys, one_of
 
 
 class _Entry(BaseModel):
@@ -24,7 +26,7 @@ class Layer(_Entry):
     A `count` of None marks a mere shape, which is part of no sum.
     That axis may consist of `heads`, which are never cut, and then also of a key and a value for each of `kv_heads`.
     A `routed` layer has one such weight for each of the model's experts, or of its own `experts`.
-    `m` replaces the job's, unless that is typed.
+    `m` replaces the job's, unless that is typed. With a `batch`, it is that many GEMMs of these sizes in one call.
     """
 
     n: Size
@@ -37,9 +39,12 @@ class Layer(_Entry):
     routed: bool = False
     experts: Size | None = None
     keeps_16_bits: bool = False
+    batch: Groups = 1
 
     @model_validator(mode="after")
     def _heads_fill_the_axis(self) -> Self:
+        if self.batch > 1 and (self.routed or self.experts):
+            raise ValueError("a routed layer has one GEMM for each expert, so it takes no batch")
         if self.kv_heads and not self.heads:
             raise ValueError("kv_heads needs heads, the number of query heads")
         if self.heads:
@@ -70,6 +75,8 @@ class DerivedLayer(Layer):
     """Its name without the number that tells it from others of its kind."""
     places: tuple[Place, ...] = Field(default=(), repr=False)
     """Empty unless it was read from the model's code."""
+    stored: tuple[Stored, ...] = Field(default=(), repr=False)
+    """The checkpoint's format of each occurrence."""
 
 
 class Catalog(_Entry):
@@ -103,6 +110,13 @@ class DerivedCatalog(Catalog):
     """`warnings` say where the layers may not be the model's."""
 
     warnings: tuple[str, ...] = Field(default=(), exclude=True)
+    unmatched_exclusions: tuple[str, ...] = Field(default=(), exclude=True)
+    """Modules that the checkpoint says it left in 16 bits, and that no layer was found for."""
+    capture: Capture | None = Field(default=None, exclude=True, repr=False)
+
+    @property
+    def derived_layers(self) -> dict[str, DerivedLayer]:
+        return {name: layer for name, layer in self.layers.items() if isinstance(layer, DerivedLayer)}
 
     def warning_of(self, *warnings: str) -> Self:
         return self.model_copy(update={"warnings": (*self.warnings, *warnings)})

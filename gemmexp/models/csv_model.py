@@ -13,14 +13,16 @@ from typing import Any
 
 from gemmexp.models.catalog import Catalog, Layer
 from gemmexp.models.csv_numbers import grouping_marks, whole_number
+from gemmexp.models.tunableop import is_tunableop, read_tunableop
 from gemmexp.spec.errors import InputError, fold
 from gemmexp.spec.text_file import read_text
-from gemmexp.spec.values import MOST_CASES, is_printable
+from gemmexp.spec.values import MOST_CASES, MOST_GROUPS, is_printable
 
 _DELIMITERS = ",;\t| "
 _LINES_ABOVE_HEADER = 100
-_NUMBERS = {"n": "N", "k": "K", "m": "M", "count": "count"}
+_NUMBERS = {"n": "N", "k": "K", "m": "M", "count": "count", "batch": "batch"}
 _SYNONYMS = {"layer": "name", "layer_name": "name", "layer_count": "count", "counts": "count"}
+_SYNONYMS |= dict.fromkeys(("b", "batches", "batch_size", "batch_count", "batchsize", "batchcount"), "batch")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class _Record:
 def read_csv(path: Path, name: str | None) -> Catalog:
     """Rows that differ only in M are one layer. Otherwise a repeated name is numbered, so that no row is lost."""
     lines = read_text(path, "CSV file", most_mb=16).split("\n")
+    if is_tunableop(lines[:_LINES_ABOVE_HEADER]):
+        return read_tunableop(path, lines, name or path.stem)
     start, delimiter = _find_header(path, lines)
     records = list(itertools.islice(_records(path, lines, start, delimiter), MOST_CASES + 1))
     if not records:
@@ -42,19 +46,21 @@ def read_csv(path: Path, name: str | None) -> Catalog:
         raise InputError(f"{path} has more shapes than the limit of {MOST_CASES:,} cases")
     grouping = grouping_marks((each.cells.get(column, "") for each in records for column in _NUMBERS), delimiter)
     repeats: Counter[tuple[object, ...]] = Counter()
-    found: dict[tuple[str, int, int, int, bool, int], list[int]] = {}
+    found: dict[tuple[str, int, int, int, int, bool, int], list[int]] = {}
     for record in records:
         sizes = _sizes(path, record, grouping)
-        label = record.cells.get("name", f"{sizes['n']}x{sizes['k']}")
+        if (batch := sizes.get("batch", 1)) > MOST_GROUPS:
+            raise InputError(f"{path}, line {record.line}: a batch of {batch} is more than the limit of {MOST_GROUPS}")
+        label = record.cells.get("name", f"{sizes['n']}x{sizes['k']}" + f" batch {batch}" * (batch > 1))
         if not is_printable(label):
             raise InputError(f"{path}, line {record.line}: the name {reprlib.repr(label)} has a control character")
-        layer, m = (label, sizes["n"], sizes["k"], sizes.get("count", 1), "m" in sizes), sizes.get("m", 0)
+        layer, m = (label, sizes["n"], sizes["k"], sizes.get("count", 1), batch, "m" in sizes), sizes.get("m", 0)
         repeats[layer, m] += 1
         found.setdefault((*layer, repeats[layer, m]), []).append(m)
     names = _distinct([label for label, *_ in found])
     layers = {
-        label: Layer(n=n, k=k, count=count, m=tuple(values) if has_m else None)
-        for label, ((_, n, k, count, has_m, _), values) in zip(names, found.items(), strict=True)
+        label: Layer(n=n, k=k, count=count, batch=batch, m=tuple(values) if has_m else None)
+        for label, ((_, n, k, count, batch, has_m, _), values) in zip(names, found.items(), strict=True)
     }
     return Catalog(name=name or path.stem, layers=layers)
 
@@ -90,6 +96,8 @@ def _is_header(cells: Sequence[str]) -> bool:
 def _columns(where: str, header: Sequence[str]) -> dict[str, int]:
     """The position of each column that means something here."""
     names = [_column(cell) for cell in header]
+    if "a" in names:  # Then A and B are the operands, and their columns hold types or layouts.
+        names = ["" if name == "b" else name for name in names]
     names = [name if _SYNONYMS.get(name) in names else _SYNONYMS.get(name, name) for name in names]
     known = [name for name in names if name == "name" or name in _NUMBERS]
     if twice := next((name for name in known if known.count(name) > 1), None):

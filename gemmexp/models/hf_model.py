@@ -7,24 +7,30 @@ from pathlib import Path
 from typing import Any
 
 from gemmexp.models.catalog import Catalog, DerivedCatalog
+from gemmexp.models.checkpoint import Checkpoint
 from gemmexp.models.code_layers import catalog_from_code
 from gemmexp.models.field_layers import catalog_from_fields
 from gemmexp.models.hf_config import read_config, text_values
 from gemmexp.models.hf_fields import MOST_BLOCKS, Fields
 from gemmexp.models.modelling_code import ask_transformers, transformers_version
+from gemmexp.models.quantization_config import with_stored_formats
 from gemmexp.spec.errors import InputError
 
 
-def read_hf(path: Path, name: str | None) -> DerivedCatalog:
-    """`path` is the file or its folder."""
-    path = path / "config.json" if path.is_dir() else path
-    return _catalog(path, json.dumps(read_config(path)), name or _name(path), transformers_version())
+def read_hf(checkpoint: Checkpoint, name: str | None) -> DerivedCatalog:
+    path, modelopt = checkpoint.config, checkpoint.modelopt_config
+    configs = json.dumps([read_config(path), modelopt and read_config(modelopt)])
+    return _catalog(path, configs, name or _name(path), transformers_version())
 
 
 @functools.lru_cache(maxsize=16)
-def _catalog(path: Path, config: str, name: str, version: str | None) -> DerivedCatalog:
+def _catalog(path: Path, configs: str, name: str, version: str | None) -> DerivedCatalog:
     """Cached, since each job of a sweep asks."""
-    values = json.loads(config)
+    values, modelopt = json.loads(configs)
+    return with_stored_formats(_layers(path, values, name, version), values, modelopt)
+
+
+def _layers(path: Path, values: dict[str, Any], name: str, version: str | None) -> DerivedCatalog:
     fields = Fields(path, text_values(values))
     for field, value in fields.values.items():
         if re.fullmatch(r"(num|n)_\w*layers?", field) and isinstance(value, int | float) and value > MOST_BLOCKS:

@@ -13,18 +13,33 @@ def is_hub_name(text: str) -> bool:
     return bool(is_name) and not os.path.lexists(text)
 
 
-def download_config(name: str) -> Path:
-    """The config.json in the hub's cache. Once it is there, the hub is not asked again."""
+def download_config(name: str, beside: str) -> Path:
+    """The config.json in the hub's cache, with the file `beside` if there is one. The hub is asked only once."""
     missing = f"model.path: there is no file or folder {name!r}"
     try:
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
     except ImportError:
         raise InputError(f"{missing}; to read a model from the hub, pip install 'gemmexp[models]'") from None
     try:
-        cached = try_to_load_from_cache(name, "config.json")
-        return Path(cached if isinstance(cached, str) else hf_hub_download(name, "config.json"))
+        if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
+            return Path(cached)
+        config = Path(hf_hub_download(name, "config.json"))
     except (OSError, ValueError, errors.EntryNotFoundError) as error:
         raise InputError(f"{missing}, and the hub gave no config.json for it: {_cause(error)}") from None
+    download(name, beside, config.parent.name)
+    return config
+
+
+def download(name: str, file: str, revision: str) -> None:
+    """Into the revision's folder in the hub's cache, unless the model has no such file."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        hf_hub_download(name, file, revision=revision)
+    except errors.EntryNotFoundError:
+        return
+    except (OSError, ValueError) as error:
+        raise InputError(f"the hub gave no {file} for {name}: {_cause(error)}") from None
 
 
 def _cause(error: Exception) -> str:

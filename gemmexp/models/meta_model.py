@@ -24,7 +24,7 @@ _UNUSED = re.compile(r"auto_map|quantization_config|_?(attn|experts)_implementat
 OTHER_TOWERS = re.compile(r"vision|visual|audio|image_|multi_modal|(^|\.)mtp")
 _BARE_MATRIX = re.compile(r"(^|\.)(gate|router|lm_head)\.weight$|(\.|_)fn$|_(proj|gate)_weight$")
 _NO_MATRIX = re.compile(r"bias|norm|scale|emb|conv|token|position|time_|rel_logits|\.(A_log|D|query)$")
-_ONE_EXPERT = re.compile(r"(?<=experts)\.(expert_)?\d+(?=\.)")
+ONE_EXPERT = re.compile(r"(?<=experts)\.(expert_)?\d+(?=\.)")
 _HEADS = ("num_k_heads", "num_heads", "num_attention_heads", "n_heads", "n_head")
 _HEAD_DIM = ("head_dim", "head_size", "attention_head_size")
 _TOP_K = ("num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k")
@@ -46,7 +46,21 @@ def config_of(values: dict[str, Any]) -> Any:
 
 
 def built(whole: Any) -> Any:
-    """The text model: as the class that the checkpoint names, else as a causal language model, else without a head."""
+    kind, config = _text_model(whole)
+    with torch.device("meta"):
+        return kind._from_config(config, attn_implementation="eager")
+
+
+def runnable(whole: Any) -> tuple[Any, Any]:
+    """The class and the config of the model whose modules have the names that `describe` gives."""
+    kind, config = _text_model(whole)
+    if type(config) is type(whole) or _text_class(whole):
+        return kind, config
+    return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(whole), kind), whole
+
+
+def _text_model(whole: Any) -> tuple[Any, Any]:
+    """And its config. It is the class that the checkpoint names, else a causal language model, else headless."""
     config = whole if whole.is_encoder_decoder else whole.get_text_config(decoder=True)
     named = (getattr(transformers, name, None) for name in config.architectures or ())
     classes: list[Any] = [each for each in named if getattr(each, "config_class", None) is type(config)]
@@ -57,8 +71,7 @@ def built(whole: Any) -> Any:
     classes += [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     if not classes:
         raise ValueError(f"it has no model for {config.model_type}")
-    with torch.device("meta"):
-        return classes[0]._from_config(config, attn_implementation="eager")
+    return classes[0], config
 
 
 def describe(model: Any, whole: Any, values: dict[str, Any]) -> Structure:
@@ -115,13 +128,13 @@ def _weights(model: Any, modules: dict[str, Any]) -> tuple[list[Weight], list[st
                 left_out.append(re.sub(r".*?\.\d+\.", "", name, count=1))
             elif not fields["n"] * fields["k"]:
                 continue
-            elif (stacked := _ONE_EXPERT.sub("", name)) in found:
+            elif (stacked := ONE_EXPERT.sub("", name)) in found:
                 found[stacked]["stack"] += 1
             else:
                 owner = modules[name.rpartition(".")[0]]
                 found[stacked] = {"stack": 1, "routed": stacked != name, "is_lm_head": module is head} | fields
                 found[stacked] |= _owned_by(owner) | {"plan": _planned_axis(plan, name)}
-                found[stacked]["module"] = _ONE_EXPERT.sub(".*", path)
+                found[stacked]["module"] = ONE_EXPERT.sub(".*", path)
     return [Weight(name=name, **fields) for name, fields in found.items()], list(dict.fromkeys(left_out))
 
 

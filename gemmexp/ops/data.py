@@ -1,9 +1,12 @@
 """The values of a case's 16-bit tensors."""
 
+import itertools
 import zlib
 from dataclasses import dataclass, field
 
 import torch
+
+from gemmexp.models.capture import SAMPLE_MARK
 
 PROBE = "probe"
 """Signed data whose magnitudes differ from block to block, on which a misplaced scale cannot pass."""
@@ -29,7 +32,10 @@ class Source:
         if self._file is not None and name in ("x", "w"):
             real = _read(self._file, name)
             self._fits[name] = _fit(name, tuple(real.shape), shape)
-            return tensor.copy_(_fitted(real.to(self.device), *shape[-2:]))
+            experts = real.reshape(-1, *real.shape[-2:])
+            for index, matrix in enumerate(tensor.view(-1, *shape[-2:])):
+                matrix.copy_(_fitted(experts[index % len(experts)].to(self.device), *shape[-2:]))
+            return tensor
         for matrix in tensor.view(-1, *shape[-2:]):
             matrix.copy_(self._matrix(name, matrix.shape, generator).mul_(size if self._file is None else 1))
         return tensor
@@ -38,7 +44,7 @@ class Source:
     def notes(self) -> dict[str, str]:
         """For a row's `extra`: how the real tensors drawn so far were made to fit."""
         fits = "; ".join(fit for _, fit in sorted(self._fits.items(), reverse=True) if fit)
-        return {"data_fit": fits} if fits else {}
+        return {"timing_data_fit" if SAMPLE_MARK in self.data else "data_fit": fits} if fits else {}
 
     @property
     def _file(self) -> str | None:
@@ -75,7 +81,7 @@ def _read(path: str, name: str) -> torch.Tensor:
 
 def _fit(name: str, real: tuple[int, ...], wanted: tuple[int, ...]) -> str:
     """Empty if the tensor is used as it is."""
-    sizes = list(zip((1,) * (len(wanted) - len(real)) + real, wanted, strict=True))
+    sizes = list(itertools.zip_longest(reversed(real), reversed(wanted), fillvalue=1))
     changes = ["tiled"] * any(have < need for have, need in sizes) + ["cropped"] * any(a > b for a, b in sizes)
     return f"{name} {list(real)} was {' and '.join(changes)} to {list(wanted)}" if changes else ""
 

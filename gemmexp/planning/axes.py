@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from gemmexp.config.job import Job
+from gemmexp.models.expert_loads import loads_of
 from gemmexp.planning.ops import OPS
+from gemmexp.planning.recipes import check_recipe
 from gemmexp.planning.routing import ROUTINGS
 from gemmexp.planning.sharding import Shard, count_shards, shards
 from gemmexp.spec.errors import InputError, fold
-from gemmexp.spec.values import LARGEST_SIZE, MOST_CASES
+from gemmexp.spec.values import CHECKPOINT, LARGEST_SIZE, MOST_CASES
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,21 @@ class Axes:
         """Whether m counts tokens, which this layer of a dense op shares out among experts."""
         return shard.routed and any(each.routed_as for each in OPS[self.op].variants.values())
 
+    def is_grouped(self, shard: Shard) -> bool:
+        return OPS[self.op].experts or self.routes(shard) or shard.batched
+
     def m_of(self, shard: Shard) -> tuple[int, ...]:
         return shard.m if shard.m and self.own_m else self.m
 
     def routings_of(self, shard: Shard) -> tuple[str | None, ...]:
-        return self.routings if OPS[self.op].experts or self.routes(shard) else (None,)
+        if shard.batched:
+            return ("uniform",)
+        return self.routings if self.is_grouped(shard) else (None,)
 
-    def rows(self, shard: Shard, m: int) -> int:
+    def rows(self, shard: Shard, m: int, groups: int) -> int:
         """The rows multiplied. Ranks that share their tokens (tp) and hold different experts (ep) split the rows."""
+        if shard.batched:
+            return m * groups
         if not self.routes(shard):
             return m
         return -(-m * (self.top_k or 1) // min(shard.tp, shard.ep or 1))
@@ -56,15 +65,34 @@ def axes_of(job: Job, earlier_cases: int = 0) -> Axes:
     own_m = not OPS[op].quantizer and "m" not in job.typed and routings != (None,)
     axes = Axes(op, variants, m, own_m, routings, tuple(shards(job, op)), job.settings.model.top_k)
     _check_limit(earlier_cases + axes.cases)
-    for shard in filter(axes.routes, axes.shards):
-        if axes.top_k is None:
-            raise InputError(
-                f"model {shard.model} lacks top_k, the experts that each token goes to; add it, or set op=grouped"
-            )
-        most = max(axes.m_of(shard))
-        if (rows := axes.rows(shard, most)) > LARGEST_SIZE:
-            raise InputError(f"m={most} gives layer {shard.layer!r} {rows} rows; sizes must be below 2^31")
+    if job.settings.text and not OPS[op].tokens:
+        raise InputError(f"data=checkpoint is for a model's forward pass, which op={op} is not; set op=gemm")
+    for shard in axes.shards:
+        _check(job, axes, shard)
     return axes
+
+
+def _check(job: Job, axes: Axes, shard: Shard) -> None:
+    if job.settings.recipe.is_checkpoints and shard.source:
+        check_recipe(shard.source.stored[0], f"{shard.model} stores {shard.layer}")
+    if not axes.is_grouped(shard):
+        return
+    if axes.routes(shard) and axes.top_k is None:
+        raise InputError(
+            f"model {shard.model} lacks top_k, the experts that each token goes to; add it, or set op=grouped"
+        )
+    most = max(axes.m_of(shard))
+    if (rows := axes.rows(shard, most, shard.groups)) > LARGEST_SIZE:
+        raise InputError(f"m={most} gives layer {shard.layer!r} {rows} rows; sizes must be below 2^31")
+    for routing in filter(None, axes.routings_of(shard)):
+        if (loads := loads_of(routing)) and shard.routed and not _is_one_ranks(shard, len(loads)):
+            experts = f"{shard.groups} on a rank" + f" at ep={shard.ep}" * bool(shard.ep)
+            raise InputError(f"routing: {routing} has {len(loads)} experts, and layer {shard.layer!r} has {experts}")
+
+
+def _is_one_ranks(shard: Shard, experts: int) -> bool:
+    """Whether loads for that many experts are the layer's, or those of one of its ranks."""
+    return shard.groups in (experts, -(-experts // shard.ep)) if shard.ep else shard.groups <= experts
 
 
 def _check_limit(cases: int) -> None:
@@ -95,7 +123,9 @@ def _other_op(variant: str, op: str) -> str | None:
 def _m_and_routings(job: Job, op: str) -> tuple[tuple[int, ...], tuple[str | None, ...]]:
     settings, splits = job.settings, job.settings.splits
     if splits is None or not OPS[op].experts:
-        routings = tuple(job.choose("routing", "routing", name, ROUTINGS) for name in settings.routing)
+        known = [*ROUTINGS, *[CHECKPOINT] * bool(settings.text)]
+        names = [CHECKPOINT] if settings.text and not {"routing"} & {*job.typed, *job.set_by} else settings.routing
+        routings = tuple(name if loads_of(name) else job.choose("routing", "routing", name, known) for name in names)
         return (0,) if OPS[op].quantizer else settings.m, routings
     if "m" in job.typed and settings.m != (sum(splits),):
         raise InputError(f"splits add up to {sum(splits)} rows, which is not m; leave m out")

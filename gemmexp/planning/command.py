@@ -8,6 +8,7 @@ from gemmexp.config.job import Job, key_of
 from gemmexp.config.overrides import literal, quote, spelled
 from gemmexp.planning.ops import ON_TOKENS, OPS
 from gemmexp.planning.plan import Label, PlannedCase
+from gemmexp.planning.routing import ROUTINGS
 from gemmexp.spec.case import Case
 from gemmexp.spec.messages import BASELINE
 
@@ -26,6 +27,8 @@ def rerun_command(
     """
     case, shard = planned.case, label.shard
     whole = (case.n, case.k, case.groups or shard.groups) == (shard.n, shard.k, shard.groups)
+    # A checkpoint's tensors and formats are known only by its layers' names.
+    whole |= bool(job.settings.text) or job.settings.recipe.is_checkpoints
     overrides = _in_the_model(case, label) if shard.model and whole else _by_hand(case, label)
     narrowed = {*_NARROWED, *map(key_of, overrides)}
     arguments = ["python", "-m", "gemmexp", *job.flags]
@@ -39,8 +42,9 @@ def _in_the_model(case: Case, label: Label) -> list[str]:
     overrides.append(f"ep={shard.ep}" if shard.ep else f"groups={case.groups}")
     if label.tokens and case.splits:
         variant = ON_TOKENS[case.variant]
-        return ["op=gemm", f"variant={variant}", *overrides, f"m={label.tokens}", f"routing={label.routing}"]
-    return [f"op={case.op}", f"variant={case.variant}", *overrides, *_rows(case, label)]
+        return ["op=gemm", f"variant={variant}", *overrides, f"m={label.tokens}", *_routing(label)]
+    rows = [f"m={case.m // case.groups}", *_rows(case, label)[1:]] if shard.batched else _rows(case, label)
+    return [f"op={case.op}", f"variant={case.variant}", *overrides, *rows]
 
 
 def _by_hand(case: Case, label: Label) -> list[str]:
@@ -56,10 +60,16 @@ def _by_hand(case: Case, label: Label) -> list[str]:
 def _rows(case: Case, label: Label) -> list[str]:
     overrides = [f"m={case.m}"] if case.m else []
     if case.splits:
-        overrides.append(f"routing={label.routing}" if label.routing else f"splits=[{','.join(map(str, case.splits))}]")
+        # Recorded loads would be fitted to shrunk experts in another way.
+        by_name = label.routing in ROUTINGS or (label.routing and case.groups == label.shard.groups)
+        overrides += _routing(label) if by_name else [f"splits=[{','.join(map(str, case.splits))}]"]
     if "microbatches" in OPS[case.op][case.variant].uses:
         overrides.append(f"microbatches={case.microbatches or 'null'}")
     return overrides
+
+
+def _routing(label: Label) -> list[str]:
+    return [f"routing={literal(str(label.routing))}"]
 
 
 def _provider_overrides(job: Job, provider: str, swept: Mapping[str, Any]) -> list[str]:

@@ -1,23 +1,24 @@
 """From a job's settings to the list of cases to measure."""
 
-import functools
 import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gemmexp.config.job import Job, Settings
-from gemmexp.config.library import SHIPPED
-from gemmexp.config.yaml_file import read_yaml
+from gemmexp.models.expert_loads import loads_of
 from gemmexp.planning.axes import Axes, axes_of
 from gemmexp.planning.cautions import cautions_of
 from gemmexp.planning.ops import OPS
-from gemmexp.planning.routing import route
+from gemmexp.planning.real_data import RealData
+from gemmexp.planning.recipes import out_dtype_of, recipe_of
+from gemmexp.planning.routing import replayed, route
 from gemmexp.planning.sharding import Shard
 from gemmexp.planning.sizes import SHRUNK, Sizes, shrink, shrink_m, typed_sizes
 from gemmexp.spec.case import Case
 from gemmexp.spec.identity import canonical_json, case_id, recipe_options
-from gemmexp.spec.recipe import RecipeConfig
+from gemmexp.spec.values import CHECKPOINT
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,18 @@ class Label:
     warnings: tuple[str, ...]
     shrunk: tuple[tuple[str, int, int], ...] = ()
     """Each size that was shrunk for want of a GPU: its name, as asked for, and as it ran."""
+    data: str | None = None
+    errors: Mapping[str, float] | None = field(default=None, compare=False)
+    """With data=checkpoint, this layer's format errors. They replace its case's, which serves other layers too."""
 
     @property
     def marks(self) -> dict[str, Any]:
         """For a row's `extra`: what the layer is in a Hugging Face model."""
         shard = self.shard
         kind = shard.source and shard.source.kind
-        marks = {"modules": shard.modules, "layer_kind": kind != shard.layer and kind}
+        stored = Counter(each.name for each in shard.source.stored) if shard.source else {}
+        marks: dict[str, Any] = {"modules": shard.modules, "layer_kind": kind != shard.layer and kind}
+        marks["checkpoint_recipes"] = dict(stored) if stored.keys() - {"bf16", "fp16"} else None
         return {name: value for name, value in marks.items() if value}
 
 
@@ -74,7 +80,7 @@ class PlannedCase:
             "bias": case.bias,
             "out_dtype": case.out_dtype,
             "grad_dtype": case.grad_dtype,
-            "data": case.data,
+            "data": label.data or case.data,
             "seed": case.seed,
             "recipe": case.recipe.name,
             "recipe_options": recipe_options(case.recipe),
@@ -91,46 +97,56 @@ def checked(jobs: Iterable[Job]) -> list[Job]:
 
 
 def plan(job: Job, shrunk: bool = False) -> list[PlannedCase]:
+    """With data=checkpoint, the errors and the routing are those that the cache has by now."""
     settings, axes, keep = job.settings, axes_of(job), typed_sizes(job.typed)
     smaller_m = shrink_m({m for shard in axes.shards for m in axes.m_of(shard)}) if shrunk and "m" not in keep else {}
+    real = RealData.of(settings)
     labels: dict[Case, dict[object, Label]] = {}
-    for shard, cautions in zip(axes.shards, cautions_of(settings, axes), strict=True):
+    for shard, cautions in zip(axes.shards, cautions_of(settings, axes, real), strict=True):
+        errors = (real.capture.errors(shard.layer, recipe_of(settings, shard)) or {}) if real else None
         for m, routing, variant in itertools.product(axes.m_of(shard), axes.routings_of(shard), axes.variants):
-            groups = shard.groups if OPS[axes.op].experts or axes.routes(shard) else 0
+            groups = shard.groups if axes.is_grouped(shard) else 0
             asked = Sizes(m, shard.n, shard.k, groups, _microbatches(settings, axes.op, variant))
             sizes = shrink(replace(asked, m=smaller_m.get(m, m)), keep) if shrunk else asked
             changes = tuple((key, was, now) for key, was in vars(asked).items() if (now := vars(sizes)[key]) != was)
             warnings = [f"{SHRUNK}: " + ", ".join("{} {} -> {}".format(*each) for each in changes)] if changes else []
-            label = Label(shard, routing, sizes.m if OPS[axes.op].tokens else None, (*warnings, *cautions), changes)
-            case = _case(settings, axes, variant, label, sizes)
+            tokens = sizes.m if OPS[axes.op].tokens else None
+            label = Label(shard, routing, tokens, (*warnings, *cautions), changes, settings.data, errors)
+            case = _case(settings, axes, variant, label, sizes, real)
             labels.setdefault(case, {}).setdefault((shard.layer, shard.tp, shard.ep, label.tokens), label)
     return [PlannedCase(case_id(case), case, tuple(found.values())) for case, found in labels.items()]
 
 
-def _case(settings: Settings, axes: Axes, variant: str, label: Label, sizes: Sizes) -> Case:
-    op, variant = (axes.routes(label.shard) and OPS[axes.op][variant].routed_as) or (axes.op, variant)
-    uses, rows = OPS[op][variant].uses, axes.rows(label.shard, sizes.m)
-    splits: tuple[int, ...] = ()
-    if label.routing:
-        splits = route(label.routing, rows, sizes.groups, settings.seed)
-    elif sizes.groups and settings.splits:
-        splits = _fitted(settings.splits, sizes)
-    out_dtype = settings.out_dtype or ("fp16" if settings.recipe.x.element == "fp16" else "bf16")
+def _case(settings: Settings, axes: Axes, variant: str, label: Label, sizes: Sizes, real: RealData | None) -> Case:
+    shard = label.shard
+    op, variant = (axes.is_grouped(shard) and OPS[axes.op][variant].routed_as) or (axes.op, variant)
+    uses, rows = OPS[op][variant].uses, axes.rows(shard, sizes.m, sizes.groups)
     return Case(
         op=op,
         variant=variant,
         m=rows,
         n=sizes.n,
         k=sizes.k,
-        splits=splits,
-        recipe=_shipped_recipe(out_dtype) if label.shard.keeps_16_bits else settings.recipe,
+        splits=_splits(settings, label, replace(sizes, m=rows), real),
+        recipe=recipe_of(settings, shard),
         microbatches=sizes.microbatches,
         bias=settings.bias and "bias" in uses,
-        out_dtype=out_dtype,
+        out_dtype=out_dtype_of(settings),
         grad_dtype=settings.grad_dtype if "grad_dtype" in uses else None,
-        data=settings.data,
+        data=real.data(shard.layer) if real else settings.data,
         seed=settings.seed,
     )
+
+
+def _splits(settings: Settings, label: Label, sizes: Sizes, real: RealData | None) -> tuple[int, ...]:
+    if not label.routing:
+        return _fitted(settings.splits, sizes) if sizes.groups and settings.splits else ()
+    loads: Sequence[float] | None = loads_of(label.routing)
+    if real and label.routing == CHECKPOINT:
+        loads = real.loads(label.shard.layer, label.tokens or sizes.m)
+    if loads:
+        return _fitted(replayed(loads, sizes.m, label.shard.groups), sizes)
+    return route("random" if label.routing == CHECKPOINT else label.routing, sizes.m, sizes.groups, settings.seed)
 
 
 def _microbatches(settings: Settings, op: str, variant: str) -> int | None:
@@ -143,8 +159,3 @@ def _fitted(splits: Sequence[int], sizes: Sizes) -> tuple[int, ...]:
     starts = [0, *itertools.accumulate(splits)]
     edges = [starts[group * len(splits) // sizes.groups] * sizes.m // starts[-1] for group in range(sizes.groups + 1)]
     return tuple(end - start for start, end in itertools.pairwise(edges))
-
-
-@functools.cache
-def _shipped_recipe(name: str) -> RecipeConfig:
-    return RecipeConfig.model_validate(read_yaml(SHIPPED / "recipe" / f"{name}.yaml").content)

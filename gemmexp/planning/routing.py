@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from random import Random
 from statistics import NormalDist
 
@@ -39,6 +40,15 @@ ROUTINGS: Mapping[str, Callable[[int, int, Random], tuple[int, ...]]] = {
 @functools.lru_cache(maxsize=4096)
 def route(routing: str, rows: int, groups: int, seed: int) -> tuple[int, ...]:
     return ROUTINGS[routing](rows, groups, Random(seed))
+
+
+def replayed(loads: Sequence[float], rows: int, groups: int) -> tuple[int, ...]:
+    """Recorded loads, scaled to `rows`. If they are of more than `groups` experts, the busiest rank's are taken."""
+    own = max((loads[start : start + groups] for start in range(0, len(loads), groups)), key=sum)
+    total = sum(map(Fraction, own))
+    shares = [Fraction(load) * rows / total for load in own] + [Fraction(0)] * (groups - len(own))
+    rounded_up = set(sorted(range(groups), key=lambda group: -(shares[group] % 1))[: rows - sum(map(int, shares))])
+    return tuple(int(share) + (group in rounded_up) for group, share in enumerate(shares))
 
 
 def imbalance(splits: Sequence[int]) -> float:

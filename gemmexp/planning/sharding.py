@@ -2,11 +2,13 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from gemmexp.config.job import Job
 from gemmexp.models.catalog import DerivedLayer, Layer
+from gemmexp.models.expert_loads import loads_of
 from gemmexp.models.module_patterns import module_patterns
 from gemmexp.planning.ops import OPS
 from gemmexp.spec.errors import InputError
@@ -17,7 +19,8 @@ from gemmexp.spec.values import MOST_GROUPS
 class Shard:
     """`model` is None for a shape given by hand, and `ep` when the experts were counted by hand.
 
-    `m` is the layer's own, if it has any. `source` is the layer of a Hugging Face model, and `modules` its patterns.
+    `m` is the layer's own, if it has any. Each of a `batched` layer's `groups` has m rows.
+    `source` is the layer of a Hugging Face model, and `modules` its patterns.
     """
 
     model: str | None
@@ -32,6 +35,7 @@ class Shard:
     divided: bool
     routed: bool
     keeps_16_bits: bool
+    batched: bool = False
     source: DerivedLayer | None = field(default=None, compare=False)
     modules: tuple[str, ...] = ()
 
@@ -60,9 +64,10 @@ def shards(job: Job, op: str) -> Iterator[Shard]:
             m=layer.m,
             n=sizes["n"],
             k=sizes["k"],
-            groups=groups if name in routed else 1,
+            groups=groups if name in routed and layer.batch == 1 else layer.batch,
             divided=axis is not None,
-            routed=name in routed,
+            routed=name in routed and layer.batch == 1,
+            batched=layer.batch > 1 and not OPS[op].quantizer,
             keeps_16_bits=layer.keeps_16_bits and not OPS[op].quantizer,
             source=layer if isinstance(layer, DerivedLayer) else None,
             modules=tuple(modules.get(name, ())),
@@ -96,7 +101,14 @@ def _layers(job: Job) -> Mapping[str, Layer]:
         layers = {shape.name: Layer(n=shape.n, k=shape.k, count=None) for shape in settings.shapes}
     if settings.layers is None:
         return layers
-    return {name: layers[name] for name in (job.choose("layers", "layer", name, layers) for name in settings.layers)}
+    named: dict[str, list[str]] = defaultdict(list)
+    for name, layer in layers.items():
+        named[name].append(name)
+        # Where each block has layers of its own, down stands for down.0, down.1 and so on.
+        if isinstance(layer, DerivedLayer) and (plain := name.partition(".")[0]) not in layers:
+            named[plain].append(name)
+    chosen = (named[job.choose("layers", "layer", name, named)] for name in settings.layers)
+    return {name: layers[name] for names in chosen for name in names}
 
 
 def _routed(job: Job, op: str, layers: Mapping[str, Layer]) -> frozenset[str]:
@@ -111,6 +123,8 @@ def _routed(job: Job, op: str, layers: Mapping[str, Layer]) -> frozenset[str]:
 def _local_experts(job: Job, op: str, layer: Layer) -> list[tuple[int | None, int]]:
     """Pairs of ep and the experts on the fullest rank."""
     settings, experts = job.settings, layer.experts or job.settings.model.experts
+    if OPS[op].experts and (settings.shapes or not experts):
+        experts = next((len(loads) for loads in map(loads_of, settings.routing) if loads), experts)
     if settings.splits or settings.groups:
         key = "splits" if settings.splits else "groups"
         if OPS[op].experts:

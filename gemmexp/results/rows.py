@@ -23,6 +23,7 @@ from gemmexp.spec.identity import work_id
 from gemmexp.spec.messages import BASELINE, Machine, Outcome
 
 _COLUMNS = frozenset(SCHEMA.names)
+_FORMAT_ERRORS = ("format_max_abs", "format_rel_l2", "format_token_median", "format_token_p99")
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ class RowMaker:
             shared
             | planned.columns(label)
             | columns
+            | {name: error for name, error in _own_errors(label, outcome).items() if name in _COLUMNS}
             | {
-                "extra": canonical_json(_finite(outcome.extra) | self._marks(planned, label)),
+                "extra": canonical_json(_extra(label, outcome) | self._marks(planned, label)),
                 "command": rerun_command(self.job, planned, label, outcome.provider, self._swept(outcome)),
                 "warnings": "\n".join((*label.warnings, *outcome.warnings)) or None,
             }
@@ -79,7 +81,9 @@ class RowMaker:
         if has_other_limits(options_text(planned.case.recipe)):
             marks["work_id"] = work_id(planned.case)
         if label.shard.keeps_16_bits:
-            marks |= {"keeps_16_bits": True, "job_recipe": self.job.settings.recipe.name}
+            marks["keeps_16_bits"] = True
+        if label.shard.keeps_16_bits or self.job.settings.recipe.is_checkpoints:
+            marks["job_recipe"] = self.job.settings.recipe.name
         if OPS[planned.case.op].linear and label.shard.model and label.shard.layer_count:
             marks |= self._catalog_mark
         return marks | label.marks
@@ -102,6 +106,18 @@ class RowMaker:
         provider = self.job.settings.provider[outcome.provider]
         options = provider_options(provider.target, {**provider.options, **outcome.options})
         return {"provider_options": canonical_json(options), "is_baseline": False}
+
+
+def _own_errors(label: Label, outcome: Outcome) -> dict[str, float | None]:
+    """Those that a layer has on its own data. They are null if it has none, and never another layer's."""
+    if label.errors is None or outcome.accuracy is None or outcome.provider == BASELINE:
+        return {}
+    return {name: label.errors.get(name) for name in _FORMAT_ERRORS}
+
+
+def _extra(label: Label, outcome: Outcome) -> dict[str, Any]:
+    own = {name: error for name, error in _own_errors(label, outcome).items() if name not in _COLUMNS}
+    return _finite({**outcome.extra, **own})
 
 
 def _finite(extra: Mapping[str, Any]) -> dict[str, Any]:

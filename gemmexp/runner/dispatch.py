@@ -12,6 +12,7 @@ from gemmexp.results.layout import UNFINISHED
 from gemmexp.results.rows import RowMaker
 from gemmexp.results.store import publish
 from gemmexp.runner.ahead import CompileAhead
+from gemmexp.runner.capturing import capture
 from gemmexp.runner.forecast import Forecast
 from gemmexp.runner.handle import Stopped, WorkerHandle
 from gemmexp.runner.journal import Journal
@@ -49,6 +50,7 @@ class Dispatcher:
     def measure_missing(self) -> list[str]:
         """Returns what kept cases from being measured. Raises OSError if rows cannot be kept."""
         finished = self._journal.recover()
+        capture([self._run.job])
         cases = plan(self._run.job, shrunk=not self._on_gpu)
         waiting = deque(planned for planned in cases if work_id(planned.case) not in finished)
         self._left = len(waiting)

@@ -16,12 +16,12 @@ def digest(value: Any) -> str:
 
 def case_id(case: Case) -> str:
     """Fields at their defaults are left out, so that adding a field keeps the old ids. The id starts with a letter."""
-    return _id(case, _recipe_work(case.recipe, with_limits=True))
+    return _id(case, work_of(case.recipe, with_limits=True))
 
 
 def work_id(case: Case) -> str:
     """The case's id under the default limits of the gate. Rows are joined on it, so that limits can change."""
-    return _id(case, _recipe_work(case.recipe, with_limits=False))
+    return _id(case, work_of(case.recipe, with_limits=False))
 
 
 def recipe_options(recipe: RecipeConfig) -> str:
@@ -37,7 +37,7 @@ def _id(case: Case, recipe: dict[str, Any]) -> str:
 
 
 @functools.cache
-def _recipe_work(recipe: RecipeConfig, with_limits: bool) -> dict[str, Any]:
+def work_of(recipe: RecipeConfig, with_limits: bool) -> dict[str, Any]:
     """Released ids hash a limit that the user chose, so they still do."""
     fields = recipe.model_dump(mode="json", exclude={"name"}, exclude_defaults=True)
     chosen = {name for name, value in RELEASED_LIMITS.items() if with_limits and fields.get(name) != value}

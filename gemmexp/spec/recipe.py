@@ -6,6 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from gemmexp.spec.values import CHECKPOINT
 from gemmexp_kernels import Format, Recipe
 
 RELEASED_LIMITS = {"max_rel_l2": 1e-2, "max_tile_rel_l2": 5e-2}
@@ -32,6 +33,11 @@ class RecipeConfig(BaseModel):
     @property
     def formats(self) -> Recipe:
         return _formats(self)
+
+    @property
+    def is_checkpoints(self) -> bool:
+        """Whether it stands for each layer's stored format. A changed limit puts a mark after a recipe's name."""
+        return self.name.partition("+")[0] == CHECKPOINT
 
     @staticmethod
     def is_limit(field: str) -> bool:

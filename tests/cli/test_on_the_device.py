@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import gemmexp
-from gemmexp.config.library import Library
 from gemmexp.results.schema import FAILURES
 from gemmexp_kernels import Format, quantize
+from gemmexp_kernels.formats import RECIPES
 
 FAULTY = """
 import time
@@ -99,7 +99,7 @@ def test_a_weight_whose_last_block_is_partial_gets_a_row_from_every_provider(dev
 
 
 def test_zeros_with_one_1_have_defined_errors_in_every_recipe(tmp_path, device):
-    lone, recipes = torch.zeros(256, 256, dtype=torch.bfloat16), Library().names("recipe")
+    lone, recipes = torch.zeros(256, 256, dtype=torch.bfloat16), list(RECIPES)
     lone[3, 5] = 1
     pytest.importorskip("safetensors.torch").save_file({"x": lone, "w": lone.clone()}, tmp_path / "lone.safetensors")
     settings = ("data=lone.safetensors", "variant=layer", "m=16", "provider=[gemmexp]", f"device={device.type}")

@@ -12,7 +12,8 @@ from gemmexp.planning.command import rerun_command
 from gemmexp.planning.plan import checked, plan
 from gemmexp.spec.errors import InputError
 
-SELF_CONTAINED = [(group, name) for group in GROUPS for name in Library().names(group) if name not in ("hf", "csv")]
+NEED_FILES = ("hf", "csv", "checkpoint")
+SELF_CONTAINED = [(group, name) for group in GROUPS for name in Library().names(group) if name not in NEED_FILES]
 
 
 @pytest.mark.parametrize(("group", "name"), SELF_CONTAINED)

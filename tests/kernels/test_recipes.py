@@ -10,7 +10,7 @@ from gemmexp_kernels.formats import RECIPES
 
 def test_the_named_recipes_are_the_frameworks():
     files = (yaml.safe_load(file.read_text()) for file in (Path(__file__).parents[2] / "conf/recipe").glob("*.yaml"))
-    shipped = {fields["name"]: RecipeConfig(**fields).formats for fields in files if "x" in fields}
+    shipped = {fields["name"]: RecipeConfig(**fields).formats for fields in files if fields["name"] != "checkpoint"}
     assert {name: Recipe.named(name) for name in RECIPES} == shipped
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 RECIPES = sorted(file.stem for file in (Path(__file__).parents[2] / "conf" / "recipe").glob("*.yaml"))
+RECIPES.remove("checkpoint")
 INTEGERS = ("s8s8", "s8s4", "s4s4")
 FORMAT_ERRORS = {
     "bf16": 0,

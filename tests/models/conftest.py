@@ -50,3 +50,30 @@ def without_code(monkeypatch):
 @pytest.fixture(params=["with_code", "without_code"])
 def either_reader(request):
     request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def saved_model(tmp_path, with_code, monkeypatch):
+    """Saves a small random model with a tokenizer of bytes. Its errors are computed in this process."""
+    import tokenizers
+    import torch
+    import transformers
+
+    from gemmexp.measure.checkpoint_errors import fulfil
+    from gemmexp.runner import capturing
+
+    monkeypatch.setattr(capturing, "_run", fulfil)
+
+    def saved_model(family, **fields):
+        sizes = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4, "vocab_size": 320}
+        config = transformers.AutoConfig.for_model(family, **sizes | fields)
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config).bfloat16().eval()
+        model.save_pretrained(folder := tmp_path / family, max_shard_size="100KB")
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({char: id for id, char in enumerate(alphabet)}, []))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+        return folder
+
+    return saved_model
