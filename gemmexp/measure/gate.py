@@ -219,7 +219,7 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, Quantized):
-        yield from _tensors_in((value.codes, value.scales, value.tensor_scale))
+        yield from _tensors_in((value.codes, value.scales, value.tensor_scale, value.zeros))
     elif isinstance(value, tuple | list):
         for item in value:
             yield from _tensors_in(item)

@@ -8,7 +8,7 @@ import torch
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
 from gemmexp.providers.pytorch import add_bias
-from gemmexp.providers.requirements import needs
+from gemmexp.providers.requirements import needs, why_not_alike
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, backends
 from gemmexp_kernels.formats import BLOCK
@@ -34,6 +34,8 @@ class DeepGemm(PeerLayer, DensePeer):
         return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
+        if reason := why_not_alike(case, "DeepGEMM"):
+            return reason
         formats = [format for format in (case.recipe.x, case.recipe.w, case.recipe.dy) if format is not None]
         elements = {format.element for format in formats}
         if (

@@ -11,14 +11,11 @@ import torch
 from gemmexp.ops.grouped import FwdInputs, LayerFwdInputs
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.dense_peer import DensePeer, Product, prepare_layer, prepare_matmul
-from gemmexp.providers.requirements import needs
+from gemmexp.providers.humming_weights import load_layer
+from gemmexp.providers.requirements import needs, why_not_alike
 from gemmexp.spec.case import Case
-from gemmexp_kernels import Format, Quantized, backends, quantize
-from gemmexp_kernels.formats import BLOCK
-
-_ELEMENTS = {"e4m3": "float8e4m3", "e5m2": "float8e5m2", "int8": "int8", "int4": "int4"}
-_SIGN_BITS = {"int8": 0x80, "int4": 0x88}
-"""Flipping these turns two's complement into the offset binary that Humming loads."""
+from gemmexp_kernels import Quantized, backends, quantize
+from gemmexp_kernels.formats import BLOCK, is_mixed
 
 
 class Humming(DensePeer):
@@ -33,8 +30,16 @@ class Humming(DensePeer):
 
     def why_not(self, case: Case) -> str | None:
         x, w = case.recipe.x, case.recipe.w
-        if x.bits == 16:
+        if w.bits == 16:
             return "Humming's weights have 8 bits or fewer"
+        if case.variant == "layer_fwd" and case.microbatches:
+            return "Humming loads its weights once, for inference, so layer_fwd needs microbatches=null"
+        if case.variant == "layer_fwd" and x.scheme == "tensor":
+            return "the Humming adapter does not give each expert's activations a scale of their own"
+        if is_mixed(x, w):
+            return _why_not_mixed(case)
+        if reason := why_not_alike(case, "Humming"):
+            return reason
         if x.scheme in ("mx", "nvfp4"):
             return "the Humming adapter does not pass MXFP8 or NVFP4"
         if x.element == "int4":
@@ -47,16 +52,12 @@ class Humming(DensePeer):
             return "Humming keeps the whole FP8 sum in the tensor cores, so it needs recipe.fast_accumulation=true"
         if x.scheme == "block" and (case.n % BLOCK or case.k % BLOCK):
             return f"Humming loads only whole blocks of weights, so N and K must be multiples of {BLOCK}"
-        if case.variant == "layer_fwd" and case.microbatches:
-            return "Humming loads its weights once, for inference, so layer_fwd needs microbatches=null"
-        if case.variant == "layer_fwd" and x.scheme == "tensor":
-            return "the Humming adapter does not give each expert's activations a scale of their own"
         return "Humming needs N to be a multiple of 8, and K of 16" if case.n % 8 or case.k % 16 else None
 
     def dense_products(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
     ) -> dict[str, Product]:
-        return _products(_load(case.recipe.x, w, bias, out_dtype), case, w, {}, {})
+        return _products(load_layer(case.recipe.x, w, bias, out_dtype), case, w, {}, {})
 
     def grouped_fwd(self, case: Case, inputs: FwdInputs) -> dict[str, Prepared]:
         products = _grouped_products(case, inputs.w, inputs.bias, inputs.out_dtype)
@@ -67,6 +68,18 @@ class Humming(DensePeer):
         return {name: _step(prepare_layer(product, inputs.x, inputs.recipe)) for name, product in products.items()}
 
 
+def _why_not_mixed(case: Case) -> str | None:
+    w = case.recipe.w
+    height, width = w.block if isinstance(w.block, tuple) else (1, 16)
+    if (w.scheme == "nvfp4" and height > 1) or (w.scheme == "block" and height == 1):
+        return f"the Humming adapter does not pass weights in {w.name}"
+    if w.scheme == "group" and w.scale != case.out_dtype:
+        return "Humming's 16-bit scales have the output's type"
+    if case.n % max(8, height) or case.k % width:
+        return f"Humming needs N to be a multiple of {max(8, height)}, and K of {width}"
+    return None
+
+
 def _step(prepared: Prepared) -> Prepared:
     return replace(prepared, call=lambda is_first: prepared.call())
 
@@ -75,7 +88,7 @@ def _grouped_products(
     case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
 ) -> dict[str, Product]:
     """Humming's masked form has the kernels of its contiguous one, which needs no padding, so it is not tried."""
-    layer = _load(case.recipe.x, w, bias, out_dtype)
+    layer = load_layer(case.recipe.x, w, bias, out_dtype)
     contiguous, indexed = {"gemm_type": "grouped_contiguous"}, {"gemm_type": "indexed"}
     offsets = torch.tensor([0, *accumulate(case.splits)], device=w.device)
     ways = _products(layer, case, w, contiguous, {"expert_layout": offsets})
@@ -106,7 +119,7 @@ def _products(
     shape = (1,) if format.scheme == "tensor" and not routing else (m, -1)
 
     def multiply(x: Any) -> torch.Tensor:
-        return layer(x.codes, input_scale=x.scales.view(shape), **by_row)
+        return layer(x.codes, input_scale=None if x.scales is None else x.scales.view(shape), **by_row)
 
     if format.scheme != "block":
         return {"row_major": Product(multiply)}
@@ -121,50 +134,6 @@ def _products(
             lambda x: layer(x.codes, input_scale=columns, **by_column), Quantized(codes.clone(), columns.T[:m], format)
         )
     return ways
-
-
-def _load(x: Format, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Any:
-    """w is one matrix, or one for each expert."""
-    assert w.scales is not None
-    experts = w.shape[0] if w.codes.ndim == 3 else None
-    words = w.codes.contiguous().view(torch.uint8) ^ _SIGN_BITS.get(w.format.element, 0)
-    tensors = {"weight": words.view(torch.int32), "weight_scale": w.scales}
-    weights: dict[str, Any] = {"dtype": _ELEMENTS[w.format.element]}
-    activations: dict[str, Any] = {"dtype": _ELEMENTS[x.element]}
-    if x.scheme == "block":
-        weights |= {"group_size": BLOCK, "group_size_n": BLOCK}
-        activations["group_size"] = BLOCK
-    elif x.scheme == "tensor":
-        weights["scale_type"], tensors["weight_scale"] = "tensor", w.scales.reshape(-1)
-        # All experts would share a static scale, so theirs are passed for each row.
-        if experts is None:
-            activations["quant_mode"] = "static_tensor"
-    elif out_dtype == torch.bfloat16:
-        tensors["weight_scale"] = w.scales.to(out_dtype)
-    else:
-        # A row's scale has the output's type, and is applied after the sum is rounded to that type. In fp16 the sum
-        # would overflow and the scale underflow, so the largest scale goes first, as a factor in fp32.
-        weights["scale_2_type"], largest = "tensor", w.scales.amax(-2, keepdim=True)
-        tensors |= {"weight_scale": (w.scales / largest).to(out_dtype), "weight_scale_2": largest.view(-1)}
-    if bias is not None:
-        tensors["bias"] = bias.to(out_dtype)
-    # Otherwise its empty weights, a gigabyte for a layer of experts, are made on the host and copied.
-    with w.device:
-        layer = importlib.import_module("humming.layer").HummingLayer(
-            shape_n=w.shape[-2],
-            shape_k=w.shape[-1],
-            weight_config=weights,
-            input_config=activations,
-            pad_n_to_multiple=BLOCK,
-            pad_k_to_multiple=BLOCK,
-            num_experts=experts,
-            has_bias=bias is not None,
-            torch_dtype=out_dtype,
-        )
-    layer.to(w.device)
-    layer.load_from_tensors(tensors)
-    layer.transform()
-    return layer
 
 
 def _options(layer: Any, m: int, compute: dict[str, Any]) -> dict[str, Any]:

@@ -16,9 +16,11 @@ from gemmexp.spec.case import Case
 from gemmexp_kernels import (
     DelayedScaling,
     GroupedLinear,
+    Quantized,
     gemm,
     grouped_gemm,
     grouped_wgrad,
+    prepack,
     quantize,
     quantize_dual,
     quantize_scaled,
@@ -30,12 +32,13 @@ class Gemmexp(OwnBlockSparse):
 
     def gemm_matmul(self, case: Case, inputs: MatmulInputs) -> Prepared:
         options = self._options(case, inputs.bias, inputs.out_dtype)
-        return self._prepared(case, inputs.x.device, lambda: gemm(inputs.x, inputs.w, **options))
+        w = self._weights(case, inputs.w)
+        return self._prepared(case, inputs.x.device, lambda: gemm(inputs.x, w, **options))
 
     def gemm_layer(self, case: Case, inputs: LayerInputs) -> Prepared:
         x, options = inputs.x, self._options(case, inputs.bias, inputs.x.dtype)
-        quantizer = activation_quantizer(inputs.recipe, x.device, self.backend)
-        return self._prepared(case, x.device, lambda: gemm(quantizer(x), inputs.w, **options))
+        quantizer, w = activation_quantizer(inputs.recipe, x.device, self.backend), self._weights(case, inputs.w)
+        return self._prepared(case, x.device, lambda: gemm(quantizer(x), w, **options))
 
     def quantize_plain(self, case: Case, inputs: QuantizeInputs) -> Callable[[], Any]:
         x, format, multiplier, amax = inputs.x, inputs.format, inputs.multiplier, inputs.amax
@@ -56,7 +59,7 @@ class Gemmexp(OwnBlockSparse):
         return lambda: scaling(inputs.x)
 
     def grouped_fwd(self, case: Case, inputs: FwdInputs) -> Prepared:
-        x, w, splits = inputs.x, inputs.w, self._splits(case, inputs.x.device)
+        x, w, splits = inputs.x, self._weights(case, inputs.w), self._splits(case, inputs.x.device)
         options = self._options(case, inputs.bias, inputs.out_dtype)
         return self._prepared(case, x.device, lambda: grouped_gemm(x, w, splits, **options))
 
@@ -101,6 +104,12 @@ class Gemmexp(OwnBlockSparse):
         if inputs.bias is not None:
             layer.bias = torch.nn.Parameter(inputs.bias)
         return layer
+
+    def _weights(self, case: Case, w: Quantized) -> Quantized:
+        """Prepacked for the Hopper kernel, as a server's would be. In training they change at every step."""
+        backend = (self.config or self.backend).split("_")[0]
+        packs = w.codes.is_cuda and backend in ("auto", "hopper") and case.variant != "dgrad"
+        return prepack(w, case.recipe.x) if packs else w
 
     def _options(self, case: Case, bias: torch.Tensor | None, out_dtype: torch.dtype) -> dict[str, Any]:
         fast = case.recipe.fast_accumulation

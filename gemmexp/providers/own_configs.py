@@ -13,7 +13,7 @@ from gemmexp.providers.versions import package_hash
 from gemmexp.spec.case import Case
 from gemmexp_kernels import backends
 from gemmexp_kernels.backends import Backend
-from gemmexp_kernels.formats import BLOCK
+from gemmexp_kernels.formats import BLOCK, is_packable
 from gemmexp_kernels.matmul import layer, plan, select
 from gemmexp_kernels.matmul.describe import Described
 from gemmexp_kernels.quantized import DTYPES
@@ -76,7 +76,8 @@ class Configured(Provider):
                 extra.update(gemm_kind=spec.kind, gemm_problem=problem.bucket(spec.schedule).name)
             return result
 
-        emulated = self._decodes(case, device) or case.recipe.x.scheme in ("mx", "nvfp4")
+        x, w = case.recipe.x, case.recipe.w
+        emulated = self._decodes(case, device) or (x.bits < 16 and is_packable(x, w))
         return Prepared(noting, emulated=emulated, extra=extra)
 
 

@@ -12,14 +12,15 @@ from gemmexp.providers.blackwell import why_not_native
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.eager_quantizers import EagerQuantizers
 from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
-from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_weights, column_scaled_zeros
+from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_weights, column_scaled_zeros, why_not_int4
 from gemmexp.providers.pytorch_experts import TorchBlockSparse, has_grouped_kernel
-from gemmexp.providers.requirements import cublas_scales_blocks
+from gemmexp.providers.requirements import cublas_scales_blocks, why_not_alike
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, backends
 
 _ANY = (99, 0)
 _CAPABILITIES = {
+    "wide": ((8, 0), _ANY),  # against int4 weights
     "integer": ((8, 0), _ANY),
     "tensor": ((8, 9), _ANY),
     "row": ((8, 9), _ANY),
@@ -35,7 +36,7 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
 
     def why_unavailable(self, case: Case, device: torch.device) -> str | None:
         scheme, capability = case.recipe.x.scheme, backends.capability(device) or (0, 0)
-        if scheme == "wide" or OPS[case.op].quantizer:
+        if OPS[case.op].quantizer or (scheme == "wide" and case.recipe.w.scheme != "group"):
             return None
         least, most = _CAPABILITIES[scheme]
         if not least <= capability <= most:
@@ -49,6 +50,10 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
         recipe, scheme = case.recipe, case.recipe.x.scheme
         if OPS[case.op].quantizer:
             return None
+        if recipe.w.scheme == "group":
+            return why_not_int4(case)
+        if reason := why_not_alike(case, "PyTorch"):
+            return reason
         if scheme == "wide":
             return None if recipe.x.element == case.out_dtype else "16-bit products have their operands' type"
         if case.groups and scheme != "block":

@@ -14,6 +14,7 @@ from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.quantized import DTYPES, decode
 
 _LEAST_INTEGER_ROWS = 32
+_INNER_K_TILES = 8
 
 
 def _wide(case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Product:
@@ -56,12 +57,37 @@ def _integer(case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: tor
     return Product(multiply, emulated=w.format.bits == 4)
 
 
+def why_not_int4(case: Case) -> str | None:
+    w = case.recipe.w
+    if (case.recipe.x.element, w.element, w.scale) != ("bf16", "int4", "bf16") or not isinstance(w.block, tuple):
+        return "PyTorch's weight-only GEMM multiplies bf16 by int4 in groups, with bf16 scales"
+    if case.groups:
+        return "PyTorch's weight-only GEMM is dense"
+    return "PyTorch's int4 GEMM needs N to be a multiple of 8, and K of 128" if case.n % 8 or case.k % 128 else None
+
+
+def _int4_weights(case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Product:
+    """It takes offset binary with the first code in the high nibble, and adds a bf16 offset for the zero point."""
+    assert w.scales is not None
+    group, offset_binary = w.format.block_shape(case.n, case.k)[1], w.codes ^ 0x88
+    packed = torch._convert_weight_to_int4pack(offset_binary << 4 | offset_binary >> 4, _INNER_K_TILES)
+    offsets = torch.zeros_like(w.scales) if w.zeros is None else -w.zeros * w.scales
+    scales_and_offsets = torch.stack((w.scales.T, offsets.T), -1).contiguous()
+
+    def multiply(x: Quantized) -> torch.Tensor:
+        y = torch._weight_int4pack_mm(x.codes, packed, group, scales_and_offsets)
+        return y if bias is None else y.add_(bias)
+
+    return Product(multiply)
+
+
 PRODUCTS: Mapping[str, Callable[[Case, Quantized, torch.Tensor | None, torch.dtype], Product]] = {
     "wide": _wide,
     "tensor": _scaled,
     "row": _scaled,
     "block": _block_scaled,
     "integer": _integer,
+    "group": _int4_weights,
     "mx": native_product,
     "nvfp4": native_product,
 }

@@ -6,7 +6,7 @@ import torch
 
 from gemmexp.providers.cutlass import cutlass_products
 from gemmexp.providers.dense_peer import DensePeer, Product
-from gemmexp.providers.requirements import needs
+from gemmexp.providers.requirements import needs, why_not_alike
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, backends
 from gemmexp_kernels.formats import BLOCK
@@ -30,6 +30,8 @@ class SglKernel(DensePeer):
         return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
+        if reason := why_not_alike(case, "sgl_kernel"):
+            return reason
         x, w = case.recipe.x, case.recipe.w
         if x.element != w.element or x.element not in ("e4m3", "int8") or x.scheme not in _FUNCTIONS:
             return "sgl_kernel multiplies e4m3 scaled by rows or by blocks of 128, or int8 by int8"

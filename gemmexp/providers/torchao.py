@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gemmexp.providers.dense_peer import DensePeer, Product
-from gemmexp.providers.requirements import needs
+from gemmexp.providers.requirements import needs, why_not_alike
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, backends
 
@@ -25,6 +25,8 @@ class Torchao(DensePeer):
         return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
+        if reason := why_not_alike(case, "torchao"):
+            return reason
         if case.recipe.w.element != "int4":
             return "torchao's row-scaled products are for int4 weights"
         return "torchao needs N to be a multiple of 8, and K of 32" if case.n % 8 or case.k % 32 else None

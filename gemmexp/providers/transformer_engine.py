@@ -10,7 +10,7 @@ import torch
 
 from gemmexp.ops.grouped import LayerFwdInputs, LayerStepInputs
 from gemmexp.providers.base import Prepared, Provider
-from gemmexp.providers.requirements import cublas_scales_blocks, needs
+from gemmexp.providers.requirements import cublas_scales_blocks, needs, why_not_alike
 from gemmexp.providers.transformer_engine_recipes import NEEDS, matching_recipe, why_no_recipe
 from gemmexp.spec.case import Case
 from gemmexp_kernels import backends
@@ -39,6 +39,8 @@ class TransformerEngine(Provider):
         return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
+        if reason := why_not_alike(case, "Transformer Engine"):
+            return reason
         recipe = case.recipe.formats
         if reason := why_no_recipe(recipe):
             return reason

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gemmexp_kernels.conversion import convert
     from gemmexp_kernels.matmul.api import gemm, grouped_gemm, grouped_wgrad
     from gemmexp_kernels.nn import Experts, GroupedLinear, Linear
+    from gemmexp_kernels.packed import Packed, prepack
     from gemmexp_kernels.precompile import warm_up
     from gemmexp_kernels.quantized import Quantized
     from gemmexp_kernels.quantizers.api import quantize, quantize_dual, quantize_grouped
@@ -21,12 +22,14 @@ __all__ = [
     "Format",
     "GroupedLinear",
     "Linear",
+    "Packed",
     "Quantized",
     "Recipe",
     "convert",
     "gemm",
     "grouped_gemm",
     "grouped_wgrad",
+    "prepack",
     "quantize",
     "quantize_dual",
     "quantize_grouped",
@@ -40,6 +43,7 @@ _EXPORTS = {
     "nn": ("Experts", "GroupedLinear", "Linear"),
     "conversion": ("convert",),
     "matmul.api": ("gemm", "grouped_gemm", "grouped_wgrad"),
+    "packed": ("Packed", "prepack"),
     "precompile": ("warm_up",),
     "quantized": ("Quantized",),
     "quantizers.api": ("quantize", "quantize_dual", "quantize_grouped"),

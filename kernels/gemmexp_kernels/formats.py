@@ -1,19 +1,21 @@
 """Number formats and recipes. Plain data: importing this module does not import torch."""
 
 from dataclasses import KW_ONLY, dataclass
+from itertools import product
 from typing import Any, Literal, get_args
 
 Element = Literal["bf16", "fp16", "e4m3", "e5m2", "e2m1", "int8", "int4"]
 Block = tuple[int, int] | Literal["row", "tensor"]
-Scale = Literal["fp32", "pow2", "e8m0", "e4m3"]
+Scale = Literal["fp32", "pow2", "e8m0", "e4m3", "bf16", "fp16"]
 Float = Literal["bf16", "fp16", "fp32"]
-Scheme = Literal["wide", "tensor", "row", "block", "mx", "nvfp4", "integer"]
+Scheme = Literal["wide", "tensor", "row", "block", "mx", "nvfp4", "integer", "group", "mxfp4"]
 
 BLOCK = 128
-"""In the block scheme, the elements along the summed axis that share a scale."""
+"""In the block scheme, the elements along K that share a scale."""
 
 FP8 = ("e4m3", "e5m2")
 _BITS = {"bf16": 16, "fp16": 16, "e4m3": 8, "e5m2": 8, "e2m1": 4, "int8": 8, "int4": 4}
+_SCALE_BYTES = {"fp32": 4, "pow2": 4, "bf16": 2, "fp16": 2, "e8m0": 1, "e4m3": 1}
 _LARGEST = {"bf16": 255 * 2.0**120, "fp16": 65504, "e4m3": 448, "e5m2": 57344, "e2m1": 6, "int8": 127, "int4": 7}
 
 
@@ -33,8 +35,13 @@ _SCHEMES: dict[Scheme, _Rule] = {
     "mx": _Rule(("e4m3", "e5m2"), ((1, 32),), ("e8m0",)),
     "nvfp4": _Rule(("e2m1",), ((1, 16), (16, 16)), ("e4m3",)),
     "integer": _Rule(("int8", "int4"), ("row",)),
+    "group": _Rule(("int8", "int4"), ("row", (1, 32), (1, 64), (1, BLOCK)), ("bf16", "fp16")),
+    "mxfp4": _Rule(("e2m1",), ((1, 32),), ("e8m0",)),
 }
-_SCHEME_OF = {(e, block): name for name, rule in _SCHEMES.items() for e in rule.elements for block in rule.blocks}
+_SCHEME_OF = {key: name for name, rule in _SCHEMES.items() for key in product(rule.elements, rule.blocks, rule.scales)}
+ROW_SCALED: tuple[Scheme, ...] = ("tensor", "row", "integer")
+"""Their only scales are in fp32, and hold for a whole row."""
+WEIGHTS_ONLY: tuple[Scheme, ...] = ("group", "mxfp4")
 
 
 @dataclass(frozen=True)
@@ -43,11 +50,13 @@ class Format:
 
     `block` is (rows, columns), "row" or "tensor". The 16-bit elements have no blocks and no scales.
     `scale="pow2"` rounds each scale to a power of two, still stored as fp32.
+    With `zero_point`, each block of integers has one, which is subtracted from its codes first.
     """
 
     element: Element
     block: Block | None = None
     scale: Scale = "fp32"
+    zero_point: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.block, list):
@@ -57,20 +66,24 @@ class Format:
                 raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
         if self.bits == 16 and (self.block, self.scale) != (None, "fp32"):
             raise ValueError(f"{self.element} has no scales, so it takes no block and no scale type")
-        blocks = [block for element, block in _SCHEME_OF if element == self.element]
+        blocks = list(dict.fromkeys(block for element, block, _ in _SCHEME_OF if element == self.element))
         if self.block not in blocks:
             raise ValueError(f"{self.element} needs a block of {' or '.join(map(repr, blocks))}, not {self.block!r}")
-        if self.scale not in (scales := _SCHEMES[self.scheme].scales):
+        scales = [scale for element, block, scale in _SCHEME_OF if (element, block) == (self.element, self.block)]
+        if self.scale not in scales:
             wanted = " or ".join(scales)
             raise ValueError(f"{self.element} in blocks of {self.block!r} needs scale {wanted}, not {self.scale}")
+        if self.zero_point and self.scheme != "group":
+            raise ValueError("zero points are for int4 and int8 with scale bf16 or fp16")
         # Made here because torch.compile cannot format a block whose sizes it has made symbolic.
         block = "x".join(map(str, self.block)) if isinstance(self.block, tuple) else self.block
-        object.__setattr__(self, "_name", self.element if block is None else f"{self.element}/{block}/{self.scale}")
+        name = self.element if block is None else f"{self.element}/{block}/{self.scale}"
+        object.__setattr__(self, "_name", f"{name}/asym" if self.zero_point else name)
 
     @property
     def scheme(self) -> Scheme:
-        """The family of formats that can be multiplied together."""
-        return _SCHEME_OF[self.element, self.block]
+        """The family of formats that are scaled alike."""
+        return _SCHEME_OF[self.element, self.block, self.scale]
 
     @property
     def name(self) -> str:
@@ -79,6 +92,10 @@ class Format:
     @property
     def bits(self) -> int:
         return _BITS[self.element]
+
+    @property
+    def scale_bytes(self) -> int:
+        return _SCALE_BYTES[self.scale]
 
     @property
     def largest(self) -> float:
@@ -98,9 +115,9 @@ class Format:
         return {None: (0, 0), "row": (rows, 1), "tensor": (1, 1)}[self.block]
 
     def nbytes(self, rows: int, columns: int) -> int:
-        """Bytes of the codes and scales of one matrix, without padding."""
+        """Bytes of the codes, scales and zero points of one matrix, without padding."""
         down, across = self.scales_shape(rows, columns)
-        scales = down * across * (4 if self.scale in ("fp32", "pow2") else 1) + (4 if self.scheme == "nvfp4" else 0)
+        scales = down * across * (self.scale_bytes + self.zero_point) + (4 if self.scheme == "nvfp4" else 0)
         return rows * columns * self.bits // 8 + scales
 
     def why_not(self, columns: int) -> str | None:
@@ -110,13 +127,29 @@ class Format:
         )
 
 
-_ALL = (Format(*key, scale) for key, scheme in _SCHEME_OF.items() for scale in _SCHEMES[scheme].scales)
+_ALL = (Format(*key, zero) for key, scheme in _SCHEME_OF.items() for zero in (False, True)[: 1 + (scheme == "group")])
 NAMED = {format.name: format for format in _ALL}
 """Every format that there is."""
 
 
+def is_mixed(x: Format, w: Format) -> bool:
+    """Whether the weights must be dequantized before tensor cores can multiply them by these activations."""
+    return w.scheme in WEIGHTS_ONLY or x.bits == 16 > w.bits
+
+
+def is_packable(x: Format, w: Format) -> bool:
+    """Whether the kernel for this pair dequantizes prepacked weights."""
+    return is_mixed(x, w) or w.scheme in ("mx", "nvfp4")
+
+
 def why_not_multiplied(x: Format, w: Format) -> str | None:
-    """Why x w^T is no product that this library has; None if it is one."""
+    """Why x w^T is no GEMM that this library has; None if it is one."""
+    if x.scheme in WEIGHTS_ONLY:
+        return f"{x.name} is a format for weights, not for activations"
+    if x.bits == 16 > w.bits or (x.scheme in ("tensor", "row") and w.scheme in ("tensor", "row", *WEIGHTS_ONLY)):
+        return None
+    if w.scheme in WEIGHTS_ONLY:
+        return f"{w.name} needs activations in 16 bits, or in FP8 with a scale for each row or tensor, not {x.name}"
     if 16 in (x.bits, w.bits) and x != w:
         return f"{x.element} and {w.element} cannot be multiplied: 16-bit types do not mix"
     if x.scheme != w.scheme:
@@ -125,6 +158,11 @@ def why_not_multiplied(x: Format, w: Format) -> str | None:
     if x.block != blocks[0] or (x.scheme == "block" and w.block != blocks[-1]):
         return f"activations need blocks of {blocks[0]} and weights of {blocks[-1]}, not {x.block} and {w.block}"
     return "int4 activations need int4 weights" if x.bits < w.bits else None
+
+
+def why_no_fast_accumulation(x: Format, w: Format) -> str | None:
+    fits = x.scheme in ("tensor", "row") and w.scheme in ("tensor", "row")
+    return None if fits else "fast_accumulation is for FP8 with a scale for each tensor or each row"
 
 
 @dataclass(frozen=True)
@@ -152,9 +190,11 @@ class Recipe:
             raise ValueError(reason)
         if self.dy is not None and scheme == "integer":
             raise ValueError("integer formats are for inference, so they take no dy")
-        if self.fast_accumulation and scheme not in ("tensor", "row"):
-            raise ValueError("fast_accumulation is for FP8 with a scale for each tensor or each row")
-        if self.amax_history < 0 or (self.amax_history and scheme != "tensor"):
+        if self.dy is not None and not scheme == self.w.scheme == self.dy.scheme:
+            raise ValueError("a recipe that mixes kinds of scaling is for inference, so it takes no dy")
+        if self.fast_accumulation and (reason := why_no_fast_accumulation(self.x, self.w)):
+            raise ValueError(reason)
+        if self.amax_history < 0 or (self.amax_history and not scheme == self.w.scheme == "tensor"):
             raise ValueError("amax_history is a length, for FP8 with a scale for each tensor")
         if not 0 <= self.margin < 64 or (self.margin and not self.amax_history):
             raise ValueError("margin is a number of bits from 0 to 63, for a recipe with an amax_history")
@@ -198,5 +238,13 @@ RECIPES = {
     "s8s8": _recipe("int8/row/fp32", "int8/row/fp32"),
     "s8s4": _recipe("int8/row/fp32", "int4/row/fp32"),
     "s4s4": _recipe("int4/row/fp32", "int4/row/fp32"),
+    "w4a16": _recipe("bf16", "int4/1x128/bf16"),
+    "w4a16_asym": _recipe("bf16", "int4/1x128/bf16/asym"),
+    "w8a16": _recipe("bf16", "int8/1x128/bf16"),
+    "w4afp8": _recipe("e4m3/row/fp32", "int4/1x128/bf16"),
+    "mxfp4a16": _recipe("bf16", "e2m1/1x32/e8m0"),
+    "mxfp4afp8": _recipe("e4m3/row/fp32", "e2m1/1x32/e8m0"),
+    "nvfp4a16": _recipe("bf16", "e2m1/1x16/e4m3"),
+    "fp8a16": _recipe("bf16", "e4m3/row/fp32"),
 }
 """The shipped recipes: the same as the framework's conf/recipe/."""

@@ -8,11 +8,12 @@ import torch
 
 from gemmexp_kernels import backends
 from gemmexp_kernels.backends import Backend
-from gemmexp_kernels.formats import Recipe, as_recipe
+from gemmexp_kernels.formats import Recipe, as_recipe, is_mixed
 from gemmexp_kernels.matmul import layer, select
 from gemmexp_kernels.matmul.api import gemm, grouped_gemm
 from gemmexp_kernels.matmul.plan import checked_margin
-from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES
+from gemmexp_kernels.packed import Packed, prepack
+from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES, Quantized
 from gemmexp_kernels.quantizers.api import quantize, quantize_grouped
 from gemmexp_kernels.quantizers.scaled import DelayedScaling
 from gemmexp_kernels.splits import on_device
@@ -34,6 +35,7 @@ def warm_up(
     """Afterwards, quantizing up to `max_m` tokens and multiplying them by [n, k] or [groups, n, k] compiles nothing.
 
     `dtype` is that of the activations, the bias and the result: bf16, or the recipe's own 16-bit type.
+    Weights that must be dequantized are taken to be prepacked.
     It needs memory for one call's tensors, weights included. `device` is the current GPU unless given.
     """
     recipe = as_recipe(recipe)
@@ -44,11 +46,30 @@ def warm_up(
     if dtype not in FLOAT_NAMES:
         raise ValueError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
     device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    spec, problem = layer.forward(recipe, max_m, n, k, groups, dtype, bias)
-    problem = problem._replace(sm_margin=checked_margin(sm_margin, device))
+    sm_margin = checked_margin(sm_margin, device)
     if backends.choose(backend, device, recipe.x) == "reference":
         return
+    batch = () if groups is None else (groups,)
+    plain = layer.unfilled(recipe.w, *batch, n, k, device=device)
+    packed = prepack(plain, recipe.x)
+    added = torch.zeros(*batch, n, dtype=dtype, device=device) if bias else None
+    for w in dict.fromkeys([packed] if is_mixed(recipe.x, recipe.w) else [packed, plain]):
+        _compile(recipe, w, added, max_m, dtype, sm_margin, backend)
 
+
+def _compile(
+    recipe: Recipe,
+    w: Quantized,
+    bias: torch.Tensor | None,
+    max_m: int,
+    dtype: torch.dtype,
+    sm_margin: int,
+    backend: Backend,
+) -> None:
+    (*batch, n, k), device = w.shape, w.device
+    groups = batch[0] if batch else None
+    spec, problem = layer.forward(recipe, max_m, n, k, groups, dtype, bias is not None, isinstance(w, Packed))
+    problem = problem._replace(sm_margin=sm_margin)
     counts = range(max_m, 0, -1)
     chosen = {m: select.select(spec, problem._replace(m=m), device, backend, None) for m in counts}
     fewest = {chosen[m].config.id: m for m in counts}
@@ -57,10 +78,7 @@ def warm_up(
 
     # Triton compiles on a launch, and anew by whether m, or the stride of its scales, is 1 or a multiple of 16.
     kinds = {(chosen[m].config.id, m == 1, m % 16 == 0, -m % 16 < 4): m for m in counts}
-    batch = () if groups is None else (groups,)
-    w = layer.unfilled(recipe.w, *batch, n, k, device=device)
-    added = torch.zeros(*batch, n, dtype=dtype, device=device) if bias else None
-    options: dict[str, Any] = {"bias": added, "out_dtype": dtype, "fast_accumulation": recipe.fast_accumulation}
+    options: dict[str, Any] = {"bias": bias, "out_dtype": dtype, "fast_accumulation": recipe.fast_accumulation}
     options |= {"backend": backend, "sm_margin": sm_margin}
     for m in kinds.values():
         x = torch.zeros(m, k, dtype=dtype, device=device)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmexp_kernels.formats import BLOCK, Float, Format
+from gemmexp_kernels.formats import BLOCK, ROW_SCALED, Float, Format
 
 DTYPES = {
     "fp32": torch.float32,
@@ -26,11 +26,12 @@ FLOAT_NAMES: dict[torch.dtype, Float] = {torch.float32: "fp32", torch.bfloat16: 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """A matrix or a batch of them: each value is its code x its block's scale x `tensor_scale`.
+    """A matrix or a batch of them: each value is (its code - its zero point) x its block's scale x `tensor_scale`.
 
     `codes` is [..., rows, columns]; 4-bit codes go two to a byte, the first in the low nibble.
     `scales` is [..., row blocks, column blocks] with any strides, or None for the 16-bit formats.
     `tensor_scale` is [...] in fp32, for NVFP4 only.
+    `zeros` is like `scales`, in int8, for a format with zero points.
     Where the rows come from several groups, what would be one scale for the tensor is repeated for each row:
     `scales` is then [rows, 1], or `tensor_scale` [rows].
     """
@@ -39,6 +40,7 @@ class Quantized:
     scales: torch.Tensor | None
     format: Format
     tensor_scale: torch.Tensor | None = None
+    zeros: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         codes, format = self.codes, self.format
@@ -51,7 +53,8 @@ class Quantized:
         if self._is_grouped:
             scales, whole = ([rows, 1], whole) if format.block == "tensor" else (scales, [rows])
         self._expect("scales", format.bits < 16, DTYPES[format.scale], scales)
-        self._expect("tensor_scale", format.element == "e2m1", torch.float32, whole)
+        self._expect("tensor_scale", format.scheme == "nvfp4", torch.float32, whole)
+        self._expect("zeros", format.zero_point, torch.int8, scales)
 
     @property
     def _is_grouped(self) -> bool:
@@ -65,7 +68,7 @@ class Quantized:
         tensor, device = getattr(self, name), self.codes.device
         if not needed:
             if tensor is not None:
-                raise ValueError(f"{self.format.element} has no {name}")
+                raise ValueError(f"{self.format.name} has no {name}")
         elif tensor is None or tensor.dtype != dtype or list(tensor.shape) != shape or tensor.device != device:
             wanted = f"{dtype} {shape} on {device}"
             raise ValueError(f"the {name} of {describe(self.codes)} must be {wanted}, not {describe(tensor)}")
@@ -91,7 +94,8 @@ class Quantized:
             tensor_scale = None if tensor_scale is None else tensor_scale[index]
         elif block == "tensor":
             return Quantized(self.codes[index], scales, self.format)
-        return Quantized(self.codes[index], None if scales is None else scales[index], self.format, tensor_scale)
+        scales, zeros = (None if each is None else each[index] for each in (scales, self.zeros))
+        return Quantized(self.codes[index], scales, self.format, tensor_scale, zeros)
 
     def dequantize(self) -> torch.Tensor:
         """The values, in fp32."""
@@ -99,23 +103,27 @@ class Quantized:
         if self.scales is None:
             return values
         scales = self.scales.view(torch.float8_e8m0fnu).float() if self.format.scale == "e8m0" else self.scales.float()
-        if isinstance(block := self.format.block, tuple):
-            rows, columns = self.shape[-2:]
-            scales = scales.repeat_interleave(block[0], -2)[..., :rows, :].repeat_interleave(block[1], -1)[
-                ..., :columns
-            ]
-        values.mul_(scales)
+        if self.zeros is not None:
+            values.sub_(self._for_each_value(self.zeros))
+        values.mul_(self._for_each_value(scales))
         per_row = None if self.tensor_scale is None else row_scales(self)
         return values if per_row is None else values.mul_(per_row[..., None])
 
+    def _for_each_value(self, of_blocks: torch.Tensor) -> torch.Tensor:
+        if not isinstance(block := self.format.block, tuple):
+            return of_blocks
+        rows, columns = self.shape[-2:]
+        return of_blocks.repeat_interleave(block[0], -2)[..., :rows, :].repeat_interleave(block[1], -1)[..., :columns]
+
 
 def row_scales(operand: Quantized) -> torch.Tensor | None:
-    """[..., rows]: the part of each row's scale that holds along the whole row. None if the format has none."""
+    """[..., rows]: the fp32 part of each row's scale that holds along the whole row. None if the format has none."""
+    rows = operand.shape[:-1]
     if (whole := operand.tensor_scale) is not None:
-        return (whole if whole.ndim == operand.codes.ndim - 1 else whole[..., None]).expand(operand.codes.shape[:-1])
-    if operand.scales is None or isinstance(operand.format.block, tuple):
+        return (whole if whole.ndim == len(rows) else whole[..., None]).expand(rows)
+    if operand.scales is None or operand.format.scheme not in ROW_SCALED:
         return None
-    return operand.scales.select(-1, 0).expand(operand.codes.shape[:-1])
+    return operand.scales.select(-1, 0).expand(rows)
 
 
 def decode(codes: torch.Tensor, format: Format) -> torch.Tensor:
@@ -130,7 +138,7 @@ def decode(codes: torch.Tensor, format: Format) -> torch.Tensor:
 
 
 def copy_into(source: Quantized, to: Quantized) -> None:
-    for name in ("codes", "scales", "tensor_scale"):
+    for name in ("codes", "scales", "tensor_scale", "zeros"):
         if (tensor := getattr(to, name)) is not None:
             tensor.copy_(getattr(source, name))
 
@@ -154,11 +162,12 @@ def allocate(shape: tuple[int, ...], format: Format, device: torch.device, group
         raise ValueError(reason)
     (down, across), dtype = format.scales_shape(rows, columns), DTYPES[format.scale]
     down, whole = (rows, [rows]) if grouped else (down, batch)
-    if format.block == (1, BLOCK):
+    if format.block == (1, BLOCK) and format.scheme == "block":
         strides = (across * (down + -down % 4), 1, down + -down % 4)[-len(shape) :]
         scales = torch.empty_strided((*batch, down, across), strides, dtype=dtype, device=device)
     else:
         scales = torch.empty((*batch, down, across), dtype=dtype, device=device)
     codes = torch.empty((*batch, rows, columns * format.bits // 8), dtype=DTYPES[format.element], device=device)
     tensor_scale = torch.empty(whole, dtype=torch.float32, device=device) if format.scheme == "nvfp4" else None
-    return Quantized(codes, scales, format, tensor_scale)
+    zeros = torch.empty_like(scales, dtype=torch.int8) if format.zero_point else None
+    return Quantized(codes, scales, format, tensor_scale, zeros)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from gemmexp_kernels.formats import BLOCK, FP8, Float, Format
+from gemmexp_kernels.formats import BLOCK, FP8, ROW_SCALED, Float, Format, is_mixed
 
 Schedule = Literal["dense", "m_grouped", "k_grouped", "sdd", "dsd", "dds"]
 """Groups divide m, each with its own b; or k, each with its own out. The last three say which matrix is sparse."""
@@ -12,6 +12,27 @@ SPARSE = ("sdd", "dsd", "dds")
 LONGEST_INTEGER_K = 2**31 // 128**2 - 1
 TOKEN_BUCKET = 16
 """Every tile covers a multiple of this many tokens, so the token counts in between can share one config."""
+RECORD_ROWS = 16
+
+
+class Record(NamedTuple):
+    """The parts of 16 rows by 128 columns of packed weights."""
+
+    code_bytes: int
+    scale_bytes: int
+    zero_bytes: int
+    groups: int
+    """The scales of each row; none where the epilogue applies them."""
+
+    @classmethod
+    def of(cls, format: Format) -> "Record":
+        groups = 0 if format.scheme in ROW_SCALED else BLOCK // format.block_shape(1, BLOCK)[1]
+        sizes = BLOCK * format.bits // 8, groups * format.scale_bytes, groups * format.zero_point
+        return cls(RECORD_ROWS * sizes[0], RECORD_ROWS * sizes[1], RECORD_ROWS * sizes[2], groups)
+
+    @property
+    def nbytes(self) -> int:
+        return self.code_bytes + self.scale_bytes + self.zero_bytes
 
 
 @dataclass(frozen=True)
@@ -52,6 +73,13 @@ class GemmSpec:
     """The matrices whose rows are not contiguous, or do not all start at a multiple of 16 bytes."""
     ragged: bool = False
     """The output's rows do not end at a multiple of 16 bytes."""
+    packed: bool = False
+    """b is in the layout of `prepack`."""
+
+    @property
+    def dequantizes(self) -> bool:
+        """The mainloop turns b into 16-bit values. A narrow a is upconverted to bf16 beforehand, exactly."""
+        return self.packed or is_mixed(self.a, self.b)
 
     @property
     def block_scaled(self) -> bool:
@@ -60,29 +88,32 @@ class GemmSpec:
 
     @property
     def row_scaled(self) -> bool:
-        """Each row of a and of b has a scale that holds for all of K, which the epilogue applies."""
-        return {self.a.scheme, self.b.scheme} <= {"tensor", "row", "integer", "nvfp4"}
+        """Each row of a or of b has a scale that holds for all of K, which the epilogue applies."""
+        return bool({self.a.scheme, self.b.scheme} & {*ROW_SCALED, "nvfp4"})
 
     @property
     def emulated(self) -> bool:
-        """We have no instruction for these formats. Each code times its block's scale is exact in bf16."""
-        return bool({self.a.scheme, self.b.scheme} & {"mx", "nvfp4"})
+        """Both operands are upconverted beforehand. Each code times its block's scale is exact in bf16."""
+        return self.a.scheme in ("mx", "nvfp4") and not self.packed
 
     @property
     def promotes(self) -> bool:
         """Each k-block's result is added in fp32, since the FP8 tensor cores keep only about 14 bits."""
-        return self.a.element in FP8 and not (self.emulated or self.fast_accumulation)
+        return self.a.element in FP8 and not (self.emulated or self.dequantizes or self.fast_accumulation)
 
     @property
     def kind(self) -> str:
         """Names the specs whose kernels are alike in speed, and so share their entries in a table."""
         words = [self.schedule, _family(self.a), _family(self.b)]
         flags = {"ta": self.a_transposed, "tb": self.b_transposed, "fast": self.fast_accumulation}
-        return "_".join(words + [word for word, holds in (flags | {"fp32": self.out == "fp32"}).items() if holds])
+        flags |= {"fp32": self.out == "fp32", "packed": self.packed}
+        return "_".join(words + [word for word, holds in flags.items() if holds])
 
 
 def _family(format: Format) -> str:
     families = {"wide": "16bit", "tensor": "fp8", "row": "fp8", "block": "fp8block", "integer": format.element}
+    if format.scheme == "group":
+        return f"{format.element}g{format.block_shape(1, BLOCK)[1]}{'asym' * format.zero_point}"
     return families.get(format.scheme, format.scheme)
 
 
@@ -123,4 +154,5 @@ class Config(Generic[_Kernel]):
     kernel: _Kernel
     """The backend's own description."""
     upconverts: bool = False
-    """A launch of its own first turns int4 activations into int8, or both `emulated` operands into bf16."""
+    """A launch of its own first turns int4 activations into int8, other narrow ones into bf16, or both `emulated`
+    operands into bf16."""

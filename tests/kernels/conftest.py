@@ -127,6 +127,7 @@ def assert_same():
         assert actual.format == expected.format
         assert torch.equal(actual.codes.cpu().view(torch.uint8), expected.codes.cpu().view(torch.uint8))
         assert torch.equal(actual.scales.cpu().float(), expected.scales.cpu().float())
+        assert actual.zeros is None or torch.equal(actual.zeros.cpu(), expected.zeros.cpu())
         assert actual.tensor_scale is None or torch.equal(actual.tensor_scale.cpu(), expected.tensor_scale.cpu())
 
     return check

@@ -114,6 +114,12 @@ def launch_everything(arch):
             _, columnwise = library.quantize_grouped(x, x_q.format, splits, **in_triton)
             library.grouped_wgrad(columnwise, columnwise, splits, torch.zeros(2, 1024, 1024), **in_triton)
     column_sums.column_sums(x, splits)
+    pairs = [("bf16", "int4/1x128/bf16/asym")]
+    if arch == 90:
+        pairs += [("e4m3/row/fp32", "e2m1/1x32/e8m0"), ("fp16", "int8/row/fp16")]
+    for x_name, w_name in pairs:
+        x_q, w_q = library.quantize(x, NAMED[x_name], **in_triton), library.quantize(w[0], NAMED[w_name], **in_triton)
+        library.gemm(x_q, w_q, **in_triton)
 
 
 def launch_sparse(arch):

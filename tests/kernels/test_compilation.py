@@ -26,6 +26,8 @@ KERNELS = Path(__file__).parents[2] / "kernels"
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 BF16, ROWS, TENSOR, INT8 = (NAMED[name] for name in ("bf16", "e4m3/1x128/fp32", "e4m3/tensor/fp32", "int8/row/fp32"))
 INT4, NVFP4, SQUARES = NAMED["int4/row/fp32"], NAMED["e2m1/1x16/e4m3"], NAMED["e4m3/128x128/fp32"]
+PACKED_PAIRS = [("bf16", w) for w in ("int8/1x128/bf16/asym", "e4m3/row/fp32", "e4m3/128x128/fp32", "e2m1/1x16/e4m3")]
+PACKED_PAIRS += [("e4m3/row/fp32", "e2m1/1x32/e8m0"), ("fp16", "e2m1/1x32/e8m0")]
 
 
 def kernels(*specs):
@@ -55,6 +57,13 @@ CONFIGS = {
     "sparse": kernels(*itertools.starmap(sparse_spec, itertools.product(SPARSE, (False, True), (False, True)))),
     "wgrad": kernels(*itertools.starmap(wgrad_spec, itertools.product((BF16, NVFP4, ROWS, TENSOR), ("fp32", "bf16")))),
     "ragged": kernels(wgrad_spec(ROWS, "fp32", ragged=True), wgrad_spec(BF16, "bf16", ragged=True)),
+    "packed": kernels(GemmSpec("dense", BF16, NAMED["int4/1x32/fp16/asym"], "bf16", Linear("bf16"), packed=True)),
+    "packed_formats": [
+        kernel
+        for x, w in PACKED_PAIRS
+        for kernel in kernels(GemmSpec("dense", NAMED[x], NAMED[w], "bf16", Linear("bf16"), packed=True))
+        if kernel.tiling.name in ("128x32_swapped_splitk2_2ctas", "256x128_swapped")
+    ],
 }
 
 

@@ -23,7 +23,8 @@ from gemmexp_kernels.quantized import decode
 FILES = sorted((Path(__file__).parents[2] / "conf" / "recipe").glob("*.yaml"))
 RECIPES = {file.stem: RecipeConfig(**yaml.safe_load(file.read_text())).formats for file in FILES}
 del RECIPES["checkpoint"]
-DISTINCT = [name for name in RECIPES if name not in ("fp8_delayed", "fp8_sub_channel")]
+DISTINCT = [name for name in RECIPES if name not in ("fp8_delayed", "fp8_sub_channel") and "a" not in name]
+"""test_weight_only.py has the recipes whose names say what their activations are."""
 
 
 def operands(target, name, m, n, k, groups=()):

@@ -10,10 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gemmexp_kernels import (
     DelayedScaling,
     GroupedLinear,
+    Packed,
     Recipe,
     gemm,
     grouped_gemm,
     grouped_wgrad,
+    prepack,
     quantize,
     quantize_dual,
     quantize_grouped,
@@ -64,6 +66,8 @@ def window(tensor, fill):
 def among_nans(operand):
     if isinstance(operand, torch.Tensor):
         return window(operand, NAN)[0]
+    if isinstance(operand, Packed):
+        return dataclasses.replace(operand, codes=among_nans(operand.codes.view(1, -1)).view(operand.codes.shape))
     scales = operand.scales
     if scales is not None:
         scales = among_nans(scales.mT).mT if scales.stride(-2) == 1 else among_nans(scales)
@@ -92,6 +96,7 @@ def check_forward(target, assert_near, name, n, k, dtype, every_config=False):
     target.require(recipe.x)
     x = quantize(draw("x", 300, k), recipe.x, backend="reference")
     w, bias = quantize(draw("w", 4, n, k), recipe.w, backend="reference"), among_nans(draw("bias", 1, 4 * n)[0])
+    w = prepack(w, recipe.x) if target.backend == "hopper" and recipe.dy is None else w
 
     def dense(x, w, **options):
         return gemm(x, w, bias=bias[:n], **options)
@@ -119,7 +124,7 @@ def check_wgrad(target, assert_near, name, k, dtype, accumulate, every_config=Fa
     check(target, assert_near, call, inputs, like, every_config)
 
 
-@pytest.mark.parametrize("name", ["bf16", "fp8_block", "fp8_rowwise", "nvfp4", "s4s4"])
+@pytest.mark.parametrize("name", ["bf16", "fp8_block", "fp8_rowwise", "nvfp4", "s4s4", "w4a16_asym", "mxfp4afp8"])
 def test_dense_and_grouped(target, assert_near, name):
     check_forward(target, assert_near, name, 43, 118, torch.bfloat16)
 

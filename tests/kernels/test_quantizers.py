@@ -12,7 +12,7 @@ from gemmexp_kernels.quantized import decode
 
 TENSOR, MX = Format("e4m3", "tensor"), Format("e4m3", (1, 32), "e8m0")
 NVFP4, NVFP4_2D = Format("e2m1", (1, 16), "e4m3"), Format("e2m1", (16, 16), "e4m3")
-FORMATS = [name for name, format in NAMED.items() if format.scheme not in ("wide", "block")]
+FORMATS = [name for name, format in NAMED.items() if format.scheme not in ("wide", "block", "group", "mxfp4")]
 
 
 def row(target, values, width):

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from gemmexp_kernels import Recipe
+
 RECIPES = sorted(file.stem for file in (Path(__file__).parents[2] / "conf" / "recipe").glob("*.yaml"))
 RECIPES.remove("checkpoint")
-INTEGERS = ("s8s8", "s8s4", "s4s4")
+INFERENCE = [name for name in RECIPES if Recipe.named(name).dy is None]
 FORMAT_ERRORS = {
     "bf16": 0,
     "fp16": 0,
@@ -15,6 +17,14 @@ FORMAT_ERRORS = {
     "s8s4": 0.115,
     "nvfp4": 0.145,
     "s4s4": 0.16,
+    "w4a16": 0.11,
+    "w4a16_asym": 0.1,
+    "w8a16": 0.0068,
+    "w4afp8": 0.11,
+    "mxfp4a16": 0.113,
+    "mxfp4afp8": 0.115,
+    "nvfp4a16": 0.095,
+    "fp8a16": 0.026,
 }
 
 
@@ -32,11 +42,11 @@ def test_gemm(measure, device, recipe, variant):
     assert_sound(outcomes)
     if variant == "matmul":
         assert outcomes["gemmexp"].accuracy.format_rel_l2 == pytest.approx(FORMAT_ERRORS.get(recipe, 0.037), rel=0.15)
-    assert outcomes["gemmexp"].emulated == (device.type == "cpu" or recipe in ("mxfp8", "nvfp4"))
+    assert outcomes["gemmexp"].emulated == (device.type == "cpu" or recipe in ("mxfp8", "nvfp4", "w4afp8", "mxfp4afp8"))
 
 
 @pytest.mark.parametrize("variant", ["fwd", "dgrad", "wgrad", "layer_fwd", "layer_step"])
-@pytest.mark.parametrize("recipe", [name for name in RECIPES if name not in (*INTEGERS, "fp16", "fp8_tensor_e5m2")])
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name not in (*INFERENCE, "fp16", "fp8_tensor_e5m2")])
 def test_grouped(measure, recipe, variant):
     grad_dtype = "bf16" if recipe in ("fp8_sub_channel", "fp8_tensor") else "fp32"
     fields = {"splits": (162, 0, 77, 1), "bias": variant not in ("dgrad", "wgrad"), "grad_dtype": grad_dtype}
@@ -55,7 +65,7 @@ def test_grouped(measure, recipe, variant):
 
 
 @pytest.mark.parametrize("variant", ["fwd", "layer_fwd"])
-@pytest.mark.parametrize("recipe", [*INTEGERS, "fp8_delayed", "fp8_tensor_e5m2", "nvfp4"])
+@pytest.mark.parametrize("recipe", [*INFERENCE, "fp8_delayed", "fp8_tensor_e5m2", "nvfp4"])
 def test_grouped_inference(measure, recipe, variant):
     assert_sound(measure("gemmexp", op="grouped", variant=variant, recipe=recipe, splits=(3, 0, 9)))
 

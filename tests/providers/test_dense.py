@@ -9,7 +9,7 @@ import torch
 from gemmexp.ops.gemm import LayerInputs, MatmulInputs
 from gemmexp.providers.blackwell import native_product, why_not_native
 from gemmexp.providers.dense_peer import DensePeer
-from gemmexp_kernels import quantize
+from gemmexp_kernels import Recipe, quantize
 from gemmexp_kernels.quantized import DTYPES
 from tests.providers import cases
 from tests.providers.cases import make_case
@@ -56,7 +56,8 @@ def check(peer, case, size=1.0):
 
 
 SUPPORTED = {
-    "humming": "fp8_block fp8_sub_channel fp8_rowwise fp8_tensor fp8_delayed fp8_tensor_e5m2 s8s4 s8s8",
+    "humming": "fp8_block fp8_sub_channel fp8_rowwise fp8_tensor fp8_delayed fp8_tensor_e5m2 s8s4 s8s8"
+    " w4a16 w4a16_asym w8a16 w4afp8 mxfp4a16 mxfp4afp8 nvfp4a16 fp8a16",
     "vllm": "fp8_block fp8_sub_channel fp8_rowwise fp8_tensor fp8_delayed s8s8",
     "sgl_kernel": "fp8_block fp8_sub_channel fp8_rowwise s8s8",
     "sglang_triton": "fp8_block fp8_sub_channel",
@@ -70,7 +71,9 @@ def test_product(name, recipe):
     peer = provider(name)
     check(peer, make_case(recipe, m=1))
     check(peer, make_case(recipe, m=8, bias=True))
-    check(peer, make_case(recipe, m=133, bias=True, out_dtype="bf16" if "e5m2" in recipe else "fp16"))
+    formats = Recipe.named(recipe)
+    only_bf16 = "e5m2" in recipe or "bf16" in (formats.x.element, formats.w.scale)
+    check(peer, make_case(recipe, m=133, bias=True, out_dtype="bf16" if only_bf16 else "fp16"))
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
@@ -101,6 +104,9 @@ def test_ragged_shapes(name, recipe, n, k):
         ("humming", "fp8_block", {"n": 576}, "multiples of 128"),
         ("humming", "s8s4", {"k": 40}, "K of 16"),
         ("humming", "s4s4", {}, "int4 activations"),
+        ("humming", "w4a16", {"k": 576}, "K of 128"),
+        ("torchao", "w4a16", {}, "does not multiply bf16 by int4/1x128"),
+        ("deepgemm", "fp8a16", {}, "does not multiply bf16 by e4m3/row"),
         ("humming", "fp8_tensor_e5m2", {"out_dtype": "fp16"}, "bf16 only"),
         ("humming", "fp8_rowwise", {"fast": False}, "fast_accumulation=true"),
         ("vllm", "fp8_tensor", {"fast": False}, "fast_accumulation=true"),

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 import torch
 
-from gemmexp_kernels.formats import Format
+from gemmexp_kernels.formats import WEIGHTS_ONLY, Format
 
 Backend = Literal["auto", "hopper", "triton", "reference"]
 
@@ -38,7 +38,7 @@ def why_not(backend: Backend, device: torch.device, format: Format) -> str | Non
         return "Triton is not installed"
     if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
         return None
-    least = (8, 0) if format.scheme in ("wide", "integer") else (8, 9)
+    least = (8, 0) if format.scheme in ("wide", "integer", *WEIGHTS_ONLY) else (8, 9)
     if (capability(device) or (0, 0)) < least:
         return f"the Triton kernels for {format.element} need an NVIDIA GPU of compute capability %d.%d or more" % least
     return None

@@ -24,11 +24,9 @@ class Operands(NamedTuple):
     gathered_scales: tuple[torch.Tensor | None, torch.Tensor | None] | None = None
     """The row scales, where a and b do not have them in that form."""
 
-    def row_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def row_scales(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """Of a `row_scaled` spec's a and b: [rows] or [groups, rows], perhaps expanded."""
-        a, b = self.gathered_scales or (row_scales(self.a), row_scales(self.b))
-        assert a is not None and b is not None
-        return a, b
+        return self.gathered_scales or (row_scales(self.a), row_scales(self.b))
 
 
 class SparseOperands(NamedTuple):

@@ -4,7 +4,8 @@ import torch
 
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.columnwise import checked_splits
-from gemmexp_kernels.formats import Format, why_not_multiplied
+from gemmexp_kernels.formats import WEIGHTS_ONLY, Format, is_packable, why_no_fast_accumulation, why_not_multiplied
+from gemmexp_kernels.packed import Packed
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe
 from gemmexp_kernels.spec import LONGEST_INTEGER_K
 from gemmexp_kernels.splits import Splits
@@ -27,12 +28,16 @@ def check_gemm(
         raise ValueError(f"x and w must be [m, k] and {wanted}, not {list(x_shape)} and {list(w_shape)}")
     if out_dtype is not None and out_dtype not in FLOAT_NAMES:
         raise ValueError(f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32, not {out_dtype!r}")
-    if fast_accumulation and x.format.scheme not in ("tensor", "row"):
-        raise ValueError("fast_accumulation is for FP8 with a scale for each tensor or each row")
+    if fast_accumulation and (reason := why_no_fast_accumulation(x.format, w.format)):
+        raise ValueError(reason)
     if x.format.scheme == "integer" and (k := x_shape[1]) > LONGEST_INTEGER_K:
         raise ValueError(f"a sum of {k} integer products could overflow 32 bits; the limit is {LONGEST_INTEGER_K}")
     if reason := why_not_multiplied(x.format, w.format):
         raise ValueError(reason)
+    if isinstance(x, Packed):
+        raise ValueError("x is prepacked, which is for weights only")
+    if isinstance(w, Packed) and not is_packable(x.format, w.format):
+        raise ValueError(f"w was prepacked for 16-bit activations; for {x.format.name}, pass w.unpack()")
     counts = None if splits is None else split_rules.checked(splits, w_shape[0], x_shape[0])
     if bias is not None:
         _check_float(bias, "bias", w_shape[:-1], x.device)
@@ -44,6 +49,8 @@ def check_gemm(
 def check_wgrad(dy: Quantized, x: Quantized, splits: Splits, out: torch.Tensor) -> Splits:
     """Returns the splits as a list, unless they are on a GPU."""
     _check_operands(dy, x, "dy and x")
+    if isinstance(dy, Packed) or isinstance(x, Packed):
+        raise ValueError("dy and x must be columnwise copies from quantize_grouped, not prepacked weights")
     if reason := _why_not_columnwise(dy.format, x.format):
         raise ValueError(reason)
     splits = checked_splits(x, checked_splits(dy, splits))
@@ -84,6 +91,6 @@ def _check_float(tensor: torch.Tensor, name: str, shape: tuple[int, ...], device
 def _why_not_columnwise(dy: Format, x: Format) -> str | None:
     if dy.block != x.block or (x.bits == 16 and dy != x):
         return f"dy and x need one 16-bit type or the same blocks, not {dy.name} and {x.name}"
-    if "integer" in (dy.scheme, x.scheme) or (isinstance(x.block, tuple) and x.block[0] > 1):
+    if {dy.scheme, x.scheme} & {"integer", *WEIGHTS_ONLY} or (isinstance(x.block, tuple) and x.block[0] > 1):
         return f"{dy.name} and {x.name} are not formats of a columnwise copy from quantize_grouped"
     return None

@@ -6,6 +6,7 @@ import torch
 
 from gemmexp_kernels.backends.interface import Operands, SparseOperands
 from gemmexp_kernels.formats import BLOCK, NAMED
+from gemmexp_kernels.packed import Packed
 from gemmexp_kernels.quantized import FLOAT_NAMES
 from gemmexp_kernels.sparse_matrix import Matrix, stored
 from gemmexp_kernels.spec import Accumulate, GemmSpec, Linear, Problem, Schedule
@@ -27,6 +28,7 @@ def m_grouped(operands: Operands, fast_accumulation: bool) -> Described:
         b_transposed=transposed,
         unaligned=_unaligned(x.codes, w.codes.mT if transposed else w.codes, out),
         ragged=_is_ragged(out),
+        packed=isinstance(w, Packed),
     )
     return spec, Problem(len(out), out.shape[1], x.shape[1], 1 if splits is None else len(splits))
 

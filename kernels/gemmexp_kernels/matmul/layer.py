@@ -1,9 +1,11 @@
 """The specs of a linear layer's GEMMs, from its recipe and sizes alone, for operands as our quantizers lay them out."""
 
+from dataclasses import replace
+
 import torch
 
 from gemmexp_kernels.backends.interface import Operands
-from gemmexp_kernels.formats import BLOCK, Format, Recipe
+from gemmexp_kernels.formats import BLOCK, Format, Recipe, is_packable
 from gemmexp_kernels.matmul import describe
 from gemmexp_kernels.matmul.describe import Described
 from gemmexp_kernels.quantized import DTYPES, Quantized, allocate
@@ -12,11 +14,16 @@ from gemmexp_kernels.splits import most_tiles
 _META = torch.device("meta")
 
 
-def forward(recipe: Recipe, m: int, n: int, k: int, groups: int | None, dtype: torch.dtype, bias: bool) -> Described:
+def forward(
+    recipe: Recipe, m: int, n: int, k: int, groups: int | None, dtype: torch.dtype, bias: bool, prepacked: bool = True
+) -> Described:
     batch = () if groups is None else (groups,)
     x, w, y = unfilled(recipe.x, m, k), unfilled(recipe.w, *batch, n, k), _tensor(dtype, m, n)
     operands = Operands(x, w, y, None if groups is None else [0] * groups, _tensor(dtype, *batch, n) if bias else None)
-    return describe.m_grouped(operands, recipe.fast_accumulation)
+    spec, problem = describe.m_grouped(operands, recipe.fast_accumulation)
+    if prepacked and is_packable(recipe.x, recipe.w):
+        spec = replace(spec, packed=True, unaligned=tuple(name for name in spec.unaligned if name != "b"))
+    return spec, problem
 
 
 def dgrad(recipe: Recipe, m: int, n: int, k: int, groups: int, dtype: torch.dtype) -> Described:

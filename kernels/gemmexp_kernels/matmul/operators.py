@@ -9,7 +9,7 @@ from gemmexp_kernels.formats import NAMED
 from gemmexp_kernels.matmul import eager
 from gemmexp_kernels.quantized import Quantized
 from gemmexp_kernels.splits import Splits
-from gemmexp_kernels.traced import flat, one_way, two_ways, whole
+from gemmexp_kernels.traced import flat, one_way, packed_size, two_ways, weights, whole
 
 
 def multiply(
@@ -24,8 +24,8 @@ def multiply(
     """Takes what `eager.multiply` does."""
     inputs = flat(x), x.format.name, flat(w), w.format.name, *two_ways(splits), None if bias is None else bias.detach()
     if out is None:
-        return _multiply(*inputs, out_dtype or torch.bfloat16, *options)
-    _multiply_out(*inputs, out, out_dtype, *options)
+        return _multiply(*inputs, out_dtype or torch.bfloat16, *options, packed_size(w))
+    _multiply_out(*inputs, out, out_dtype, *options, packed_size(w))
     return out
 
 
@@ -48,15 +48,17 @@ def _multiply(
     backend: str,
     config: str | None = None,
     sm_margin: int = 0,
+    w_size: list[int] | None = None,
 ) -> Tensor:
     options: Any = (out_dtype, fast, backend, config, sm_margin)
-    operands = whole(x, NAMED[x_format]), whole(w, NAMED[w_format])
+    operands = whole(x, NAMED[x_format]), weights(w, NAMED[w_format], w_size)
     return eager.multiply(*operands, one_way(splits, counts), bias, None, *options)
 
 
 @_multiply.register_fake
 def _(x: list[Tensor], x_format: str, w: list[Tensor], *rest: Any) -> Tensor:
-    return x[0].new_empty((x[0].shape[0], w[0].shape[-2]), dtype=rest[4])
+    w_size = rest[9] if len(rest) > 9 else None
+    return x[0].new_empty((x[0].shape[0], w_size[0] if w_size else w[0].shape[-2]), dtype=rest[4])
 
 
 @torch.library.custom_op("gemmexp::multiply_out", mutates_args=("out",))
@@ -74,9 +76,11 @@ def _multiply_out(
     backend: str,
     config: str | None,
     sm_margin: int,
+    w_size: list[int] | None,
 ) -> None:
     options: Any = (out_dtype, fast, backend, config, sm_margin)
-    eager.multiply(whole(x, NAMED[x_format]), whole(w, NAMED[w_format]), one_way(splits, counts), bias, out, *options)
+    operands = whole(x, NAMED[x_format]), weights(w, NAMED[w_format], w_size)
+    eager.multiply(*operands, one_way(splits, counts), bias, out, *options)
 
 
 @torch.library.custom_op("gemmexp::grouped_wgrad", mutates_args=("out",))

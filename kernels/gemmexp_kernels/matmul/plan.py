@@ -17,6 +17,7 @@ from gemmexp_kernels.columnwise import group_scales
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.matmul import select
 from gemmexp_kernels.matmul.describe import Described
+from gemmexp_kernels.packed import Packed
 from gemmexp_kernels.quantized import Quantized
 from gemmexp_kernels.sparse_matrix import stored
 from gemmexp_kernels.spec import GemmSpec, Problem
@@ -95,6 +96,8 @@ def checked_margin(sm_margin: int, device: torch.device) -> int:
 def operand_key(operand: Quantized) -> Hashable:
     codes, scales = operand.codes, operand.scales
     key = operand.format.name, codes.shape, codes.stride(), codes.get_device(), codes.data_ptr() % 16
+    if isinstance(operand, Packed):
+        return key, operand.size, tensor_key(scales), tensor_key(operand.tensor_scale)
     return key if scales is None else (key, scales.shape, scales.stride(), tensor_key(operand.tensor_scale))
 
 
@@ -122,7 +125,7 @@ def _staged(spec: GemmSpec, upconverts: bool, launch: Launcher, operands: Operan
     columnwise, scales = spec.schedule == "k_grouped", operands.gathered_scales
     if spec.row_scaled and columnwise and counts is not None:
         scales = group_scales(a, counts), group_scales(b, counts)
-    elif spec.row_scaled and spec.emulated:
+    elif spec.row_scaled and (spec.emulated or spec.dequantizes):
         scales = operands.row_scales()
     if upconverts:
         from gemmexp_kernels.backends.triton.upconvert import upconvert, upconvert_columnwise

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmexp_kernels import traced
 from gemmexp_kernels.formats import NAMED, Recipe
 from gemmexp_kernels.gradients import WeightGradient
 from gemmexp_kernels.moe import backward as backward_pass
@@ -34,12 +35,11 @@ def _decoded(names: str, integers: list[int], reals: list[float], dtype: torch.d
 
 
 def _flat(w: Quantized | None) -> list[Tensor]:
-    return [] if w is None else [each for each in (w.codes, w.scales, w.tensor_scale) if each is not None]
+    return [] if w is None else traced.flat(w)
 
 
-def _whole(tensors: list[Tensor], spec: Spec) -> Any:
-    codes, scales, tensor_scale = [*tensors, None, None, None][:3]
-    return None if codes is None else Quantized(codes, scales, spec.recipe.w, tensor_scale)
+def _whole(tensors: list[Tensor], spec: Spec, size: list[int] | None = None) -> Any:
+    return traced.weights(tensors, spec.recipe.w, size) if tensors else None
 
 
 @torch.library.custom_op("gemmexp::experts_forward", mutates_args=("up_state", "down_state"))
@@ -54,6 +54,8 @@ def _forward(
     down_bias: Tensor | None,
     down_state: list[Tensor],
     keep: bool,
+    up_size: list[int] | None,
+    down_size: list[int] | None,
     names: str,
     integers: list[int],
     reals: list[float],
@@ -61,8 +63,8 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     spec = _decoded(names, integers, reals, dtype)
     up, down = (
-        Projection(_whole(up_w, spec), up_bias, up_state),
-        Projection(_whole(down_w, spec), down_bias, down_state),
+        Projection(_whole(up_w, spec, up_size), up_bias, up_state),
+        Projection(_whole(down_w, spec, down_size), down_bias, down_state),
     )
     y, pre, routing = forward_pass.forward(spec, x, ids, weights, up, down, keep)
     # On a CPU there are no dead rows, but an operator's shapes cannot depend on its data.
@@ -71,7 +73,8 @@ def _forward(
 
 @_forward.register_fake
 def _(x: Tensor, ids: Tensor, weights: Tensor, up_w: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    (experts, width, _), keep, dtype = up_w[0].shape, rest[5], rest[-1]
+    (experts, width, *_), keep, up_size, dtype = up_w[0].shape, rest[5], rest[6], rest[-1]
+    width = up_size[0] if up_size else width
     pre = x.new_empty((ids.numel(), width) if keep else (0,), dtype=dtype)
     return x.new_empty(x.shape, dtype=dtype), pre, *empty_routing(ids, experts)
 
@@ -82,7 +85,8 @@ def forward(
     if not torch.compiler.is_compiling():
         return forward_pass.forward(spec, x, ids, weights, up, down, keep)
     projections = [part for each in (up, down) for part in (_flat(each.w), each.bias, each.state or [])]
-    y, pre, *routing = _forward(x, ids, weights, *projections, keep, *_encoded(spec))
+    sizes = traced.packed_size(up.w), traced.packed_size(down.w)
+    y, pre, *routing = _forward(x, ids, weights, *projections, keep, *sizes, *_encoded(spec))
     return y, pre if keep else None, Routing(*routing)
 
 

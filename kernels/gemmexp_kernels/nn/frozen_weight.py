@@ -18,6 +18,7 @@ class FrozenWeight(torch.nn.Module):
     codes: Tensor
     scales: Tensor
     tensor_scale: Tensor | None
+    zeros: Tensor | None
     requires_grad = False
     _is_hf_initialized = True  # or transformers, having loaded a model, would try to fill it with random numbers
 
@@ -28,7 +29,7 @@ class FrozenWeight(torch.nn.Module):
             quantized = allocate(weight.shape, format, weight.device)
         else:
             quantized = quantize(weight, format, backend=backend)
-        for name in ("codes", "scales", "tensor_scale"):
+        for name in ("codes", "scales", "tensor_scale", "zeros"):
             self.register_buffer(name, getattr(quantized, name))
 
     @property
@@ -37,7 +38,7 @@ class FrozenWeight(torch.nn.Module):
 
     @property
     def quantized(self) -> Quantized:
-        return Quantized(self.codes, self.scales, self.format, self.tensor_scale)
+        return Quantized(self.codes, self.scales, self.format, self.tensor_scale, self.zeros)
 
     def __matmul__(self, other: Tensor) -> Tensor:
         """Mamba's layers multiply by `dt_proj.weight` without calling its module."""

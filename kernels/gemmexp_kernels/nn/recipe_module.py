@@ -8,9 +8,10 @@ from torch import Tensor
 
 from gemmexp_kernels import checkpointing
 from gemmexp_kernels.backends import Backend
-from gemmexp_kernels.formats import Recipe, as_recipe, name_of
+from gemmexp_kernels.formats import Recipe, as_recipe, is_mixed, name_of
 from gemmexp_kernels.gradients import WeightGradient
 from gemmexp_kernels.nn.frozen_weight import FrozenWeight
+from gemmexp_kernels.packed import prepack
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe
 from gemmexp_kernels.quantizers.api import quantize, quantize_dual
 from gemmexp_kernels.quantizers.scaled import DelayedScaling, state_for_call
@@ -144,7 +145,9 @@ def upright(weight: Tensor, transposed: bool) -> Tensor:
 def copies_of(weight: Tensor, recipe: Recipe, transposed: bool, backend: Backend) -> Copies:
     if transposed:
         return Copies(*quantize_dual(weight, recipe.w, backend=backend))
-    return Copies(quantize(weight, recipe.w, backend=backend))
+    w = quantize(weight, recipe.w, backend=backend)
+    needs_packing = is_mixed(recipe.x, recipe.w) and weight.is_cuda and backend in ("auto", "hopper")
+    return Copies(prepack(w, recipe.x) if needs_packing else w)
 
 
 def fresh_gradient(weight: Tensor | None, transposed: bool) -> WeightGradient | None:

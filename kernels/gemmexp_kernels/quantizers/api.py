@@ -9,7 +9,7 @@ from gemmexp_kernels import backends
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.columnwise import allocate_grouped
-from gemmexp_kernels.formats import NAMED, Format
+from gemmexp_kernels.formats import NAMED, WEIGHTS_ONLY, Format
 from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES, Quantized, allocate, describe
 from gemmexp_kernels.quantizers import reference
 from gemmexp_kernels.quantizers.reference import Rounding
@@ -79,8 +79,8 @@ def quantize_grouped(
     x, seed = checked(x, format, (2,)), _checked_options(x, format, hadamard, seed)
     if isinstance(format.block, tuple) and format.block[0] > 1:
         raise ValueError(f"grouped rows cannot share their scales in blocks of {format.block}")
-    if columnwise and format.scheme == "integer":
-        raise ValueError("integer formats are for inference, so they have no columnwise copy")
+    if columnwise and format.scheme in ("integer", *WEIGHTS_ONLY):
+        raise ValueError("integer formats and MXFP4 are for inference, so they have no columnwise copy")
     if not torch.compiler.is_compiling():
         splits = split_rules.checked(splits, None, len(x))
     if format.bits == 16 or not (columnwise or format.scheme in ("tensor", "nvfp4")):
@@ -123,15 +123,18 @@ def quantize_into(
     else:
         for scales in (each for to in destinations for each in (to.scales, to.tensor_scale) if each is not None):
             scales.fill_(1)
+        for zeros in (to.zeros for to in destinations if to.zeros is not None):
+            zeros.zero_()
 
 
 @functools.cache
 def implementation(backend: Backend, device: torch.device, format: Format, grouped: bool = False) -> Any:
     if backends.choose_memory_bound(backend, device, format) != "triton":
         return reference
-    from gemmexp_kernels.quantizers import blocks, groups, micro, rows, tensors
+    from gemmexp_kernels.quantizers import blocks, groups, micro, rows, tensors, weights
 
     by_scheme = {"block": blocks, "tensor": tensors, "row": rows, "integer": rows, "mx": micro, "nvfp4": micro}
+    by_scheme |= dict.fromkeys(WEIGHTS_ONLY, weights)
     return groups if grouped else by_scheme[format.scheme]
 
 

@@ -118,18 +118,46 @@ def quantize(x: Tensor, format: Format, random: Tensor | None = None) -> Quantiz
     down, across = format.scales_shape(rows, columns)
     padded = F.pad(x.float(), (0, -columns % width, 0, -rows % height))
     blocks = padded.reshape(*batch, down, height, across, width)
-    amax = blocks.abs().amax((-3, -1), keepdim=True)
-    multiplier, scales = _SCALE_RULES.get(format.scheme, _fp8_scales)(amax, format, x.dtype)
-    values = (blocks * multiplier).reshape(padded.shape)[..., :rows, :columns]
-    if format.scheme == "integer":
-        codes = values.nan_to_num(0).clamp(-format.largest - 1, format.largest).round().to(torch.int8)
+    amax, zeros = blocks.abs().amax((-3, -1), keepdim=True), None
+    if format.scheme == "group":
+        values, scales, zeros = _affine(blocks, amax, format, x.dtype)
     else:
-        codes = _e2m1(values, random) if format.scheme == "nvfp4" else _fp8(values, format)
+        multiplier, scales = _SCALE_RULES.get(format.scheme, _fp8_scales)(amax, format, x.dtype)
+        values = blocks * multiplier
+    values = values.reshape(padded.shape)[..., :rows, :columns]
+    if format.element in ("int8", "int4"):
+        codes = _integers(values, format)
+    else:
+        codes = _e2m1(values, random) if format.element == "e2m1" else _fp8(values, format)
     if format.bits == 4:
         codes = codes.view(torch.uint8)
         codes = codes[..., ::2] & 15 | codes[..., 1::2] << 4
     tensor_scale = _divide(amax.amax(), _NVFP4_RANGE) if format.scheme == "nvfp4" else None
-    return Quantized(codes, scales.reshape(*batch, down, across), format, tensor_scale)
+    zeros = None if zeros is None else zeros.reshape(*batch, down, across)
+    return Quantized(codes, scales.reshape(*batch, down, across), format, tensor_scale, zeros)
+
+
+def _affine(blocks: Tensor, amax: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Unrounded codes, scales and zero points. As in compressed-tensors, each step is rounded to the input's type."""
+
+    def rounded(values: Tensor) -> Tensor:
+        return values.to(dtype).float()
+
+    zeros, stored = None, DTYPES[format.scale]
+    if format.zero_point:
+        high, low = (each.amax((-3, -1), keepdim=True).clamp(min=0) for each in (blocks, -blocks))
+        scales = rounded(_divide(rounded(high + low), 2 * format.largest + 1))
+        zeros = _integers(rounded(rounded(low / scales) - (format.largest + 1)), format)
+    else:
+        scales = rounded(_divide(amax, format.largest + 0.5))
+    scales = scales.to(stored)
+    scales = scales.masked_fill(scales == 0, torch.finfo(stored).eps)
+    values = rounded(blocks / scales.float())
+    return values if zeros is None else rounded(values + zeros), scales, zeros
+
+
+def _integers(values: Tensor, format: Format) -> Tensor:
+    return values.nan_to_num(0).clamp(-format.largest - 1, format.largest).round().to(torch.int8)
 
 
 def _divide(a: Tensor | float, b: Tensor | float) -> Tensor:
@@ -161,6 +189,13 @@ def _mx_scales(amax: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor
     return multiplier, exponent.masked_fill(amax.isnan(), 255).to(torch.uint8)
 
 
+def _mxfp4_scales(amax: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A quarter of the power of two below amax, or of the one above from 1.75 times that on."""
+    bits = amax.view(torch.int32) & 0x7FFFFFFF
+    exponent = torch.where(bits >= _EXPONENT_BITS, 255, ((bits + 0x200000 >> 23) - 2).clamp(min=0))
+    return ((254 - exponent).clamp(min=1) << 23).view(torch.float32), exponent.to(torch.uint8)
+
+
 def _nvfp4_scales(amax: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     overall = amax.amax()
     outer = _divide(_NVFP4_RANGE, overall).clamp(max=FP32_MAX)
@@ -172,6 +207,7 @@ def _nvfp4_scales(amax: Tensor, format: Format, dtype: torch.dtype) -> tuple[Ten
 _SCALE_RULES: dict[str, Callable[[Tensor, Format, torch.dtype], tuple[Tensor, Tensor]]] = {
     "integer": _integer_scales,
     "mx": _mx_scales,
+    "mxfp4": _mxfp4_scales,
     "nvfp4": _nvfp4_scales,
 }
 

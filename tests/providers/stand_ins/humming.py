@@ -8,6 +8,9 @@ import torch
 from gemmexp_kernels.quantized import DTYPES
 from tests.providers.stand_ins.operands import blocks, dense, fields, finish, install_module
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+SCALE_TYPES = {"float8e8m0": torch.float8_e8m0fnu, "float8e4m3": torch.float8_e4m3fn}
+
 
 class HummingLayer:
     def __init__(
@@ -24,7 +27,7 @@ class HummingLayer:
     ):
         assert shape_n % 8 == shape_k % 16 == 0
         assert (shape_n + -shape_n % pad_n_to_multiple) % 64 == (shape_k + -shape_k % pad_k_to_multiple) % 64 == 0
-        self.n, self.k, self.w, self.x = shape_n, shape_k, weight_config, input_config
+        self.n, self.k, self.w, self.x = shape_n, shape_k, weight_config, input_config or {}
         self.has_bias, self.dtype, self.humming_config = has_bias, torch_dtype, None
         self.experts = num_experts
 
@@ -43,11 +46,20 @@ class HummingLayer:
 
     def _matrix(self, tensors):
         kind, n, k = self.w["dtype"], self.n, self.k
-        bits = 4 if kind == "int4" else 8
+        bits = 4 if kind in ("int4", "float4e2m1") else 8
         words = dense(tensors.pop("weight"), torch.int32, n, k * bits // 32)
-        values = fields(words, bits) - 2 ** (bits - 1) if "int" in kind else words.view(DTYPES[kind[-4:]])
+        if kind == "float4e2m1":
+            values = torch.cat((E2M1, -E2M1))[fields(words, bits).long()]
+        else:
+            values = fields(words, bits) - 2 ** (bits - 1) if "int" in kind else words.view(DTYPES[kind[-4:]])
         values, scales, last_scales = values.float(), tensors.pop("weight_scale"), 1
-        if "group_size" in self.w:
+        if (group := self.w.get("group_size")) and "group_size_n" not in self.w:
+            if self.w.get("has_zero_point"):
+                zeros = dense(tensors.pop("zero_point"), torch.int32, n * bits // 32, k // group)
+                values -= (fields(zeros.T.contiguous(), bits).T - 2 ** (bits - 1)).repeat_interleave(group, 1)
+            dtype = SCALE_TYPES.get(self.w.get("scale_dtype"), self.dtype)
+            values *= dense(scales, dtype, n, k // group).float().repeat_interleave(group, 1)
+        elif group:
             assert (self.w["group_size"], self.w["group_size_n"], self.x["group_size"]) == (128, 128, 128)
             assert scales.shape == (n // 128, k // 128)
             values = blocks(values, scales, 128)
@@ -70,8 +82,10 @@ class HummingLayer:
         [(low, high, tuning)] = json.loads(tuning_config)
         assert low < m <= high
         assert tuning == json.loads(json.dumps(get_heuristics_config(self, m, **compute)))
-        x = dense(inputs, DTYPES[self.x["dtype"].removeprefix("float8")], m, self.k).float()
-        if compute["use_m_major_input_scale"]:
+        x = dense(inputs, DTYPES[self.x["dtype"].removeprefix("float8")] if self.x else self.dtype, m, self.k).float()
+        if not self.x:
+            assert input_scale is None
+        elif compute["use_m_major_input_scale"]:
             x = blocks(x, dense(input_scale, torch.float32, self.k // 128, m + -m % 4).T[:m], 1)
         elif "group_size" in self.x:
             x = blocks(x, dense(input_scale, torch.float32, m, self.k // 128), 1)

@@ -19,13 +19,15 @@ _NAMES = {"dense": ("x", "w"), "m_grouped": ("x", "w"), "k_grouped": ("dy", "x")
 def why_not(spec: GemmSpec, config: Config[KernelConfig], problem: Problem, device: torch.device) -> str | None:
     if reason := _why_no_nvrtc():
         return reason
+    if spec.dequantizes and not spec.packed:
+        return f"weights in {spec.b.name} must be prepacked: pass prepack(w, x.format)"
     kernel, names = config.kernel, dict(zip("ab", _NAMES.get(spec.schedule, "ab"), strict=True))
     upconverted = ("a", "b") if spec.emulated else ("a",) * config.upconverts
     if unaligned := [names.get(each, each) for each in spec.unaligned if each not in upconverted]:
         rows = "row or each column" if spec.schedule in SPARSE and unaligned[0] != "out" else "row"
         return f"each {rows} of {unaligned[0]} must be contiguous and start at a multiple of 16 bytes"
     if kernel.tiling.swapped and spec.out == "fp32":
-        return "tiles with swapped operands, which int4 weights need, store only 16-bit results"
+        return "tiles with swapped operands, which int4 and packed weights need, store only 16-bit results"
     if problem.sm_margin:
         # Split-K is not persistent: all its CTAs are launched at once.
         clusters = kernel.most_tiles(problem) if kernel.tiling.split_k > 1 else 1
@@ -41,7 +43,8 @@ def cost(spec: GemmSpec, config: Config[KernelConfig], problem: Problem, device:
 def build(spec: GemmSpec, config: Config[KernelConfig], problem: Problem, device: torch.device) -> Launcher:
     from gemmexp_kernels.backends.hopper import binding, launch
 
-    launcher = binding.SparseLauncher if spec.schedule in SPARSE else binding.GemmLauncher
+    dense = binding.PackedLauncher if spec.packed else binding.GemmLauncher
+    launcher = binding.SparseLauncher if spec.schedule in SPARSE else dense
     return launcher(launch.load(config.kernel, device.index), problem)
 
 

@@ -39,6 +39,7 @@ class Arguments(Structure):
         ("b_scales", Scales),
         ("bias", c_void_p),
         ("topology", Topology),
+        ("packed", c_void_p),
     )
 
 

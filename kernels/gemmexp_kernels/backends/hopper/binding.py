@@ -41,6 +41,11 @@ class _Launcher:
         launch = Launch(self._kernel, (a, b, to, edge), arguments, self._ctas)
         return self._launches.setdefault(addresses, launch)
 
+    def _edge(self, tokens: TensorMap, splits: Any) -> TensorMap:
+        """See TokenBoxes in loads.cuh."""
+        left_over = self._problem.m % tokens.box_rows or tokens.box_rows
+        return tokens._replace(box_rows=left_over if splits is None else EDGE_ROWS)
+
 
 class GemmLauncher(_Launcher):
     """For dense and grouped GEMMs."""
@@ -84,13 +89,30 @@ class GemmLauncher(_Launcher):
             x_box, w_box = self._boxes[::-1] if config.tiling.swapped else self._boxes
             w_map = batched_map(b.codes.mT, TRANSPOSED_BOX) if config.b_transposed else batched_map(b.codes, w_box)
             maps = [batched_map(a.codes, x_box), w_map]
-            edge = maps[0]._replace(box_rows=(self._problem.m % x_box or x_box) if splits is None else EDGE_ROWS)
+            edge = self._edge(maps[0], splits)
             if config.tiling.swapped:
                 maps, scales = maps[::-1], scales[::-1]
         fields = {"splits": _address(splits), "bias": _address(bias), "a_scales": scales[0], "b_scales": scales[1]}
         if splits is None:
             fields["prefetch"] = prefetch(config, self._problem)
         return self._keep(addresses, maps[0], maps[1], edge, out, **fields)
+
+
+class PackedLauncher(_Launcher):
+    """For dense and M-grouped GEMMs on prepacked weights, which need no tensor map."""
+
+    def __call__(self, operands: Operands) -> None:
+        x, w, out, splits, bias, gathered = operands
+        scales = gathered or (w.scales, w.tensor_scale)
+        addresses = tuple(map(_address, (x.codes, w.codes, out, splits, bias, *scales)))
+        if (launch := self._launches.get(addresses)) is None:
+            tokens, (x_scales, w_scales) = batched_map(x.codes, self._boxes[1]), map(_row_scales, operands.row_scales())
+            fields: dict[str, Any] = {"packed": addresses[1], "splits": addresses[3], "bias": addresses[4]}
+            fields |= {"a_scales": w_scales, "b_scales": x_scales}
+            if splits is None:
+                fields["prefetch"] = prefetch(self._config, self._problem)
+            launch = self._keep(addresses, tokens, tokens, self._edge(tokens, splits), out, **fields)
+        launch()
 
 
 class SparseLauncher(_Launcher):
@@ -117,7 +139,9 @@ def _map(operand: torch.Tensor, transposed: bool, box_rows: int) -> TensorMap:
     return batched_map(in_memory, TRANSPOSED_BOX if transposed else box_rows)
 
 
-def _row_scales(scales: torch.Tensor) -> Scales:
+def _row_scales(scales: torch.Tensor | None) -> Scales:
+    if scales is None:
+        return Scales()
     group_stride = scales.stride(0) if scales.ndim > 1 else 0
     return Scales(scales.data_ptr(), row_stride=scales.stride(-1), group_stride=group_stride)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from gemmexp_kernels.formats import BLOCK, Element, Float
-from gemmexp_kernels.spec import Epilogue, Linear, Problem
+from gemmexp_kernels.formats import BLOCK, Element, Float, Format
+from gemmexp_kernels.spec import RECORD_ROWS, Epilogue, Linear, Problem, Record
 from gemmexp_kernels.splits import most_tiles
 
 SHARED_LIMIT_BYTES = 227 * 1024
@@ -87,6 +87,8 @@ class KernelConfig:
     b_transposed: bool = False
     ragged: bool = False
     """These five mean what they do in `GemmSpec`."""
+    packed: Format | None = None
+    """The weights' format, if they are prepacked and become operand a in registers."""
 
     @cached_property
     def name(self) -> str:
@@ -100,13 +102,24 @@ class KernelConfig:
             "ragged": self.ragged,
         }
         operation = "gemm" if self.scheduler == "m_grouped" else self.scheduler
-        words = (operation, self.a, self.b, *(word for word, holds in flags.items() if holds), self.out)
+        a = f"{self.packed.name}/packed".replace("/", "_") if self.packed else self.a
+        words = (operation, a, self.b, *(word for word, holds in flags.items() if holds), self.out)
         return "_".join(("gemmexp_hopper", *words, self.epilogue.name, self.tiling.name))
 
     @property
     def tile_k(self) -> int:
-        """A k-block, which fills one stage, is 128 bytes of a row of a."""
-        return {"bf16": 64, "fp16": 64, "int4": 256}.get(self.a, 128)
+        """A k-block, which fills one stage, is 128 bytes of a row of a, or one packed record."""
+        return BLOCK if self.packed else {"bf16": 64, "fp16": 64, "int4": 256}.get(self.a, 128)
+
+    @property
+    def from_registers(self) -> bool:
+        """Of wgmma's operand a."""
+        return self.a == "int4" or self.packed is not None
+
+    @property
+    def row_bytes(self) -> tuple[int, int]:
+        """Of a and of b, in one stage."""
+        return Record.of(self.packed).nbytes // RECORD_ROWS if self.packed else 128, 256 if self.from_registers else 128
 
     @property
     def converter_warps(self) -> int:
@@ -124,7 +137,7 @@ class KernelConfig:
         """The k-blocks whose weights prologue.cuh loads. The other warps wait for it, so larger tiles get fewer."""
         if self.scheduler != "m_grouped":
             return 0
-        area = self.tiling.tile_m * self.tiling.tile_n
+        area = (64 if self.packed else self.tiling.tile_m) * self.tiling.tile_n
         return min(4 if area <= 64 * 32 else 2 if area <= 64 * 64 else 1, self.shared["stages"])
 
     @property
@@ -153,9 +166,11 @@ class KernelConfig:
             for scaling, rows in ((self.a_scaling, t.tile_m), (self.b_scaling, t.tile_n))
         )
         barriers = 24 if self.converter_warps else 16
-        stage = 128 * (t.tile_m + t.tile_n * (2 if self.a == "int4" else 1)) + a_scales + b_scales + barriers
+        a_bytes, b_bytes = t.tile_m * self.row_bytes[0], t.tile_n * self.row_bytes[1]
+        stage = a_bytes + b_bytes + a_scales + b_scales + barriers
         reduction = -(-warps // t.split_k) * (t.split_k - 1) * 4 * t.tile_m * t.tile_n // warps
         free = (SHARED_LIMIT_BYTES + 1024) // t.ctas_per_sm - 1024 - reduction - _QUEUE_BYTES - 8
+        free -= 1024 * bool(a_bytes % 1024)
         # More slots let more of the output leave under the next tile, but not at the price of a short pipeline.
         chunks = t.tile_m // (16 * warps) * -(-t.tile_n // (32 if self.out == "fp32" else 64))
         enough = 3 if t.tile_m > 128 and (self.promote or t.swapped) and not self.looks_ahead else 4
@@ -166,7 +181,7 @@ class KernelConfig:
         )
         staging = 0 if t.split_k > 1 else warps * slots * _CHUNK_BYTES
         stages = min(_MOST_STAGES, (free - staging) // stage)
-        total = stages * stage + staging + reduction + _QUEUE_BYTES + 8
+        total = stages * stage + -stages * a_bytes % 1024 + staging + reduction + _QUEUE_BYTES + 8
         sizes = {"a_scale_bytes": a_scales, "b_scale_bytes": b_scales, "reduction_bytes": reduction}
         return sizes | {"shared_bytes": total, "stages": stages, "chunk_slots": slots}
 
@@ -176,11 +191,11 @@ class KernelConfig:
         constants = {name: getattr(self, name) for name in (*own, "a_transposed", "b_transposed", "ragged", "out")}
         constants |= {name: getattr(self.tiling, name) for name in ("consumer_warps", "warpgroup_store")}
         constants |= {"edge_rows": EDGE_ROWS, "swizzle_group": SWIZZLE_GROUP, "int4_a": self.a == "int4"}
-        constants |= vars(self.tiling) | self.shared | vars(self.epilogue)
+        constants |= vars(self.tiling) | self.shared | vars(self.epilogue) | self._packed_constants()
         lines = [
             '#pragma once\n#include "ptx.cuh"',
             f"#define KERNEL_NAME {self.name}",
-            "enum class Type { NONE, BF16, FP16, FP32 };",
+            "enum class Type { NONE, BF16, FP16, FP32, E4M3, E5M2, E2M1, E8M0, INT8, INT4 };",
             "enum class Schedule { M_GROUPED, K_GROUPED, SDD, DSD, DDS };",
             "enum class Scaling { NONE, BLOCK, ROW };",
             f"using Acc = {'int' if self.b in _INTEGERS else 'float'};",
@@ -192,14 +207,28 @@ class KernelConfig:
         ]
         return "\n".join(lines) + "\n"
 
+    def _packed_constants(self) -> dict[str, int | str | None]:
+        packed = self.packed
+        return {
+            "packed": packed is not None,
+            "a_row_bytes": self.row_bytes[0],
+            "tokens": self.b,
+            "weights": packed.element if packed else None,
+            "weight_bits": packed.bits if packed else 8,
+            "weight_scales": packed.scale.replace("pow2", "fp32") if packed else None,
+            "record_groups": Record.of(packed).groups if packed else 0,
+            "zero_points": bool(packed and packed.zero_point),
+        }
+
     def _wgmma(self) -> str:
         """Inline PTX names each accumulator register, so this one function is generated."""
-        count, integer, is_16_bit = self.tiling.tile_n // 2, self.b in _INTEGERS, self.tile_k == 64
+        count, integer, is_16_bit = self.tiling.tile_n // 2, self.b in _INTEGERS, self.b in ("bf16", "fp16")
         types = ".".join(("s32" if integer else "f32", *(_PTX_TYPES.get(name, name) for name in (self.a, self.b))))
-        options = "" if integer else ", 1, 1" + (f", {self.a_transposed:d}, {self.b_transposed:d}" if is_16_bit else "")
+        transposed = (self.a_transposed, self.b_transposed)[self.from_registers :] if is_16_bit else ()
+        options = "" if integer else ", 1, 1" + "".join(f", {each:d}" for each in transposed)
         outputs = ", ".join(f'"+{"r" if integer else "f"}"(d[{i}])' for i in range(count))
         a_type, a_operand, a_inputs = "u64", f"%{count + 2}", '"l"(a)'
-        if self.a == "int4":
+        if self.from_registers:
             a_type, a_operand = "const u32*", _registers(count + 2, 4)
             a_inputs = ", ".join(f'"r"(a[{i}])' for i in range(4))
         return (
@@ -212,7 +241,7 @@ class KernelConfig:
         )
 
 
-def _literal(value: int | Float | None) -> str:
+def _literal(value: int | str | None) -> str:
     return str(value).lower() if isinstance(value, int) else f"Type::{str(value).upper()}"
 
 

@@ -85,12 +85,14 @@ def cost(config: Config[KernelConfig], problem: Problem, gpu: Gpu) -> float:
 
 
 def mainloop_of(kernel: KernelConfig) -> str:
+    if kernel.packed:
+        return "packed"
     return "int4" if kernel.a == "int4" else "promoted" if kernel.promote else "plain"
 
 
 def predicted_us(kernel: KernelConfig, problem: Problem, gpu: Gpu, costs: Costs) -> float:
     """Of a dense or M-grouped GEMM. Leaves out what all tilings pay alike."""
-    t, (m, n, k, groups, *_), b_row_bytes = kernel.tiling, problem, 256 if kernel.a == "int4" else 128
+    t, (m, n, k, groups, *_), (a_row_bytes, b_row_bytes) = kernel.tiling, problem, kernel.row_bytes
     down, across = t.spans
     tiles_down = math.ceil(m / down) if groups == 1 else min(m, groups * _tiles_in_a_group(m / groups / down))
     ctas, resident = tiles_down * math.ceil(n / across) * t.cluster, 1 if problem.sm_margin else t.ctas_per_sm
@@ -98,7 +100,7 @@ def predicted_us(kernel: KernelConfig, problem: Problem, gpu: Gpu, costs: Costs)
     sms = gpu.sms if t.cluster <= 2 else gpu.sms * 10 // 11
     waves, k_blocks = math.ceil(ctas / sms), math.ceil(math.ceil(k / kernel.tile_k) / t.split_k)
 
-    a_bytes, b_bytes, area = 128 * t.tile_m, b_row_bytes * t.tile_n, t.tile_m * t.tile_n
+    a_bytes, b_bytes, area = a_row_bytes * t.tile_m, b_row_bytes * t.tile_n, t.tile_m * t.tile_n
     # Rows past the last token are not fetched.
     used = min(1, m / (tiles_down * down))
     fetched = a_bytes / t.cluster_n * (1 if t.swapped else used) + b_bytes / t.cluster_m * (used if t.swapped else 1)
@@ -112,7 +114,7 @@ def predicted_us(kernel: KernelConfig, problem: Problem, gpu: Gpu, costs: Costs)
     if t.split_k > 1:
         epilogue += costs.split_k + area * costs.split_k_output * (t.split_k - 1) / t.split_k
 
-    weights = min(groups, m) * n * k * 128 / kernel.tile_k
+    weights = min(groups, m) * n * k * a_row_bytes / kernel.tile_k
     streamed = weights * (1 + costs.reread * min(3, tiles_down / min(groups, m) - 1)) + m * (k + 2 * n)
     # Split-K CTAs take one tile each, so every wave fills its pipelines anew.
     refill = (t.split_k > 1 and resident == 1) * 2 * costs.round_trip

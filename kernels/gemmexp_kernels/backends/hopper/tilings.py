@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 from gemmexp_kernels.backends.hopper.config import KernelConfig, Tiling
 from gemmexp_kernels.formats import BLOCK, Element
@@ -28,6 +29,15 @@ _INT4_WEIGHTS = [
     *(Tiling(m, n, True, split_k=2) for m, n in ((128, 64), (192, 128), (256, 64))),
     *(Tiling(m, n, True) for m, n in ((128, 64), (128, 96), (128, 176), (192, 96), (192, 128), (256, 64), (256, 128))),
 ]
+# So do packed ones. A tall tile reads the tokens fewer times.
+_PACKED_WEIGHTS = [
+    *(Tiling(m, n, True, split_k=split, ctas_per_sm=2) for m in (64, 128) for n in (16, 32) for split in (1, 2, 4)),
+    *(Tiling(64, 16, True, split_k=split, ctas_per_sm=3) for split in (1, 2)),
+    *(Tiling(m, 16, True, split_k=8, ctas_per_sm=2) for m in (64, 128)),
+    *(Tiling(m, n, True, split_k=split) for m, n in ((128, 64), (256, 64)) for split in (1, 2, 4)),
+    *(Tiling(m, n, True, split_k=split) for m, n in ((64, 64), (192, 64), (128, 128)) for split in (1, 2)),
+    *(Tiling(m, n, True) for m, n in ((64, 128), (128, 192), (192, 128), (256, 96), (256, 128), (256, 160))),
+]
 _K_GROUPED = [Tiling(128, 256, cluster_m=2), Tiling(128, 128)]
 _K_GROUPED_PROMOTED = [Tiling(256, 128, cluster_m=2), Tiling(128, 128)]
 # A sparse tile is one block row high. Two CTAs share that row's loads, or take neighbouring block rows.
@@ -39,7 +49,7 @@ _DDS = [Tiling(t.tile_n, t.tile_m, cluster_m=t.cluster_n, cluster_n=t.cluster_m)
 @functools.cache
 def candidates(spec: GemmSpec) -> list[Config[KernelConfig]]:
     """int4 activations are upconverted either in the kernel or before it."""
-    ways = [False, True] if spec.a.element == "int4" else [spec.emulated]
+    ways = [False, True] if spec.a.element == "int4" else [spec.emulated or (spec.dequantizes and spec.a.bits < 16)]
     return [
         Config(f"hopper_{tiling.name}{'_upconverted' * upconverts}", kernel, upconverts)
         for upconverts in ways
@@ -51,11 +61,17 @@ def candidates(spec: GemmSpec) -> list[Config[KernelConfig]]:
 def _tilings(spec: GemmSpec) -> list[Tiling]:
     if spec.schedule == "k_grouped":
         return _K_GROUPED_PROMOTED if spec.promotes else _K_GROUPED
+    if spec.dequantizes:
+        return _PACKED_WEIGHTS
     sparse = {"sdd": _SDD, "dsd": _DSD, "dds": _DDS}
     return sparse.get(spec.schedule, _INT4_WEIGHTS if spec.b.element == "int4" else _M_GROUPED)
 
 
 def _kernel(spec: GemmSpec, tiling: Tiling, upconverts: bool) -> KernelConfig:
+    if spec.dequantizes:
+        wide: Element = "bf16" if upconverts else spec.a.element
+        options: dict[str, Any] = {"row_scaled": spec.row_scaled, "ragged": spec.ragged, "packed": spec.b}
+        return KernelConfig(wide, wide, spec.out, "m_grouped", tiling, spec.epilogue, **options)
     a: Element = "bf16" if spec.emulated else "int8" if upconverts else spec.a.element
     b: Element = "bf16" if spec.emulated else spec.b.element
     k_grouped = spec.schedule == "k_grouped"

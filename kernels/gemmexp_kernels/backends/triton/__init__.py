@@ -21,8 +21,8 @@ def candidates(spec: GemmSpec) -> list[Config[Tiling | None]]:
     """A sparse kernel's tile is the matrix's block."""
     if spec.schedule in SPARSE:
         return [Config("triton", None)]
-    tile_k = 64 if spec.a.bits == 16 or spec.emulated else BLOCK
-    upconverts = spec.emulated or spec.a.element == "int4"
+    in_16_bits = spec.a.bits == 16 or spec.emulated or spec.dequantizes
+    tile_k, upconverts = (64, spec.a.bits < 16) if in_16_bits else (BLOCK, spec.a.element == "int4")
     return [Config(f"triton_{t.name}", t, upconverts) for t in tilings(tile_k, spec.schedule != "k_grouped")]
 
 
@@ -30,7 +30,7 @@ def why_not(spec: GemmSpec, config: Config[Tiling | None], problem: Problem, dev
     too_large = config.kernel and config.kernel.needs_large_shared_memory
     if too_large and backends.capability(device) not in _DATA_CENTRE:
         return "the GPU has too little shared memory"
-    return None
+    return backends.why_not("triton", device, spec.b)
 
 
 def cost(spec: GemmSpec, config: Config[Tiling | None], problem: Problem, device: torch.device) -> float:

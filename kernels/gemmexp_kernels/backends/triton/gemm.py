@@ -6,10 +6,15 @@ import triton
 import triton.language as tl
 
 from gemmexp_kernels.backends.interface import Operands
+from gemmexp_kernels.backends.triton.dequantize import load_dequantized
 from gemmexp_kernels.backends.triton.tiling import Tiling
+from gemmexp_kernels.formats import ROW_SCALED
 from gemmexp_kernels.locate import find_group, find_tile, slots
+from gemmexp_kernels.packed import Packed
 from gemmexp_kernels.spec import Accumulate, GemmSpec, Problem
 from gemmexp_kernels.splits import most_tiles
+
+_LONGEST_ROW = 2**31 - 1
 
 
 def _named(specialization: Any) -> str:
@@ -38,6 +43,8 @@ def gemmexp_gemm(
     w: tl.tensor,
     x_scales: tl.tensor,
     w_scales: tl.tensor,
+    group_scales: tl.tensor,
+    zeros: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     splits: tl.tensor,
@@ -50,9 +57,14 @@ def gemmexp_gemm(
     w_strides: tl.tuple,
     x_scales_strides: tl.tuple,
     w_scales_strides: tl.tuple,
+    group_scales_strides: tl.tuple,
+    zeros_strides: tl.tuple,
     out_strides: tl.tuple,
     BLOCK_SCALED: tl.constexpr,  # otherwise any scales are one for each row
     PROMOTE: tl.constexpr,
+    DEQUANTIZED: tl.constexpr,  # the weights' element, if they are
+    GROUP_HEIGHT: tl.constexpr,
+    GROUP_WIDTH: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -74,7 +86,26 @@ def gemmexp_gemm(
     acc = tl.zeros((TILE_M, TILE_N), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     for k_block in range(tl.cdiv(k, TILE_K)):
         a = _load_k_block(x, real_row, k_block, k, x_strides[1], TILE_K)
-        if w.dtype.element_ty == tl.uint8:
+        if DEQUANTIZED is not None:
+            b = load_dequantized(
+                w,
+                w_strides[2],
+                group_scales,
+                zeros,
+                group_scales_strides,
+                zeros_strides,
+                group,
+                column,
+                n,
+                k_block * TILE_K,
+                k,
+                DEQUANTIZED,
+                GROUP_HEIGHT,
+                GROUP_WIDTH,
+                TILE_K,
+            )
+            b = b.to(a.dtype).T
+        elif w.dtype.element_ty == tl.uint8:
             pairs = _load_k_block(w, column < n, k_block, k // 2, w_strides[2], TILE_K // 2).to(tl.int8, bitcast=True)
             b = tl.interleave(pairs << 4 >> 4, pairs >> 4).T
         else:
@@ -91,6 +122,7 @@ def gemmexp_gemm(
     values = acc.to(tl.float32)
     if x_scales is not None and not BLOCK_SCALED:
         values *= tl.load(x_scales + row * x_scales_strides[0], real_row)[:, None]
+    if w_scales is not None and not BLOCK_SCALED:
         values *= tl.load(w_scales + group * w_scales_strides[0] + column * w_scales_strides[1], column < n)[None, :]
     if bias is not None:
         values += tl.load(bias + group * n + column, column < n).to(tl.float32)[None, :]
@@ -168,16 +200,22 @@ def gemmexp_grouped_wgrad(
 def m_grouped(spec: GemmSpec, tiling: Tiling, problem: Problem, operands: Operands) -> None:
     (x, w, out, splits, bias, _), (m, n, k, groups, *_) = operands, problem
     tiles_down = most_tiles(m, groups, tiling.tile_m)
-    x_scales, w_scales = operands.row_scales() if spec.row_scaled else (x.scales, w.scales)
+    w = w.unpack() if isinstance(w, Packed) else w
+    x_scales, w_scales = (x.scales, w.scales) if spec.block_scaled else operands.row_scales()
+    group_scales = w.scales if spec.dequantizes and w.format.scheme not in ROW_SCALED else None
+    height, width = w.format.block_shape(1, _LONGEST_ROW)
     no_group = (0,) if splits is None else ()
     gemmexp_gemm[(tiles_down * triton.cdiv(n, tiling.tile_n),)](
-        *(x.codes, w.codes, x_scales, w_scales, bias, out, splits, groups, m, n, k, tiles_down),
+        *(x.codes, w.codes, x_scales, w_scales, group_scales, w.zeros, bias, out, splits, groups, m, n, k, tiles_down),
         x.codes.stride(),
         (*no_group, *w.codes.stride()),
         None if x_scales is None else x_scales.stride(),
-        None if w_scales is None else (*no_group, *w_scales.stride()),
+        *(None if each is None else (*no_group, *each.stride()) for each in (w_scales, group_scales, w.zeros)),
         out.stride(),
         PROMOTE=spec.promotes,
+        DEQUANTIZED=w.format.element if spec.dequantizes else None,
+        GROUP_HEIGHT=height,
+        GROUP_WIDTH=width,
         **_constants("gemm", spec, tiling, groups),
     )
 
@@ -195,7 +233,8 @@ def k_grouped(spec: GemmSpec, tiling: Tiling, problem: Problem, operands: Operan
 
 def _constants(kernel: str, spec: GemmSpec, tiling: Tiling, groups: int) -> dict[str, Any]:
     flags = {"grouped": spec.schedule == "m_grouped", "fast": spec.fast_accumulation, "tb": spec.b_transposed}
-    words = (kernel, spec.a.element, spec.b.element, spec.a.scheme, *(word for word, holds in flags.items() if holds))
+    b = spec.b.name.replace("/", "_") if spec.dequantizes else spec.b.element
+    words = (kernel, spec.a.element, b, spec.a.scheme, *(word for word, holds in flags.items() if holds))
     return {
         "NAME": "_".join(("gemmexp", *words, spec.out, spec.epilogue.name, tiling.name)),
         "BLOCK_SCALED": spec.block_scaled,

@@ -1,10 +1,10 @@
-"""Upconverts MXFP8 and NVFP4 to bf16 and int4 to int8, exactly, for GPUs that cannot multiply them as they are."""
+"""Upconverts FP8 and NVFP4 to bf16 and int4 to int8, exactly, for GPUs that cannot multiply them as they are."""
 
 import torch
 import triton
 import triton.language as tl
 
-from gemmexp_kernels.formats import Format
+from gemmexp_kernels.formats import ROW_SCALED, Format
 from gemmexp_kernels.quantized import DTYPES, Quantized, batch_strides
 
 _BF16, _INT8 = Format("bf16"), Format("int8", "row")
@@ -34,7 +34,9 @@ def gemmexp_upconvert(
     byte = (across * (TILE_COLUMNS // PER_BYTE) + tl.arange(0, TILE_COLUMNS // PER_BYTE))[None, :]
     codes += batch * codes_strides[0] + row * codes_strides[1] + byte * codes_strides[2]
     values = tl.load(codes, (row < rows) & (byte < columns // PER_BYTE))
-    if scales is None:
+    if scales is None and PER_BYTE == 1:
+        values = values.to(tl.float32).to(tl.bfloat16)
+    elif scales is None:
         pairs = values.to(tl.int8, bitcast=True)
         values = tl.interleave(pairs << 4 >> 4, pairs >> 4)
     else:
@@ -57,7 +59,7 @@ def gemmexp_upconvert(
 
 
 def upconvert(narrow: Quantized) -> Quantized:
-    """Leaves out NVFP4's `tensor_scale`."""
+    """FP8 and NVFP4 leave out their `row_scales`."""
     format, scales = (_INT8, narrow.scales) if narrow.format.scheme == "integer" else (_BF16, None)
     out = _aligned(narrow.shape, DTYPES[format.element], narrow.device)
     _launch(narrow, out, _TILE)
@@ -79,11 +81,11 @@ def _aligned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 
 def _launch(narrow: Quantized, out: torch.Tensor, tile: tuple[int, int]) -> None:
-    (rows, columns), integer = narrow.shape[-2:], narrow.format.scheme == "integer"
-    scales, matrices = None if integer else narrow.scales, len(out) if out.ndim == 3 else 1
+    (rows, columns), by_row = narrow.shape[-2:], narrow.format.scheme in ROW_SCALED
+    scales, matrices = None if by_row else narrow.scales, len(out) if out.ndim == 3 else 1
     gemmexp_upconvert[(matrices * triton.cdiv(rows, tile[0]) * triton.cdiv(columns, tile[1]),)](
         *(narrow.codes, scales, out, rows, columns),
         *(None if each is None else batch_strides(each) for each in (narrow.codes, scales, out)),
-        *((1, 1) if integer else narrow.format.block_shape(rows, columns)),
+        *((1, 1) if by_row else narrow.format.block_shape(rows, columns)),
         *tile,
     )

@@ -6,6 +6,7 @@
 #pragma once
 #include "epilogue.cuh"
 #include "mainloop_promoted.cuh"
+#include "packed_codes.cuh"
 
 // Adds up the CTAs' partial results of a split-K tile, in a fixed order. False if another CTA finishes this warp's rows.
 // The launch gives each such cluster a single tile, so the reduction buffer is used once.
@@ -41,7 +42,7 @@ DEVICE void finish_tile(const Accumulator (&acc)[PARTS], const Epilogue& epilogu
 #pragma unroll
   for (int i = 0; i < PARTS * TILE_N / 2; i++) {
     const Acc value = acc[i / (TILE_N / 2)][i % (TILE_N / 2)];
-    values[i / (TILE_N / 2)][i % (TILE_N / 2)] = INT4_A ? (int)value >> (CONVERTER_WARPS ? 8 : 4) : value;
+    values[i / (TILE_N / 2)][i % (TILE_N / 2)] = INT4_A ? (int)value >> (CONVERTER_WARPS ? 8 : 4) : PACKED ? value * ACCUMULATOR_SCALE : value;
   }
   epilogue.finish(values, warp, tile, out, args);
 }
@@ -57,8 +58,9 @@ template <class D = Accumulator> DEVICE void consume(int warp, const TensorMap& 
     D acc[PARTS] = {};
     if (k_blocks == 0) stage.release(), stage.advance();
     else if constexpr (PROMOTE) mainloop_promoted(acc, stage, warp, k_blocks, B_SCALING == Scaling::BLOCK ? tiles.field(4) : 0);
-    else if constexpr (CONVERTER_WARPS) mainloop_int4<CodesByNibble>(acc, stage, warp, k_blocks);
-    else if constexpr (INT4_A) mainloop_int4<CodesInOrder>(acc, stage, warp, k_blocks);
+    else if constexpr (CONVERTER_WARPS) mainloop_from_registers<CodesByNibble>(acc, stage, warp, k_blocks);
+    else if constexpr (INT4_A) mainloop_from_registers<CodesInOrder>(acc, stage, warp, k_blocks);
+    else if constexpr (PACKED) mainloop_from_registers<PackedCodes>(acc, stage, warp, k_blocks);
     else mainloop(acc, stage, warp, k_blocks);
     if constexpr (SPLIT_K > 1) {
       if (reduce_split_k(acc, warp)) finish_tile(acc, epilogue, warp, tiles.pop(), out, args);

@@ -30,7 +30,7 @@ template <bool OF_A> class EpilogueVector {
   }
 };
 
-// The scales that hold for all of K, if the operands have any.
+// The scales that hold for all of K, if the operands have any. Against packed weights, only one of them may.
 class RowScales {
   EpilogueVector<!SWAPPED> per_token = {};
   EpilogueVector<SWAPPED> per_channel = {};
@@ -38,7 +38,10 @@ class RowScales {
  public:
   DEVICE void load(int warp, const Tile& tile, const Arguments& args) {
     const auto from = [&](const Scales& scales) {
-      return [&](int row) { return load_global<4>(scales.first, tile.group * scales.group_stride + (i64)row * scales.row_stride); };
+      return [&](int row) {
+        if (PACKED && !scales.first) return __float_as_uint(1);
+        return load_global<4>(scales.first, tile.group * scales.group_stride + (i64)row * scales.row_stride);
+      };
     };
     if constexpr (ROW_SCALED) {
       per_token.load(warp, tile, from(SWAPPED ? args.b_scales : args.a_scales));

@@ -8,7 +8,8 @@ constexpr bool SHARES_REGISTERS = THREADS == 384;
 constexpr int CONSUMER_REGISTERS = B_SCALING == Scaling::ROW && TILE_N >= 128 ? 240 : 232;
 
 DEVICE void prefetch_maps(const Maps& maps) {
-  tma_prefetch_map(maps.a), tma_prefetch_map(maps.b);
+  if constexpr (!PACKED) tma_prefetch_map(maps.a);
+  tma_prefetch_map(maps.b);
   if constexpr (SCHEDULE == Schedule::M_GROUPED) tma_prefetch_map(maps.edge);
   tma_prefetch_map(maps.out);
 }

@@ -47,15 +47,26 @@ class TokenBoxes {
     for (int row = 0; row < (ONE_BOX ? 1 : boxes) * EDGE_ROWS; row += EDGE_ROWS) {
 #pragma unroll
       for (int i = 0; i < ACROSS; i++)
-        tma_load<TOKEN_CTAS>(to + (i * ROWS + row) * 128, *map, {at + i * 128, first + row, 0}, stage.landed());
+        tma_load<TOKEN_CTAS>(to + (i * ROWS + row) * 128, *map, {at + i * TILE_K / B_BOXES, first + row, 0}, stage.landed());
     }
   }
 };
 
-// Tiles of 64 rows are for few tokens, where reading the weights is all the work. Only they gain by a cache hint.
-constexpr bool EVICTS_FIRST = TILE_M == 64 && MULTICAST == 1 && !B_TRANSPOSED;
+// Tiles of 64 rows, and narrow packed ones, are for few tokens, where reading the weights is all the work. Only they gain by a cache hint.
+constexpr bool EVICTS_FIRST = (PACKED ? TILE_N <= 64 : TILE_M == 64) && MULTICAST == 1 && !B_TRANSPOSED;
 
-template <bool ONCE, bool APART = false> DEVICE void load_weights(const Stage& stage, const Maps& maps, const Tile& tile, int k_block) {
+// A bulk copy has no bounds of its own, so it takes only the records that exist.
+DEVICE int weight_bytes(const Tile& tile, const Arguments& args) {
+  return PACKED ? min(TILE_M, args.n - tile.row + 15 & -16) * A_ROW_BYTES : WEIGHT_BYTES;
+}
+
+template <bool ONCE, bool APART = false>
+DEVICE void load_weights(const Stage& stage, const Maps& maps, const Arguments& args, const Tile& tile, int k_block) {
+  if constexpr (PACKED) {
+    const int block = tile.group * ((args.k + TILE_K - 1) / TILE_K) + tile.first + k_block;
+    const char* const from = args.packed + ((i64)block * (args.n + 15 & -16) + tile.row) * A_ROW_BYTES;
+    return bulk_load<ONCE>(stage.a(), from, weight_bytes(tile, args), stage.landed());
+  }
   constexpr int ROWS = WEIGHT_BYTES / 128, CTAS = MULTICAST / TOKEN_CTAS;
   const Box box = {SWAPPED ? tile.row : tile.column, (tile.first + k_block) * (INT4_A ? TILE_K / 2 : TILE_K), tile.group};
   const TensorMap& map = SWAPPED ? maps.a : maps.b;

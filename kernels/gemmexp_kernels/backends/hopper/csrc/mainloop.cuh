@@ -1,4 +1,4 @@
-// The mainloops that accumulate in the tensor cores, from operands as they are or from packed int4 weights.
+// The mainloops that accumulate in the tensor cores, from operands as they are or from weights that are upconverted in registers.
 //
 // A thread's accumulator holds, for every 8 columns, the columns 2 (lane % 4) and the next,
 // first of row lane / 4 and then of the row 8 below.
@@ -53,7 +53,7 @@ template <class D> DEVICE void mainloop(D (&acc)[PARTS], Stage& stage, int warp,
   finish_mainloop(acc, previous);
 }
 
-// int4 weights go to wgmma through registers, in fragments of a few wgmmas each. The parts of a tile take turns, a
+// Narrow weights go to wgmma through registers, in fragments of a few wgmmas each. The parts of a tile take turns, a
 // fragment at a time. Issuing a wgmma waits for the one before, so where those are long, shorter fragments overlap more
 // of the upconversion.
 constexpr int FRAGMENT_WGMMAS = CONSUMER_WARPS > 4 && TILE_N > 64 ? 2 : 4, FRAGMENTS = PARTS * 8 / FRAGMENT_WGMMAS;
@@ -92,12 +92,12 @@ class CodesByNibble {
 };
 
 // While the tensor cores read one fragment, the next is upconverted and the one after it is loaded.
-template <class Codes, class D> DEVICE void mainloop_int4(D (&acc)[PARTS], Stage& stage, int warp, int k_blocks) {
+template <class Codes, class D> DEVICE void mainloop_from_registers(D (&acc)[PARTS], Stage& stage, int warp, int k_blocks) {
   Stage previous;
   Codes codes;
   Fragment upconverted[2];
   const auto load = [&](const Stage& from, int fragment) {
-    codes.load(from.a() + warp_row(warp, fragment % PARTS) * 128, fragment / PARTS * FRAGMENT_WGMMAS);
+    codes.load(from.a() + warp_row(warp, fragment % PARTS) * A_ROW_BYTES, fragment / PARTS * FRAGMENT_WGMMAS);
   };
   load(stage, 0);
 #pragma unroll 1

@@ -30,8 +30,9 @@ struct Arguments {
   Scales a_scales, b_scales;
   const void* bias;
   Topology topology;
+  const char* packed;
 };
-static_assert(sizeof(Arguments) == 152);
+static_assert(sizeof(Arguments) == 160);
 
 // Only the M_GROUPED schedule has an edge: see TokenBoxes in loads.cuh.
 struct Maps { TensorMap a, b, out, edge; };
@@ -41,7 +42,7 @@ static_assert(SPLIT_K == 1 || MULTICAST == 1);
 constexpr bool SCALED = A_SCALING != Scaling::NONE, SPARSE = SCHEDULE != Schedule::M_GROUPED && SCHEDULE != Schedule::K_GROUPED;
 constexpr int BLOCK = 128;  // the side of a sparse matrix's blocks
 constexpr int PART_ROWS = CONSUMER_WARPS * 16, PARTS = TILE_M / PART_ROWS;  // each warpgroup has 64 rows of each part
-constexpr int A_BYTES = TILE_M * 128, B_BOXES = INT4_A ? 2 : 1, B_BYTES = B_BOXES * TILE_N * 128;
+constexpr int A_BYTES = TILE_M * A_ROW_BYTES, B_BOXES = INT4_A || PACKED ? 2 : 1, B_BYTES = B_BOXES * TILE_N * 128;
 constexpr int CHUNK_BYTES = 16 * 128;  // the epilogue's unit: one warp's 16 rows, one swizzle span wide
 
 struct Tile {
@@ -59,7 +60,7 @@ static_assert(STAGES >= 2 && STAGES + 2 <= QUEUE);
 
 struct Shared {
   static constexpr int SCALE_BYTES = A_SCALE_BYTES + B_SCALE_BYTES;
-  static constexpr int A = 0, B = A + STAGES * A_BYTES, CHUNKS = B + STAGES * B_BYTES;
+  static constexpr int A = 0, B = (A + STAGES * A_BYTES + 1023) / 1024 * 1024, CHUNKS = B + STAGES * B_BYTES;
   static constexpr int REDUCTION = CHUNKS + (SPLIT_K > 1 ? 0 : CONSUMER_WARPS * CHUNK_SLOTS * CHUNK_BYTES), SCALES = REDUCTION + REDUCTION_BYTES;
   static constexpr int TILES = SCALES + STAGES * SCALE_BYTES, FULL = TILES + QUEUE * QUEUE_ENTRY_BYTES;
   static constexpr int EMPTY = FULL + STAGES * 8, LANDED = EMPTY + STAGES * 8;

@@ -13,11 +13,11 @@ template <class Load> DEVICE void fill_stages(Stage& stage, int k_blocks, Load l
 
 // With small tiles the pace of this warp is the kernel's, so the common cases get loops with little to decide.
 // The weights of the first `started` k-blocks are on their way already.
-template <bool ONCE> DEVICE void fill_m_grouped(Stage& stage, const Maps& maps, const Tile& tile, bool grouped, int started) {
-  const TokenBoxes tokens(maps, tile, grouped);
+template <bool ONCE> DEVICE void fill_m_grouped(Stage& stage, const Maps& maps, const Arguments& args, const Tile& tile, int started) {
+  const TokenBoxes tokens(maps, tile, args.splits);
   const auto load_weights_of = [&](int k_block) {
-    barrier_arrive_expecting(stage.landed(), WEIGHT_BYTES + tokens.bytes());
-    if (k_block >= started) load_weights<ONCE>(stage, maps, tile, k_block);
+    barrier_arrive_expecting(stage.landed(), weight_bytes(tile, args) + tokens.bytes());
+    if (k_block >= started) load_weights<ONCE>(stage, maps, args, tile, k_block);
   };
   if (tokens.in_one_box()) fill_stages(stage, tile.k_blocks, [&](int k_block) { load_weights_of(k_block), tokens.load<true>(stage, tile, k_block); });
   else fill_stages(stage, tile.k_blocks, [&](int k_block) { load_weights_of(k_block), tokens.load<false>(stage, tile, k_block); });
@@ -54,8 +54,8 @@ DEVICE void produce_operands(const Maps& maps, const Arguments& args) {
     }
     if constexpr (SCHEDULE == Schedule::M_GROUPED) {
       const int started = tiles.count == 1 ? prefetched_k_blocks(args) : 0;
-      if (EVICTS_FIRST && tile.alone) fill_m_grouped<EVICTS_FIRST>(stage, maps, tile, args.splits, started);
-      else fill_m_grouped<false>(stage, maps, tile, args.splits, started);
+      if (EVICTS_FIRST && tile.alone) fill_m_grouped<EVICTS_FIRST>(stage, maps, args, tile, started);
+      else fill_m_grouped<false>(stage, maps, args, tile, started);
     } else if constexpr (SCHEDULE == Schedule::K_GROUPED) {
       fill_stages(stage, tile.k_blocks, [&](int k_block) { load_k_grouped(stage, maps, tile, k_block); });
     } else {

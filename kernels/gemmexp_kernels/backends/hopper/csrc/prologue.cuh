@@ -14,5 +14,5 @@ DEVICE void prefetch_weights(const Maps& maps, const Arguments& args) {
   const Place place = {0, blockIdx.x / CLUSTER * args.prefetch.reciprocal_height >> 16};
   const Tile tile = {0, 0, first_of_a(place), 0, first_of_b(place), 0, first_k_block(args, blockIdx.x % SPLIT_K)};
 #pragma unroll
-  for (int k_block = 0; k_block < PREFETCHED; k_block++) load_weights<EVICTS_FIRST, true>(Stage{(u32)k_block}, maps, tile, k_block);
+  for (int k_block = 0; k_block < PREFETCHED; k_block++) load_weights<EVICTS_FIRST, true>(Stage{(u32)k_block}, maps, args, tile, k_block);
 }

@@ -91,6 +91,17 @@ DEVICE void tma_load_once(u32 to, const TensorMap& map, Coordinates at, u32 barr
                :: "r"(to), "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(barrier) : "memory");
 }
 
+// A plain run of bytes, with the hint of tma_load_once or none.
+template <bool ONCE> DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
+  if constexpr (ONCE)
+    asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy;}"
+                 :: "r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+  else
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :: "r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
 template <bool ADD> DEVICE void tma_store(const TensorMap& map, Coordinates at, u32 from) {
   if constexpr (ADD)
     asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
@@ -129,6 +140,13 @@ DEVICE u32 load_word(u32 at) {
 template <class Word> DEVICE void load_words4(Word* words, u32 at) {
   u32* v = (u32*)words;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(at) : "memory");
+}
+
+template <int BYTES> DEVICE void load_bytes(u32* v, u32 at) {
+  if constexpr (BYTES == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v[0]) : "r"(at) : "memory");
+  else if constexpr (BYTES == 4) v[0] = load_word(at);
+  else if constexpr (BYTES == 8) asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v[0]), "=r"(v[1]) : "r"(at) : "memory");
+  else load_words4(v, at);
 }
 
 DEVICE void store_word(u32 at, u32 v) { asm volatile("st.shared.b32 [%0], %1;" :: "r"(at), "r"(v) : "memory"); }

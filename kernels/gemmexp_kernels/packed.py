@@ -1,0 +1,180 @@
+"""Weights in the order in which the Hopper kernel dequantizes them: codes, scales and zero points side by side.
+
+Each *record* holds 16 rows by 128 columns, which is one warp's share of a k-block. A k-block's records are adjacent,
+so one bulk copy fetches a tile of any height. csrc/packed_codes.cuh reads them.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gemmexp_kernels.formats import BLOCK, NAMED, Format, is_packable
+from gemmexp_kernels.quantized import DTYPES, Quantized, describe
+from gemmexp_kernels.spec import RECORD_ROWS, Record
+
+LAYOUT = 1
+"""The version of the layout. A later one must come with a way to unpack this one."""
+
+# wgmma's register operand: thread (g, t) holds the rows g + 8 h and, of every 16 columns, 8 j + 2 t + e.
+# A thread's 16-byte chunk c serves the wgmmas w.
+_CODES = "r h g k c w j t e"
+_CODE_ORDERS = {4: "k r c g t w e j h", 8: "k r c g t w j h e"}
+_SCALES, _SCALE_ORDER = "r h g k s b", "k r g s h b"
+_INT4_OFFSET = 8
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Packed(Quantized):
+    """What `prepack` returns. `codes` is [..., k-blocks, rows / 16, bytes of a record] in uint8.
+
+    Only scales that hold for a whole row or tensor are still in `scales` and `tensor_scale`.
+    """
+
+    size: tuple[int, int]
+    """The rows and the columns of each matrix."""
+    layout: int = LAYOUT
+
+    def __post_init__(self) -> None:
+        if self.layout != LAYOUT:
+            raise ValueError(f"these weights are packed in layout {self.layout}, and this version reads {LAYOUT}")
+        codes, format, (rows, columns) = self.codes, self.format, self.size
+        record, batch = Record.of(format), list(codes.shape[:-3])
+        wanted = [-(-columns // BLOCK), -(-rows // RECORD_ROWS), record.nbytes]
+        if codes.dtype != torch.uint8 or list(codes.shape[-3:]) != wanted or not codes.is_contiguous():
+            what = f"{rows} x {columns} packed weights in {format.name}"
+            raise ValueError(f"{what} are contiguous uint8 {wanted}, not {describe(codes)}")
+        self._expect("scales", not record.groups, torch.float32, [*batch, *format.scales_shape(rows, columns)])
+        self._expect("tensor_scale", format.scheme == "nvfp4", torch.float32, batch)
+        self._expect("zeros", False, torch.int8, [])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.codes.shape[:-3], *self.size)
+
+    def __getitem__(self, index: int | slice | None) -> "Packed":
+        """A view of part of a batch. None makes a batch of one."""
+        if self.codes.ndim == 3 and index is not None:
+            raise ValueError("packed rows cannot be sliced: slice the weights, then prepack them")
+        parts: dict[str, Any] = {name: tensor[index] for name, tensor in self._tensors().items()}
+        return dataclasses.replace(self, **parts)
+
+    def dequantize(self) -> Tensor:
+        return self.unpack().dequantize()
+
+    def unpack(self) -> Quantized:
+        """The weights as they were before `prepack`."""
+        format, record, (*batch, rows, columns) = self.format, Record.of(self.format), self.shape
+        codes, scales, zeros = self.codes.split([record.code_bytes, record.scale_bytes, record.zero_bytes], -1)
+        if format.bits == 4:
+            codes = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
+        sizes = _sizes(format, rows, columns)
+        codes = _reordered(codes, _CODE_ORDERS[format.bits], _CODES, sizes)
+        codes = codes.reshape(*batch, sizes["r"] * RECORD_ROWS, sizes["k"] * BLOCK)[..., :rows, :columns]
+        if format.bits == 4:
+            codes = _bytes(codes ^ _INT4_OFFSET if format.element == "int4" else codes)
+
+        def by_block(part: Tensor, dtype: torch.dtype) -> Tensor:
+            plain = _reordered(part, _SCALE_ORDER, _SCALES, sizes | {"b": dtype.itemsize})
+            plain = plain.reshape(*batch, sizes["r"] * RECORD_ROWS, sizes["k"] * sizes["s"] * dtype.itemsize)
+            height, across = format.block_shape(rows, columns)[0], format.scales_shape(rows, columns)[1]
+            return _viewed(plain, dtype)[..., :rows:height, :across].contiguous()
+
+        return Quantized(
+            codes.contiguous().view(DTYPES[format.element]),
+            by_block(scales, DTYPES[format.scale]) if record.groups else self.scales,
+            format,
+            self.tensor_scale,
+            by_block(zeros, torch.int8) - _zero_offset(format) if format.zero_point else None,
+        )
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Only tensors, for `torch.save` or safetensors."""
+        name = torch.tensor(list(self.format.name.encode()), dtype=torch.uint8)
+        return self._tensors() | {"format": name, "size": torch.tensor(self.size), "layout": torch.tensor(self.layout)}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor]) -> "Packed":
+        if missing := [name for name in ("codes", "format", "size", "layout") if name not in state]:
+            raise ValueError(f"this is no state_dict of packed weights: it lacks {', '.join(missing)}")
+        name, (rows, columns) = bytes(state["format"].tolist()).decode(errors="replace"), state["size"].tolist()
+        if name not in NAMED:
+            raise ValueError(f"these weights are packed in the format {name!r}, which this version does not have")
+        fields = state["codes"], state.get("scales"), NAMED[name], state.get("tensor_scale")
+        return cls(*fields, size=(rows, columns), layout=int(state["layout"]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that a pickle's layout is checked too."""
+        return self.from_state_dict, (self.state_dict(),)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: each for name in ("codes", "scales", "tensor_scale") if (each := getattr(self, name)) is not None}
+
+
+def prepack(w: Quantized, activations: Format | None = None) -> Quantized:
+    """Weights [n, k] or [groups, n, k] in the layout that the kernel for `activations` reads fastest.
+
+    That is w itself where the tensor cores take its codes as they are, and on GPUs other than Hopper. FP8 and
+    row-scaled integers are taken to meet activations of their own kind, unless `activations` says otherwise.
+    """
+    if not isinstance(w, Quantized) or len(w.shape) > 3:
+        raise TypeError(f"w must be a Quantized matrix or a batch of them, as `quantize` returns, not {describe(w)}")
+    if isinstance(w, Packed) or not is_packable(activations or w.format, w.format):
+        return w
+    if w.codes.is_cuda and torch.cuda.get_device_capability(w.device) != (9, 0):
+        return w
+    format, record, (*batch, rows, columns) = w.format, Record.of(w.format), w.shape
+    sizes = _sizes(format, rows, columns)
+    codes = w.codes.view(torch.uint8)
+    if format.bits == 4:
+        codes = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
+        codes = codes ^ _INT4_OFFSET if format.element == "int4" else codes
+    codes = F.pad(codes, (0, -columns % BLOCK, 0, -rows % RECORD_ROWS))
+    records = *batch, sizes["k"], sizes["r"]
+    codes = _reordered(codes, _CODES, _CODE_ORDERS[format.bits], sizes, 2).reshape(*records, RECORD_ROWS * BLOCK)
+    parts = [_bytes(codes) if format.bits == 4 else codes]
+
+    def by_record(values: Tensor) -> Tensor:
+        across, itemsize = sizes["k"] * sizes["s"], values.itemsize
+        values = values.expand(*batch, rows, across) if format.block == "row" else values
+        values = _viewed(values, torch.uint8).repeat_interleave(format.block_shape(rows, columns)[0], -2)
+        values = F.pad(values[..., :rows, :], (0, across * itemsize - values.shape[-1], 0, -rows % RECORD_ROWS))
+        values = _reordered(values, _SCALES, _SCALE_ORDER, sizes | {"b": itemsize}, 2)
+        return values.reshape(*records, RECORD_ROWS * sizes["s"] * itemsize)
+
+    if record.groups and w.scales is not None:
+        parts.append(by_record(w.scales))
+    if w.zeros is not None:
+        parts.append(by_record(w.zeros + _zero_offset(format)))
+    return Packed(
+        torch.cat(parts, -1), None if record.groups else w.scales, format, w.tensor_scale, size=(rows, columns)
+    )
+
+
+def _zero_offset(format: Format) -> int:
+    return _INT4_OFFSET if format.bits == 4 else 0
+
+
+def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`contiguous` would leave any stride on a dimension of one."""
+    return tensor.clone(memory_format=torch.contiguous_format).view(dtype)
+
+
+def _bytes(nibbles: Tensor) -> Tensor:
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4
+
+
+def _sizes(format: Format, rows: int, columns: int) -> dict[str, int]:
+    of_records = {"r": -(-rows // RECORD_ROWS), "k": -(-columns // BLOCK), "s": Record.of(format).groups}
+    return of_records | {"h": 2, "g": 8, "c": format.bits // 2, "w": 16 // format.bits, "j": 2, "t": 4, "e": 2}
+
+
+def _reordered(tensor: Tensor, source: str, to: str, sizes: Mapping[str, int], dimensions: int = 3) -> Tensor:
+    """Cuts the last `dimensions` into the axes that `source` names, and puts those in the order of `to`."""
+    axes, batch = source.split(), tensor.shape[:-dimensions]
+    order = (len(batch) + axes.index(axis) for axis in to.split())
+    return tensor.reshape(*batch, *(sizes[axis] for axis in axes)).permute(*range(len(batch)), *order)
