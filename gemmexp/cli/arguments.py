@@ -17,6 +17,7 @@ other commands (each has its own --help):
   gemmexp plan [KEY=VALUE ...]   list the cases without measuring them
   gemmexp tune [KEY=VALUE ...]   find and store the fastest kernel configs for this GPU
   gemmexp report [RUN ...]       sum up earlier results, as text, data or charts
+  gemmexp advise [RUN ...]       choose a recipe for each layer of a model
   gemmexp compare RUN_A RUN_B    say what became faster or slower
   gemmexp evaluate MODEL ...     what a recipe or a plan does to a model's predictions
   gemmexp doctor                 check this machine and its providers
@@ -83,6 +84,10 @@ class _Parser(argparse.ArgumentParser):
             flags = [f"--{kind}s", *([] if f"--{kind}" in self._option_string_actions else [f"--{kind}"])]
             group.add_argument(*flags, dest=f"{kind}s", action="append", metavar="NAMES", help=f"only these {kind}s")
 
+    def add_max_error(self) -> None:
+        limit = "the largest format_token_p99 that advice allows a layer (0.05)"
+        self.add_argument("--max-error", type=_relative_error, default=0.05, metavar="E", help=limit)
+
     def add_output_dir(self) -> None:
         self.add_argument("--output-dir", default="outputs", metavar="DIR", help="where ids are looked up (outputs)")
 
@@ -133,7 +138,22 @@ def _report_parser() -> _Parser:
     sections = f"only this part, at full length: {', '.join(REPORT_SECTIONS)}"
     parser.add_argument("--section", type=str.lower, choices=REPORT_SECTIONS, metavar="NAME", help=sections)
     parser.add_argument("--provider", metavar="NAME", help="whom the versus sections set against the rest (gemmexp)")
+    parser.add_max_error()
     parser.add_filters(*FILTERS)
+    parser.add_output_dir()
+    return parser
+
+
+def _advise_parser() -> _Parser:
+    parser = _Parser("gemmexp advise", "From earlier results, choose the recipe that each layer of a model should use.")
+    parser.add_argument("runs", nargs="*", metavar="RUN", help=f"{_RUN} (the default)")
+    parser.add_max_error()
+    parser.add_argument("--minimize", type=str.lower, choices=["time", "memory"], default="time")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write the plan, as YAML for evaluate and convert")
+    parser.add_argument("--format", type=str.lower, choices=["table", "markdown", "json"], default="table")
+    parser.add_argument("--tokens", type=_counts, action="extend", metavar="N,...", help="only these token counts")
+    parser.add_argument("--setting", type=int, metavar="NUMBER", help="only this one, of several models or settings")
+    parser.add_filters("recipe", "provider", "tag")
     parser.add_output_dir()
     return parser
 
@@ -182,6 +202,20 @@ def _doctor_parser() -> _Parser:
     return parser
 
 
+def _counts(text: str) -> list[int]:
+    parts = [part.strip() for part in text.strip("[]").split(",")]
+    if not all(map(str.isdecimal, parts)):
+        raise argparse.ArgumentTypeError(f"expected whole numbers, such as 16 or 1,16,256, not {text!r}")
+    return list(map(int, parts))
+
+
+def _relative_error(text: str) -> float:
+    try:
+        return _percent(text) / (100 if text.endswith("%") else 1)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"expected an error of 0 or more, such as 0.05 or 5%, not {text!r}") from None
+
+
 def _percent(text: str) -> float:
     try:
         value = float(text.removesuffix("%"))
@@ -197,6 +231,7 @@ _PARSERS = {
     "plan": _plan_parser,
     "tune": _tune_parser,
     "report": _report_parser,
+    "advise": _advise_parser,
     "compare": _compare_parser,
     "evaluate": _evaluate_parser,
     "doctor": _doctor_parser,

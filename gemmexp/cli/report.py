@@ -42,11 +42,11 @@ def execute(options: Namespace) -> int:
         check_destination(output, files, is_folder=kind in _IMAGES)
     report = Report(ranked(files, options, COLUMNS), options.provider)
     if output and kind in _IMAGES:
-        _write_images(report, kind, output)
+        _write_images(report, kind, output, options.max_error)
     elif kind == "table" and not output:
         _print_table(report, options.section, make_console())
     else:
-        _write(report, kind, options.section, output)
+        _write(report, kind, options.section, output, options.max_error)
     name_unfinished(files)
     return 0
 
@@ -81,7 +81,7 @@ def _format(options: Namespace, output: Path | None) -> str:
     return kind
 
 
-def _write(report: Report, kind: str, section: str | None, output: Path | None) -> None:
+def _write(report: Report, kind: str, section: str | None, output: Path | None, max_error: float) -> None:
     names = [section] if section else [name for name in REPORT_SECTIONS if name != "rows"]
     with writing(output) as file:
         if kind == "csv":
@@ -91,9 +91,11 @@ def _write(report: Report, kind: str, section: str | None, output: Path | None) 
         elif kind == "markdown":
             file.write(markdown("gemmexp report", preface(report), chapters(report, names, bool(section))).encode())
         elif kind == "html":
+            from gemmexp.advice.section import advice_section
             from gemmexp.report.page import page
 
-            file.write(page(report, names, bool(section)).encode())
+            advice = [] if section else advice_section(report, max_error)
+            file.write(page(report, names, bool(section), advice).encode())
         else:
             text = io.StringIO()
             _print_table(report, section, make_console(file=text))
@@ -102,7 +104,7 @@ def _write(report: Report, kind: str, section: str | None, output: Path | None) 
 
 def _print_table(report: Report, section: str | None, console: Console) -> None:
     if section == "rows":
-        print_standings(report.standings, console)
+        print_standings(report.standings, console, whole=True)
     elif section:
         console.print("\n".join(preface(report)))
         print_chapters(chapters(report, [section], whole=True), console)
@@ -115,10 +117,11 @@ def _print_table(report: Report, section: str | None, console: Console) -> None:
         print_summaries(report, console)
 
 
-def _write_images(report: Report, kind: str, folder: Path) -> None:
+def _write_images(report: Report, kind: str, folder: Path, max_error: float) -> None:
+    from gemmexp.advice.section import advice_section
     from gemmexp.report.page import images
 
-    files, remarks = images(report, kind)
+    files, remarks = images(report, kind, advice_section(report, max_error))
     if not files:
         raise InputError("there is nothing to chart: no row of these results has a time")
     for name, content in files.items():

@@ -12,7 +12,7 @@ from gemmexp.planning.routing import ROUTINGS
 from gemmexp.spec.case import Case
 from gemmexp.spec.messages import BASELINE
 
-_NARROWED = (
+NARROWED = (
     *("op", "variant", "shapes", "layers", "m", "tp", "ep", "groups", "routing", "splits", "microbatches"),
     *("provider", "cpu_only", "resume"),
 )
@@ -30,7 +30,7 @@ def rerun_command(
     # A checkpoint's tensors and formats are known only by its layers' names.
     whole |= bool(job.settings.text) or job.settings.recipe.is_checkpoints
     overrides = _in_the_model(case, label) if shard.model and whole else _by_hand(case, label)
-    narrowed = {*_NARROWED, *map(key_of, overrides)}
+    narrowed = {*NARROWED, *map(key_of, overrides)}
     arguments = ["python", "-m", "gemmexp", *job.flags]
     arguments += [override for override in job.overrides if key_of(override).split(".")[0] not in narrowed]
     return shlex.join([*arguments, *overrides, *_provider_overrides(job, provider, options or {})])

@@ -63,7 +63,7 @@ def _winners(points: Sequence[Row]) -> list[Row]:
 
 
 def _heat_map(found: PointSet) -> Drawing | None:
-    data = [
+    data: list[Row] = [
         point | {"doublings": math.log2(point["speedup"]), "label": ("=" if point["tied"] else "") + point["winner"]}
         for point in _winners(found.points)
     ]

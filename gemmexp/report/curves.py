@@ -16,7 +16,7 @@ _COLUMNS = 3
 def shares(found: PointSet) -> Drawing | None:
     """On a linear axis, where a gap of a few percent shows. Only where providers compete."""
     many = _has_many_recipes(found.points)
-    data = [
+    data: list[Row] = [
         point | {"panel": f"{point['recipe']}: {point['shape']}" if many else point["shape"]}
         for point in found.points
         if point["share"] and point["M"]

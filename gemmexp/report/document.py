@@ -44,6 +44,8 @@ class Chapter:
     title: str
     paragraphs: Sequence[str]
     grids: Sequence[Grid]
+    commands: Sequence[str] = ()
+    """To be copied, so never wrapped."""
 
 
 class Captions:

@@ -21,6 +21,7 @@ def markdown(title: str, paragraphs: Sequence[str], chapters: Sequence[Chapter])
         for grid in chapter.grids:
             blocks += [f"### {escape(grid.caption)}"] if grid.caption else []
             blocks.append("\n".join(_table(grid)))
+        blocks += [f"    {command}" for command in chapter.commands]
     return "\n\n".join(blocks) + "\n"
 
 

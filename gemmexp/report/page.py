@@ -40,9 +40,10 @@ for (const place of document.querySelectorAll(".chart")) {
 """
 
 
-def images(report: Report, kind: str) -> tuple[dict[str, bytes], list[str]]:
+def images(report: Report, kind: str, advice: Sequence[Chapter | Chart]) -> tuple[dict[str, bytes], list[str]]:
     """Each chart as a PNG or SVG file, by its name, and what to tell the user about them."""
     drawn, remarks = _charts(report)
+    drawn += [part for part in advice if isinstance(part, Chart)]
     files = {
         f"{chart.name}.{kind}": vl_convert.vegalite_to_png(chart.spec, scale=_PNG_SCALE, allowed_base_urls=[])
         if kind == "png"
@@ -52,7 +53,7 @@ def images(report: Report, kind: str) -> tuple[dict[str, bytes], list[str]]:
     return files, remarks
 
 
-def page(report: Report, sections: Sequence[str], whole: bool) -> str:
+def page(report: Report, sections: Sequence[str], whole: bool, advice: Sequence[Chapter | Chart]) -> str:
     drawn, remarks = _charts(report)
     above, below = ([name for name in sections if (name in _ABOVE_CHARTS) is side] for side in (True, False))
     remarks.append("Point at a mark for its figures. Each chart's menu saves it as PNG or SVG.")
@@ -65,10 +66,11 @@ def page(report: Report, sections: Sequence[str], whole: bool) -> str:
             f'<title>gemmexp report</title>\n<link rel="icon" href="data:,">\n<style>{_STYLE}</style>\n</head>\n<body>',
             "<h1>gemmexp report</h1>",
             *_paragraphs(preface(report)),
+            *(_figure(part) if isinstance(part, Chart) else _chapter(part) for part in advice),
             *(_chapter(chapter, always_open=True) for chapter in chapters(report, above, whole)),
             _folding("Charts", pictures, is_open=True) if drawn else "",
             *map(_chapter, chapters(report, below, whole)),
-            f"<script>{vl_convert.javascript_bundle(_DRAW)}</script>" if drawn else "",
+            f"<script>{vl_convert.javascript_bundle(_DRAW)}</script>" if drawn or advice else "",
             "</body>\n</html>\n",
         ]
     )

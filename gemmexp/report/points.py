@@ -12,7 +12,7 @@ from polars import col
 
 from gemmexp.report.document import Captions
 from gemmexp.report.text import counted, listed, plain
-from gemmexp.results.frames import ROW, first_of, lowest
+from gemmexp.results.frames import KIND, ROW, first_of, lowest
 from gemmexp.results.models import QUANTIZES, by_tokens
 from gemmexp.results.ranking import AGE, CASE, SETTING, at
 from gemmexp.results.schema import Row
@@ -36,7 +36,6 @@ _LONGEST_NAME_PART = 32
 @dataclass(frozen=True)
 class PointSet:
     name: str
-    """What tells it from the other sets, as the start of a file's name. Empty if it is alone."""
     caption: str
     m_title: str
     points: list[Row]
@@ -47,7 +46,7 @@ def point_sets(standings: pl.DataFrame) -> tuple[list[PointSet], list[str]]:
     """The sets, and a sentence if some measurements were left out to keep the charts legible."""
     usable, captions = _measurements(standings), Captions(standings)
     places = standings.select(
-        *(*SETTING, *CASE, "formats", "keeps_16_bits", "layer_kind", "contest"),
+        *(*SETTING, *CASE, "formats", "keeps_16_bits", "layer_kind", "by_block", "contest"),
         row="place",
         format_rel_l2=at("judged", "format_rel_l2"),
     )
@@ -61,7 +60,10 @@ def point_sets(standings: pl.DataFrame) -> tuple[list[PointSet], list[str]]:
         dropped += len(chosen) - len(kept)
         if len(kept):
             sets.append([captions.named(row) | {"bare_provider": row["provider"]} for row in kept.to_dicts()])
-    found = [_point_set(name, rows, captions) for name, rows in zip(_names(sets), sets, strict=True)]
+    found = [
+        _point_set(name, rows, captions)
+        for name, rows in zip(file_prefixes([rows[0] for rows in sets]), sets, strict=True)
+    ]
     left_out = f"The charts leave out {counted(dropped, 'measurement')}; narrow the report to see them."
     return found, [left_out] if dropped else []
 
@@ -80,7 +82,7 @@ def _measurements(standings: pl.DataFrame) -> pl.DataFrame:
 
 def _one_for_each_shape(labels: pl.DataFrame, usable: pl.DataFrame) -> pl.DataFrame:
     """Layers of equal shape become one, with all their names and the largest of their errors."""
-    name = pl.coalesce("layer_kind", "layer").cast(pl.String).fill_null("")
+    name = KIND.cast(pl.String).fill_null("")
     labels = labels.with_columns(
         col("format_rel_l2").max().over(*_SHAPE, "tokens", "recipe", "formats"),
         layers=name.unique(maintain_order=True).over(_SHAPE, mapping_strategy="join"),
@@ -93,8 +95,9 @@ def _one_for_each_shape(labels: pl.DataFrame, usable: pl.DataFrame) -> pl.DataFr
     return rows.filter(lowest(AGE, "tokens", "shape", "series") == ROW).sort("shape", "row")
 
 
-def _names(sets: Sequence[Sequence[Row]]) -> list[str]:
-    firsts = [rows[0] | {"data": PurePath(rows[0]["data"] or "").stem} for rows in sets]
+def file_prefixes(settings: Sequence[Row]) -> list[str]:
+    """What tells each setting from the others, as the start of a file's name."""
+    firsts = [row | {"data": PurePath((row["data"] or "").partition("#")[0]).stem} for row in settings]
     keys = [key for key in ("device", "timing", "data", *_CAPTIONED) if len({row[key] for row in firsts}) > 1]
     names, seen = [], Counter[str]()
     for row in firsts:

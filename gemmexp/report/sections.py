@@ -5,7 +5,7 @@ from functools import cached_property
 import polars as pl
 
 from gemmexp.report.notes import gathered
-from gemmexp.results.cases import WORKING, best_providers, judged_rows
+from gemmexp.results.cases import WORKING, best_providers, judged_rows, kept_16_bit
 from gemmexp.results.crossovers import crossovers
 from gemmexp.results.models import model_totals
 from gemmexp.results.providers import provider_summary, versus_cases, versus_summary
@@ -32,7 +32,7 @@ class Report:
 
     @cached_property
     def kept_16_bit(self) -> pl.DataFrame:
-        return self.best.filter("keeps_16_bits")
+        return kept_16_bit(self.best)
 
     @cached_property
     def crossovers(self) -> pl.DataFrame:

@@ -21,9 +21,9 @@ from gemmexp.report.notes import Notes, mixed_versions, shrinking
 from gemmexp.report.sections import Report
 from gemmexp.report.terminal import print_summaries
 from gemmexp.report.text import DETAILS, OptionNames, amount, error, plain, ratio, setting, work
-from gemmexp.results.frames import among, annotated, first_of, in_extra
+from gemmexp.results.frames import KIND, among, annotated, first_of, in_extra
 from gemmexp.results.models import QUANTIZES
-from gemmexp.results.ranking import COLUMNS, OWN_VERDICT, standings
+from gemmexp.results.ranking import CANDIDATE, COLUMNS, FORMAT_ERRORS, LABELS, OWN_VERDICT, standings
 from gemmexp.results.schema import FAILURES, Row
 from gemmexp.results.store import frame_of
 
@@ -69,7 +69,7 @@ def print_results(table: pa.Table, console: Console) -> None:
     print_summaries(report, console)
 
 
-def print_standings(table: pl.DataFrame, console: Console) -> None:
+def print_standings(table: pl.DataFrame, console: Console, whole: bool = False) -> None:
     """Device models and timing policies are never compared, so each gets a section of its own."""
     table = table.with_columns(
         quantizes=QUANTIZES,
@@ -78,6 +78,8 @@ def print_standings(table: pl.DataFrame, console: Console) -> None:
         verdict=OWN_VERDICT,
         superseded=~col("current") & among("status", "ok", *FAILURES),
     )
+    if not whole and table["by_block"].any():
+        table = _without_repeats(table)
     notes, timings, quantizes = Notes(), OptionNames(table, "timing"), table["quantizes"]
     for section in table.partition_by(_SECTION):
         lines = _Section(section, notes, console.width).lines(timings)
@@ -87,6 +89,19 @@ def print_standings(table: pl.DataFrame, console: Console) -> None:
     for legend, applies in ((_PRODUCT_LEGEND, ~quantizes), (_QUANTIZER_LEGEND, quantizes)):
         if applies.any():
             console.print(legend, style="dim", width=min(console.width, 120))
+
+
+def _without_repeats(table: pl.DataFrame) -> pl.DataFrame:
+    """Blocks that share a timing become one, with the worst of their errors."""
+    keys = ("contest", *LABELS, "run_id", *CANDIDATE, "is_baseline")
+    blocks = col("name").n_unique().over("contest", *LABELS)
+    table = table.with_columns(name="layer", layer=KIND)
+    shown = table.with_columns(
+        col(FORMAT_ERRORS).max().over(keys),
+        place=col("place").min().over("contest", *LABELS),
+        layer=pl.when(blocks > 1).then(pl.format("{} (worst of {})", "layer", blocks)).otherwise("name"),
+    )
+    return shown.filter(table.select(pl.struct(keys).is_first_distinct()).to_series())
 
 
 class _Section:

@@ -32,6 +32,8 @@ def print_chapters(chapters: Sequence[Chapter], console: Console) -> None:
         for grid in chapter.grids:
             console.print(Text(f"\n{grid.caption}".rstrip(), style="cyan"), width=width)
             console.print(_table(grid, console), crop=False)
+        for command in chapter.commands:
+            console.print(Text(f"  {command}"), soft_wrap=True)
 
 
 def _table(grid: Grid, console: Console) -> RenderableType:

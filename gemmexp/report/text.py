@@ -80,7 +80,7 @@ class OptionNames:
                 self.names[name, text] = plain(" ".join([name or "", *swept]))
 
     def __call__(self, row: Row) -> str:
-        return self.names.get((row[self._columns[0]], row[self._columns[1]]), "")
+        return self.names.get((row[self._columns[0]], row[self._columns[1]])) or plain(row[self._columns[0]] or "")
 
 
 def work(case: Row) -> str:

@@ -3,15 +3,15 @@
 import polars as pl
 from polars import col
 
-from gemmexp.results.frames import among, looked_up
-from gemmexp.results.ranking import CANDIDATE, CASE, FIGURES, FORMAT_ERRORS, OWN_VERDICT, SETTING
+from gemmexp.results.frames import KIND, among, looked_up
+from gemmexp.results.ranking import CANDIDATE, CASE, FIGURES, FORMAT_ERRORS, LABELS, OWN_VERDICT, SETTING
 from gemmexp.results.schema import FAILURES
 from gemmexp.results.statistics import FEWEST_ROUNDS
 
 FAILED = among("status", "unsupported", *FAILURES)
 """The lines of `best_providers` whose case was tried, and that no provider could run."""
 
-WORKING = ("row", "winner", "work_id", "formats", "job_recipe", "layer_kind", "judged", "failed")
+WORKING = ("row", "winner", "work_id", "formats", "job_recipe", "layer_kind", "by_block", "judged", "failed")
 """Columns that summaries pass on to each other, and that no report shows."""
 
 
@@ -28,18 +28,7 @@ def best_providers(standings: pl.DataFrame) -> pl.DataFrame:
     A speedup from too few rounds has no interval here, so that no summary takes it for sure.
     """
     labels = (*SETTING, *CASE, "keeps_16_bits", col("shrinking").is_not_null().alias("shrunk"))
-    marks = (
-        "row",
-        "winner",
-        "work_id",
-        "formats",
-        "job_recipe",
-        "layer_kind",
-        "judged",
-        "contest",
-        "verdict",
-        "paired",
-    )
+    marks = (*WORKING[:-1], "contest", "verdict", "paired")
     places = standings.select(*labels, *marks, "place", "is_place").filter("is_place").sort("place")
     won = standings.select("status", *CANDIDATE, "emulated", *FIGURES, "run_id", "rounds")[places["winner"]]
     won = won.with_columns(standings.select(FORMAT_ERRORS)[places["judged"]])
@@ -56,3 +45,10 @@ def best_providers(standings: pl.DataFrame) -> pl.DataFrame:
         *(*SETTING, *CASE, "keeps_16_bits", "shrunk", "status", *CANDIDATE, "verdict", "tied_with", "paired"),
         *("emulated", *FIGURES, "run_id", *WORKING[:-1]),
     )
+
+
+def kept_16_bit(best: pl.DataFrame) -> pl.DataFrame:
+    """The blocks' layers of one kind share a line."""
+    kept, keys = best.filter("keeps_16_bits").with_columns(layer=KIND), ("work_id", *SETTING, *LABELS)
+    count = pl.when("by_block").then(col("layer_count").sum().over(keys)).otherwise("layer_count")
+    return kept.with_columns(layer_count=count).unique(keys, keep="first", maintain_order=True)

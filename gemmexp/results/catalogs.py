@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,20 +21,30 @@ _MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
-class _Record:
+class Record:
     model: str
     run_id: str
     hash: str
     count: int
     names: list[str]
+    kept: list[str]
+
+    def absent(self, measured: Collection[str]) -> list[str]:
+        """The layers of the sum that are not among `measured`. The last may only say how many more there are."""
+        absent = [name for name in self.names if name not in measured]
+        if (unnamed := self.count - len(measured) - len(absent)) > 0:
+            absent.append(f"{unnamed:,} more" if absent else f"{unnamed:,} of its layers")
+        return absent
 
 
 def catalog_mark(catalog: "Catalog") -> dict[str, Any]:
-    """For a row's `extra`. The count and the names are of the layers in the model's sum."""
+    """For a row's `extra`. The count and the names are of the layers in the model's sum; `kept` has the others."""
     names = [name for name, layer in catalog.layers.items() if layer.count and not layer.keeps_16_bits]
     stored = catalog.model_dump(mode="json", exclude={"name": True, "layers": {"__all__": {"m"}}})
     shapes = canonical(type(catalog), stored)
-    return {_KEY: {"hash": digest(shapes)[:6], "count": len(names), "names": names[:_MOST_NAMED]}}
+    mark = {"hash": digest(shapes)[:6], "count": len(names), "names": names[:_MOST_NAMED]}
+    kept = (getattr(layer, "kind", None) or name for name, layer in catalog.layers.items() if layer.keeps_16_bits)
+    return {_KEY: mark | ({"kept": kinds} if (kinds := list(dict.fromkeys(kept))[:_MOST_NAMED]) else {})}
 
 
 def model_names(frame: pl.DataFrame) -> pl.Series:
@@ -48,21 +58,19 @@ def model_names(frame: pl.DataFrame) -> pl.Series:
 def never_run(results: pl.DataFrame, layers: pl.DataFrame) -> dict[str, str]:
     """For each model, the layers that `results` say it has, and that are not among `layers` at all."""
     measured = dict(distinct(layers, "model", "layer").group_by("model").agg("layer").iter_rows())
-    texts = {}
-    for model, record in {record.model: record for record in _records(results)}.items():
-        absent = [name for name in record.names if name not in measured.get(model, ())]
-        if (unnamed := record.count - len(measured.get(model, ())) - len(absent)) > 0:
-            absent.append(f"{unnamed:,} more" if absent else f"{unnamed:,} of its layers")
-        if absent:
-            texts[model] = ", ".join(f"{name} (not measured)" for name in absent)
-    return texts
+    absent = {model: record.absent(measured.get(model, ())) for model, record in catalog_records(results).items()}
+    return {model: ", ".join(f"{name} (not measured)" for name in names) for model, names in absent.items() if names}
 
 
-def _records(frame: pl.DataFrame) -> Iterator[_Record]:
+def catalog_records(results: pl.DataFrame) -> dict[str, Record]:
+    return {record.model: record for record in _records(results)}
+
+
+def _records(frame: pl.DataFrame) -> Iterator[Record]:
     marked = distinct(frame, "model", "run_id", "extra")
     marked = marked.filter(pl.col("extra").cast(pl.String).str.contains(_KEY, literal=True))
     marked = marked.unique(["model", "run_id"], keep="first", maintain_order=True)
     for model, run_id, text in marked.with_columns(extra=in_extra(_KEY)).iter_rows():
-        match json.loads(text) if text and text.startswith("{") else None:
-            case {"hash": str(mark), "count": int(count), "names": list(names)}:
-                yield _Record(model, run_id, mark, count, list(map(str, names)))
+        match {"kept": [], **json.loads(text)} if text and text.startswith("{") else None:
+            case {"hash": str(mark), "count": int(count), "names": list(names), "kept": list(kept)}:
+                yield Record(model, run_id, mark, count, list(map(str, names)), list(map(str, kept)))

@@ -5,7 +5,7 @@ from polars import col
 
 from gemmexp.planning.ops import OPS
 from gemmexp.results.cases import FAILED
-from gemmexp.results.frames import among
+from gemmexp.results.frames import KIND, among
 from gemmexp.results.ranking import SETTING
 from gemmexp.results.statistics import NOISE_FLOOR
 
@@ -24,7 +24,9 @@ def crossovers(best: pl.DataFrame, totals: pl.DataFrame) -> pl.DataFrame:
     baseline, or a layer that was not tried, takes no part. With no interval at any M there is no line.
     """
     m, measured = col("tokens"), col("speedup") > 0
-    layers = best.select(*_CURVE, "recipe_options", "speedup_low", "emulated", pl.coalesce(m, "m"))
+    layers = best.with_columns(layer=KIND).select(
+        *_CURVE, "recipe_options", "speedup_low", "emulated", pl.coalesce(m, "m")
+    )
     layers = layers.filter(best.select(~col("keeps_16_bits") & (FAILED | measured)).to_series())
     models = totals.filter(col("failed") | measured).select(name for name in layers.columns if name in totals.columns)
     points = pl.concat([models, layers], how="diagonal").filter(FROM_16_BITS)

@@ -11,8 +11,12 @@ from polars import col
 
 from gemmexp.planning.sizes import Sizes
 from gemmexp.results.work_ids import WORK, has_other_limits, stored_work_id, without_limits
+from gemmexp.spec.values import CHECKPOINT
 
 ROW = col("row")
+KIND = pl.when("by_block").then(pl.coalesce("layer_kind", "layer")).otherwise("layer")
+"""A layer's name without its block's number. On a checkpoint's data each block has rows of its own."""
+
 _RELEASED_SHRINKING = re.compile(r"^no GPU in use, so sizes were shrunk: (.*)", re.MULTILINE)
 
 
@@ -67,9 +71,14 @@ def annotated(frame: pl.DataFrame) -> pl.DataFrame:
         col("is_baseline", "emulated").fill_null(False),
         shrinking=mapped(frame, ["shrunk", "warnings"], _shrinking),
         data=mapped(frame, ["data"], lambda name: by_hash[name.rpartition("#")[2]] if name in files else name),
+        by_block=mapped(frame, ["data"], lambda name: name if is_checkpoints(name) else None).is_not_null(),
         formats=mapped(frame, ["recipe_options"], without_limits),
         work_id=_work_ids(frame),
     ).drop("shrunk")
+
+
+def is_checkpoints(data: str | None) -> bool:
+    return (data or "").startswith(f"{CHECKPOINT}#")
 
 
 def _shrinking(mark: str | None, warnings: str | None) -> str | None:

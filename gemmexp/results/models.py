@@ -6,13 +6,13 @@ from polars import col
 from gemmexp.planning.ops import ON_TOKENS, OPS
 from gemmexp.results.cases import FAILED
 from gemmexp.results.catalogs import never_run
-from gemmexp.results.frames import ROW, among, first_of, looked_up, mapped
+from gemmexp.results.frames import KIND, ROW, among, first_of, looked_up, mapped
 from gemmexp.results.ranking import SETTING
-from gemmexp.spec.values import SYNTHETIC_DATA
+from gemmexp.spec.values import CHECKPOINT, SYNTHETIC_DATA
 
 QUANTIZES = among("op", *(name for name, op in OPS.items() if op.quantizer))
 _ROUTED = among("op", *(name for name, op in OPS.items() if op.experts)) & col("tokens").is_not_null()
-_IN_A_SUM = among("op", *(name for name, op in OPS.items() if op.linear))
+IN_A_SUM = among("op", *(name for name, op in OPS.items() if op.linear))
 
 _QUESTION = (*SETTING, "model", "variant", "tp", "microbatches", "bias", "grad_dtype", "seed", "tokens")
 _RECIPE = ("recipe", "formats", "out_dtype")
@@ -30,10 +30,15 @@ def by_tokens(frame: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def with_experts(lines: pl.DataFrame) -> pl.DataFrame:
+    """`by_tokens`, with `routed` for all layers that have experts. Under op=grouped a dense layer is one group."""
+    return by_tokens(lines).with_columns(routed=col("routed") | (col("groups") > 1).fill_null(False))
+
+
 def model_layers(best: pl.DataFrame) -> pl.DataFrame:
-    """The lines of `best_providers` that are part of a model's step. A dense layer may have run as one group."""
-    in_model = _IN_A_SUM & col("model").is_not_null() & col("layer_count").is_not_null()
-    return by_tokens(best.filter(in_model)).with_columns(routed=col("routed") | (col("groups") > 1).fill_null(False))
+    """The lines of `best_providers` that are part of a model's step."""
+    in_model = IN_A_SUM & col("model").is_not_null() & col("layer_count").is_not_null()
+    return with_experts(best.filter(in_model))
 
 
 def model_totals(best: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
@@ -41,17 +46,20 @@ def model_totals(best: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
 
     `failed` says that a layer was tried in vain, and not merely left out.
     """
-    parts = _terms(model_layers(best.filter(~col("keeps_16_bits"))))
+    parts = _terms(model_layers(_by_job(best.filter(~col("keeps_16_bits")), results)))
     # Results from shrunk and full sizes must not be added up.
     parts = parts.with_columns(ambiguous=pl.len().over("sum", "layer") > 1, failed=FAILED)
     parts = parts.with_columns(spent_us=pl.when(~col("ambiguous")).then(col("median_us") * col("layer_count")))
     timed = col("spent_us").is_not_null()
     # Each layer's speedup is over the baseline that ran beside it, so the drift between jobs cancels.
     speedups = col("speedup", "speedup_low")
-    parts = parts.with_columns(speedups * col("spent_us"), name=pl.when(timed).then(col("layer").cast(pl.String)))
+    parts = parts.with_columns(speedups * col("spent_us"), name=pl.when(timed).then(col("kind").cast(pl.String)))
     totals = parts.group_by("sum", maintain_order=True).agg(
         *(col(*_QUESTION, *_RECIPE, "recipe_options", *EXPERTS).first(), col("format_rel_l2").max()),
-        *(pl.when(speedups.count() == pl.len()).then(speedups.sum()), col("name").alias("layers")),
+        *(
+            pl.when(speedups.count() == pl.len()).then(speedups.sum()),
+            col("name").unique(maintain_order=True).alias("layers"),
+        ),
         *(col("paired").all(), col("failed", "emulated", "shrunk").any()),
         spent_us=pl.when(timed.any()).then(col("spent_us").sum()),
     )
@@ -78,6 +86,16 @@ def model_totals(best: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def _by_job(best: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
+    """A job with recipe=checkpoint has a sum of its own, whatever its layers' formats. Another may share its cases."""
+    if not (stored := results.select(among("job_recipe", CHECKPOINT)).to_series()).any():
+        return best
+    places = results["place"][best["row"]]
+    named, own = (best.filter(places.is_in(results["place"].filter(each).implode())) for each in (~stored, stored))
+    names = {"recipe": CHECKPOINT, "recipe_options": "{}", "formats": "{}"}
+    return pl.concat([named, own.with_columns(**{key: pl.lit(names[key], pl.Categorical) for key in names})])
+
+
 def _terms(layers: pl.DataFrame) -> pl.DataFrame:
     """The terms of all sums, each with its `sum` and that sum's experts.
 
@@ -87,8 +105,12 @@ def _terms(layers: pl.DataFrame) -> pl.DataFrame:
     layers = layers.select(
         *(*_QUESTION, *_RECIPE, "recipe_options", *figures, "paired", "emulated", "shrunk", "routed", "work_id"),
         pl.when("routed").then(col(EXPERTS)),
+        kind=KIND,
     ).with_row_index("row")
     layers = layers.with_columns(job=first_of(*_QUESTION, *_RECIPE))
+    # Under one ep, layers may still differ in their experts or batches.
+    most_groups = col("groups").max().over("job", "ep", "routing")
+    layers = layers.with_columns(groups=pl.when(col("ep").is_null()).then("groups").otherwise(most_groups))
     layers = layers.filter(pl.struct("job", "routed", *EXPERTS, "layer", "work_id").is_first_distinct())
     routed = layers.filter("routed")
     setups = routed.select("job", *EXPERTS).unique(maintain_order=True)

@@ -1,0 +1,1 @@
+"""From result rows to a recipe for each layer of a model."""
