@@ -1,6 +1,7 @@
 """`gemmexp plan`: list the cases at full size, without measuring or writing anything."""
 
 import json
+import re
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -23,6 +24,11 @@ def execute(options: Namespace) -> int:
         for planned in cases
         for label in planned.labels
     ]
+    # Only a worker can ask, which takes seconds: so only where the command line has added an option.
+    if added := [job for job, _ in plans if any(re.match(r"\++provider\.", line) for line in job.overrides)]:
+        from gemmexp.runner.screening import check_providers
+
+        check_providers(added)
     if options.format == "json":
         print("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]")
     else:
@@ -34,6 +40,7 @@ def _print_tables(plans: Sequence[tuple[Job, list[PlannedCase]]], rows: list["Ro
     # These load pyarrow, which JSON does not need and which takes as long as planning thousands of cases.
     from gemmexp.report.plan_table import print_plan, print_skips
     from gemmexp.report.text import make_console, plain
+    from gemmexp.runner.options import ProviderRefused
     from gemmexp.runner.screening import screen
 
     console = make_console()
@@ -43,6 +50,8 @@ def _print_tables(plans: Sequence[tuple[Job, list[PlannedCase]]], rows: list["Ro
         console.print(f"Warning: {warning}", style="yellow")
     try:
         print_skips(screen(plans), console)
+    except ProviderRefused:
+        raise
     except InputError as error:
         # Planning on a cluster's login node is not a mistake.
         console.print(plain(f"The providers were not asked what they would skip: {error}"))

@@ -46,6 +46,7 @@ class Bench:
     def measure(self, request: Request, watch: Watch) -> list[Outcome]:
         """One outcome for each provider, then the baseline's. `watch` hears whose code is running, or None."""
         candidates = [Candidate(spec, request.case, self.device, watch) for spec in request.candidates]
+        self._sampler.telemetry.own_processes = request.workers
         # Before any provider has heated the card, and not under a profiler, where wrong ones would be cached.
         if not request.profile:
             _ = self.ceilings
@@ -121,6 +122,8 @@ class Bench:
         for candidate, gate in self._with_gates(candidates, request.case.data):
             with contextlib.suppress(Dropped), candidate.turn():
                 timing.enter(candidate, gate, gate.admit(candidate.prepare))
+            if request.workers > 1:
+                candidate.note(fingerprint=gate.fingerprint)
         if request.profile and self.device.type == "cuda":
             timing.profile()
         timing.run()

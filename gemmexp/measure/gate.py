@@ -22,6 +22,7 @@ Prepare = Callable[[Any], Mapping[str, Prepared]]
 """From inputs to a provider's ways of doing the work."""
 
 CHECKED_STEPS = 2
+_FINGERPRINT_ELEMENTS = 1 << 16
 _OWN_QUANTIZER_MARGIN = 1.1
 _OWN_QUANTIZER_TILE_MARGIN = 2.0
 _OWN_QUANTIZER_ELEMENT_MARGIN = 2.5
@@ -180,6 +181,12 @@ class Gate:
             max(judged.worst_element / element_limit, judged.worst_row / row_limit),
             fault and f"{name} {fault}",
         )
+
+    @functools.cached_property
+    def fingerprint(self) -> tuple[float, float]:
+        exact = next(iter(self.expected.values())).flatten()
+        some = exact[:: math.ceil(len(exact) / _FINGERPRINT_ELEMENTS)].double().nan_to_num(0, 0, 0)
+        return float(some.sum()), float(some.norm())
 
     @functools.cached_property
     def _ideal(self) -> Tensors:

@@ -25,10 +25,19 @@ def installed_gpus() -> int:
 
 class Telemetry:
     def __init__(self, device: torch.device) -> None:
-        self.uuid = self._card = None
+        self.uuid: str | None = None
+        self._card = self._instance = None
+        self.own_processes = 1
         if device.type == "cuda" and installed_gpus():
-            self.uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-            self._card = _ask(pynvml.nvmlDeviceGetHandleByUUID, self.uuid)
+            self._find(str(torch.cuda.get_device_properties(device).uuid))
+
+    def _find(self, uuid: str) -> None:
+        """A MIG instance has its own UUID and its own processes. Its clocks and its power are its parent's."""
+        self.uuid = f"GPU-{uuid}"
+        self._card = self._instance = _ask(pynvml.nvmlDeviceGetHandleByUUID, self.uuid)
+        if self._card is None and (instance := _ask(pynvml.nvmlDeviceGetHandleByUUID, f"MIG-{uuid}")) is not None:
+            self.uuid, self._instance = f"MIG-{uuid}", instance
+            self._card = _ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, instance)
 
     def _read(self, question: Callable[..., Any], *arguments: Any) -> Any:
         return None if self._card is None else _ask(question, self._card, *arguments)
@@ -44,17 +53,19 @@ class Telemetry:
         return self._read(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM)
 
     def throttles(self) -> set[str]:
-        mask = self._read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
+        mask = self._read(pynvml.nvmlDeviceGetCurrentClocksEventReasons) or 0
         return {name for bit, name in _THROTTLES.items() if mask & bit}
 
     def energy_j(self) -> float | None:
-        """A running total, which the card updates about ten times a second."""
-        millijoules = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)
+        """A running total, which the card updates about ten times a second. A MIG instance has none."""
+        millijoules = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption) if self._instance is self._card else None
         return None if millijoules is None else millijoules / 1e3
 
     def processes(self) -> int:
         """In a container NVML's process ids are not ours, so this can only count."""
-        return len(self._read(pynvml.nvmlDeviceGetComputeRunningProcesses) or ())
+        if self._instance is None:
+            return 0
+        return len(_ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self._instance) or ())
 
     def is_shared(self) -> bool:
-        return self.processes() > 1
+        return self.processes() > self.own_processes

@@ -88,9 +88,9 @@ def shrinking(table: pl.DataFrame) -> str | None:
 
 def mixed_versions(table: pl.DataFrame) -> str | None:
     """A sentence that names the providers that changed within a run, as when one was edited before a resume."""
-    versions: dict[tuple[str, str], list[str]] = {}
-    for provider, run_id, version in distinct(table, "provider", "run_id", "provider_version").iter_rows():
+    versions: dict[tuple[str, str, str | None], list[str]] = {}
+    for provider, run_id, python, version in distinct(table, "provider", "run_id", "python", "provider_version").rows():
         if version:
-            versions.setdefault((provider, run_id), []).append(version)
-    mixed = [f"{name} in {run} ({', '.join(found)})" for (name, run), found in versions.items() if len(found) > 1]
+            versions.setdefault((provider, run_id, python), []).append(version)
+    mixed = [f"{name} in {run} ({', '.join(found)})" for (name, run, _), found in versions.items() if len(found) > 1]
     return shortened(plain(f"One run has rows from several versions of {'; '.join(mixed)}.")) if mixed else None

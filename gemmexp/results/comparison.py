@@ -137,7 +137,7 @@ def _swept(sides: Sequence[pl.DataFrame]) -> set[str]:
 
 def _timings(table: pl.DataFrame, key: Sequence[str], swept: set[str]) -> dict[tuple[object, ...], Timing]:
     table = table.with_row_index("row").with_columns(order=PRECEDENCE, us=pl.when("is_baseline").then(USABLE_US))
-    table = table.with_columns(baseline=lowest(col("us"), "run_id", "case_id"))
+    table = table.with_columns(baseline=lowest(col("us"), "run_id", "case_id", "python"))
     beside = pl.struct(at("baseline", name) for name in ("median_us", "samples_us", "kernels"))
     table = table.with_columns(beside=pl.when(col("baseline").is_not_null()).then(beside))
     timings = {}

@@ -61,7 +61,7 @@ def annotated(frame: pl.DataFrame) -> pl.DataFrame:
     """Adds the marks in `extra`, and names the same work and the same data alike in all rows."""
     marks = distinct(frame, "extra").with_columns(
         **{key: in_extra(key).eq_missing("true") for key in ("profiled", "keeps_16_bits")},
-        **{key: in_extra(key).cast(pl.Categorical) for key in ("tag", "job_recipe", "layer_kind", "shrunk")},
+        **{key: in_extra(key).cast(pl.Categorical) for key in ("tag", "job_recipe", "layer_kind", "shrunk", "python")},
     )
     frame = looked_up(frame, marks, "extra")
     # A file of real data is named PATH#HASH, and is the same data wherever it was kept.

@@ -116,7 +116,7 @@ def standings(frame: pl.DataFrame) -> pl.DataFrame:
     """An `annotated` frame, ranked. Each row has its contest's `verdict` and `paired`, and says if it `tied`."""
     samples, frame = frame["samples_us"], _ranked(frame.drop("samples_us"))
     rival = col("time_us").is_not_null() & (col("leader") != ROW)
-    pairs = frame.select("row", "leader", paired=rival & _same_run("leader")).filter("paired")
+    pairs = frame.select("row", "leader", paired=rival & _interleaved("leader")).filter("paired")
     clear = pl.zeros(len(frame), pl.Boolean, eager=True)
     for some in pairs.iter_slices(_PAIRS_AT_ONCE):
         clear.scatter(some["row"], clearly_faster(*(_gathered(samples, some[side]) for side in ("leader", "row"))))
@@ -128,7 +128,7 @@ def standings(frame: pl.DataFrame) -> pl.DataFrame:
         at("leader", "speedup") > col("speedup") * (1 + DRIFT),
     ).fill_null(True)
     frame = frame.with_columns(
-        rival=rival, same_run=_same_run("leader"), rounds=samples.list.len().fill_null(0)
+        rival=rival, same_run=_interleaved("leader"), rounds=samples.list.len().fill_null(0)
     ).with_columns(tied=col("rival") & ~pl.when("same_run").then(clear).otherwise(apart))
     unopposed = pl.when(col("leader").is_null()).then(0).when(~col("rival").any().over("contest")).then(1)
     verdict = unopposed.when(col("tied").any().over("contest")).then(2).otherwise(3)
@@ -149,6 +149,11 @@ OWN_VERDICT = pl.when(col("leads") | col("current") & at("standing", "tied")).th
 
 def _same_run(rows: str) -> pl.Expr:
     return col("run_id").eq_missing(at(rows, "run_id"))
+
+
+def _interleaved(rows: str) -> pl.Expr:
+    """Providers in different environments take turns case by case, so their samples do not pair up."""
+    return _same_run(rows) & col("python").eq_missing(at(rows, "python"))
 
 
 def _gathered(samples: pl.Series, rows: pl.Series) -> pa.Array:

@@ -37,9 +37,11 @@ class RowMaker:
 
     def rows(self, planned: PlannedCase, outcomes: Sequence[Outcome], machine: Machine) -> list[Row]:
         shared = self._run_columns() | asdict(machine)
-        baseline = next((each for each in outcomes if each.provider == BASELINE and each.status == "ok"), None)
+        baselines = {each.python: each for each in outcomes if each.provider == BASELINE and each.status == "ok"}
         measured = [
-            _outcome_columns(outcome) | self._options(outcome) | _rates(planned.case, outcome, baseline)
+            _outcome_columns(outcome)
+            | self._options(outcome)
+            | _rates(planned.case, outcome, baselines.get(outcome.python))
             for outcome in outcomes
         ]
         return [
@@ -49,7 +51,7 @@ class RowMaker:
             | {name: error for name, error in _own_errors(label, outcome).items() if name in _COLUMNS}
             | {
                 "extra": canonical_json(_extra(label, outcome) | self._marks(planned, label)),
-                "command": rerun_command(self.job, planned, label, outcome.provider, self._swept(outcome)),
+                "command": rerun_command(self.job, planned, label, self._brought_by(outcome), self._swept(outcome)),
                 "warnings": "\n".join((*label.warnings, *outcome.warnings)) or None,
             }
             for label in planned.labels
@@ -92,6 +94,12 @@ class RowMaker:
     def _catalog_mark(self) -> dict[str, Any]:
         return catalog_mark(self.job.settings.model)
 
+    def _brought_by(self, outcome: Outcome) -> str:
+        """The provider to run for this row. Another environment's baseline runs only beside one of its providers."""
+        if outcome.provider != BASELINE or not outcome.python:
+            return outcome.provider
+        return next(name for name, entry in self.job.settings.provider.items() if entry.python == outcome.python)
+
     def _swept(self, outcome: Outcome) -> dict[str, Any]:
         """What the provider's config does not fix of this outcome's options."""
         if outcome.provider == BASELINE:
@@ -102,9 +110,9 @@ class RowMaker:
 
     def _options(self, outcome: Outcome) -> Row:
         if outcome.provider == BASELINE:
-            return {"provider_options": "{}", "is_baseline": True}
+            return {"provider_options": canonical_json(_environment(outcome)), "is_baseline": True}
         provider = self.job.settings.provider[outcome.provider]
-        options = provider_options(provider.target, {**provider.options, **outcome.options})
+        options = provider_options(provider.target, {**provider.options, **outcome.options}) | _environment(outcome)
         return {"provider_options": canonical_json(options), "is_baseline": False}
 
 
@@ -117,7 +125,11 @@ def _own_errors(label: Label, outcome: Outcome) -> dict[str, float | None]:
 
 def _extra(label: Label, outcome: Outcome) -> dict[str, Any]:
     own = {name: error for name, error in _own_errors(label, outcome).items() if name not in _COLUMNS}
-    return _finite({**outcome.extra, **own})
+    return _finite({**outcome.extra, **own, **_environment(outcome)})
+
+
+def _environment(outcome: Outcome) -> dict[str, str]:
+    return {"python": outcome.python} if outcome.python else {}
 
 
 def _finite(extra: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,6 +140,7 @@ def _finite(extra: Mapping[str, Any]) -> dict[str, Any]:
 def _outcome_columns(outcome: Outcome) -> Row:
     """Each field of the outcome and of its accuracy goes to the column of the same name."""
     fields = vars(outcome) | (asdict(outcome.accuracy) if outcome.accuracy else {})
+    fields |= asdict(outcome.machine) if outcome.machine else {}
     row = {name: value for name, value in fields.items() if name in _COLUMNS}
     row |= {"kernels": outcome.kernels or None}
     if outcome.status == "ok":

@@ -44,7 +44,8 @@ class Dispatcher:
         self._providers = provider_specs(self._settings, workers[0].machine)
         self._rows = RowMaker(run.job, run.manifest.run_id, run.manifest.sweep_id)
         self._unimportable: dict[str, Outcome] = {}
-        self._ahead = CompileAhead(self._settings, self._providers, self._on_gpu, forecast)
+        local = tuple(spec for spec in self._providers if spec.python is None)
+        self._ahead = CompileAhead(self._settings, local, self._on_gpu, forecast)
         self._next_publish_s, self._unpublished = 0.0, False
 
     def measure_missing(self) -> list[str]:

@@ -24,7 +24,7 @@ class Forecast:
     def observe(self, device: str, outcomes: Sequence[Outcome], compiled_ahead: bool) -> None:
         slow_s: dict[str, float] = defaultdict(float)
         for outcome in outcomes:
-            if outcome.prepare_s is None or outcome.provider == BASELINE:
+            if outcome.prepare_s is None or outcome.provider == BASELINE or outcome.python:
                 continue
             # A provider's first call loads its libraries, however warm the caches are.
             if (device, outcome.provider) in self._loaded and outcome.prepare_s >= _COMPILING_S:

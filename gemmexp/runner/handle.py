@@ -7,10 +7,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from gemmexp.config.job import Job
 from gemmexp.runner.process import Died, WorkerProcess
-from gemmexp.runner.protocol import Lost, Measured, NoDevice, OccupancyQuery, Raised, Ready, Reply, Running
-from gemmexp.spec.errors import InputError
+from gemmexp.runner.protocol import (
+    Lost,
+    Measured,
+    NoDevice,
+    OccupancyQuery,
+    OptionsQuery,
+    Raised,
+    Ready,
+    Reply,
+    Running,
+)
 from gemmexp.spec.messages import DeviceError, Machine, Occupancy, Outcome, Request, Status
 
 OWN_WORK_S = 600.0
@@ -39,8 +47,12 @@ class WorkerHandle:
 
     machine: Machine
 
-    def __init__(self, device: str, import_folders: Sequence[Path], stop: threading.Event) -> None:
-        self.device = device
+    def __init__(
+        self, device: str, import_folders: Sequence[Path], stop: threading.Event, python: str | None = None
+    ) -> None:
+        self.device, self._python = device, python
+        self.guests: dict[str, WorkerHandle] = {}
+        """The device's workers in other environments, by their interpreters. They take turns with this one."""
         self._import_folders = import_folders
         self._stop = stop
         self._process: WorkerProcess | None = None
@@ -54,11 +66,18 @@ class WorkerHandle:
         extra.machine = self.machine
         return extra
 
+    def within(self, python: str | None) -> "WorkerHandle":
+        """The device's worker in that interpreter's environment."""
+        if python is not None and python not in self.guests:
+            self.guests[python] = WorkerHandle(self.device, self._import_folders, self._stop, python)
+            self.guests[python].machine = self.machine
+        return self if python is None else self.guests[python]
+
     def launch(self) -> WorkerProcess:
         """Start a worker if there is none, without waiting for it."""
         if self._process is None:
             try:
-                self._process = WorkerProcess(self.device, self._import_folders)
+                self._process = WorkerProcess(self.device, self._import_folders, self._python)
             except OSError as error:
                 raise DeviceError(f"a worker could not start: {error}") from None
             self._ready, self._innocent = False, True
@@ -83,9 +102,11 @@ class WorkerHandle:
         if isinstance(reply, NoDevice):
             raise DeviceError(reply.reason)
         cause = reply.reason if isinstance(reply, Raised) else f"no answer in {OWN_WORK_S:g} s"
+        if self._python and (said := self._output.strip().splitlines()):
+            cause = said[-1].decode(errors="replace")
         raise DeviceError(f"a worker could not start: {cause}")
 
-    def attempt(self, request: Request, timeout_s: float) -> list[Outcome]:
+    def attempt(self, request: Request | OptionsQuery, timeout_s: float) -> list[Outcome]:
         """Each candidate has `timeout_s` in all. After a `Fault`, the next attempt gets a new worker."""
         process = self.connect()
         try:
@@ -107,14 +128,15 @@ class WorkerHandle:
     def take_output(self) -> bytes:
         """What this device's workers have printed since the last call."""
         output, self._output = self._output, b""
-        return output + self._process.take_output() if self._process else output
+        output += self._process.take_output() if self._process else b""
+        return output + b"".join(guest.take_output() for guest in self.guests.values())
 
     def close(self) -> None:
         if self._process is not None:
             process, self._process = self._process, None
             self._output += process.kill()
 
-    def _follow(self, process: WorkerProcess, request: Request, timeout_s: float) -> list[Outcome]:
+    def _follow(self, process: WorkerProcess, request: Request | OptionsQuery, timeout_s: float) -> list[Outcome]:
         spent_s: dict[str | None, float] = defaultdict(float)
         running = Running(None, time.monotonic())
         try:
@@ -151,24 +173,3 @@ class WorkerHandle:
             if time.monotonic() > deadline_s:
                 return process.receive(0)
         raise Stopped
-
-
-def open_workers(
-    jobs: Sequence[Job], stop: threading.Event, cleanup: contextlib.ExitStack, begun_in: Sequence[Path | None] = ()
-) -> dict[str, WorkerHandle]:
-    """One for each device that any job names. The workers load torch at the same time, and serve every job.
-
-    They also import from `begun_in`, the working folders of the runs that are resumed.
-    """
-    folders = list(dict.fromkeys(filter(None, [*(job.config_dir for job in jobs), *begun_in, Path.cwd()])))
-    devices = dict.fromkeys(device for job in jobs for device in job.settings.device)
-    workers = {device: WorkerHandle(device, folders, stop) for device in devices}
-    for worker in workers.values():
-        cleanup.callback(worker.close)
-    for step in (WorkerHandle.launch, WorkerHandle.connect):
-        for device, worker in workers.items():
-            try:
-                step(worker)
-            except DeviceError as error:
-                raise InputError(f"device={device}: {error}") from None
-    return workers

@@ -1,6 +1,8 @@
 """One worker process as the operating system sees it: its socket, its output and its death."""
 
 import contextlib
+import importlib.util
+import json
 import multiprocessing
 import os
 import re
@@ -11,8 +13,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from gemmexp.runner.protocol import OccupancyQuery, Reply, decode
-from gemmexp.spec.messages import Request, Status
+from gemmexp.runner import guest
+from gemmexp.runner.protocol import Query, Reply, decode
+from gemmexp.spec.messages import Status
 
 _MOST_OUTPUT_BYTES = 2**20
 _EXIT_WAIT_S = 30
@@ -29,23 +32,24 @@ class Died(Exception):
 class WorkerProcess:
     """It has a session of its own: Ctrl-C reaches the supervisor alone, and one signal ends all that it started."""
 
-    def __init__(self, device: str, import_folders: Sequence[Path]) -> None:
+    def __init__(self, device: str, import_folders: Sequence[Path], python: str | None = None) -> None:
         self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (closed by `kill`)
         self._connection, theirs = multiprocessing.Pipe()
         self._oom_kills = _oom_kills()
         arguments = [str(theirs.fileno()), device, *map(str, import_folders)]
+        program = ["-m", "gemmexp.runner.worker"] if python is None else [guest.__file__, json.dumps(_lent_folders())]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", "gemmexp.runner.worker", *arguments],
+                [python or sys.executable, "-u", "-P", *program, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
-                env=_environment(),
+                env=_environment(python),
                 start_new_session=True,
             )
 
-    def send(self, request: Request | OccupancyQuery) -> None:
+    def send(self, request: Query) -> None:
         self._oom_kills = _oom_kills()
         try:
             self._connection.send(request)
@@ -96,11 +100,26 @@ class WorkerProcess:
         return Died("crashed", f"the worker was killed by {name} ({signal.strsignal(-code)})")
 
 
-def _environment() -> dict[str, str]:
-    """A worker imports what this process would, even if a notebook has changed `sys.path`."""
-    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+def _lent_folders() -> dict[str, str]:
+    specs = filter(None, map(importlib.util.find_spec, (*guest.OURS, *guest.DEPENDENCIES)))
+    return {
+        spec.name: str(Path(spec.origin).parents[bool(spec.submodule_search_locations)])
+        for spec in specs
+        if spec.origin
+    }
+
+
+def _environment(python: str | None) -> dict[str, str]:
+    """A worker imports what this process would, even if a notebook has changed `sys.path`.
+
+    One in another environment imports what that one would, and finds its programs first, as if it were activated.
+    """
+    if python is None:
+        paths = {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
+    else:
+        paths = {"PATH": os.pathsep.join([str(Path(python).parent), *os.get_exec_path()])}
     # OpenMP threads that spin while they wait make a CPU run many times slower when its cores are shared.
-    return {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "PYTHONPATH": path}
+    return {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, **paths}
 
 
 def _oom_kills() -> int:

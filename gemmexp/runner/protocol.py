@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
-from gemmexp.spec.messages import Machine, Occupancy, Outcome, Request
+from gemmexp.spec.messages import Machine, Occupancy, Outcome, ProviderSpec, Request
 
 
 class Screening(Request):
@@ -21,8 +21,18 @@ class Compiling(Request):
     """A request that ends once each provider has been called, unchecked and untimed."""
 
 
+@dataclass(frozen=True)
+class OptionsQuery:
+    """Asks whether the provider takes its options. The one outcome has a reason if it does not."""
+
+    provider: ProviderSpec
+
+
 class OccupancyQuery:
     """Asks for the device's `Occupancy`."""
+
+
+Query = Request | OptionsQuery | OccupancyQuery
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,16 @@ from contextlib import ExitStack
 
 from gemmexp.config.job import Job
 from gemmexp.planning.plan import PlannedCase
-from gemmexp.runner.handle import open_workers
+from gemmexp.runner.opening import open_workers
 from gemmexp.runner.protocol import Screening
 from gemmexp.runner.sweep import provider_specs, settle_all
 from gemmexp.spec.messages import Machine, Outcome
+
+
+def check_providers(jobs: Sequence[Job]) -> None:
+    """Raises InputError if a provider's entry is at fault. That needs none of the jobs' devices."""
+    with ExitStack() as cleanup:
+        open_workers([job.with_settings(device=("cpu",)) for job in jobs], threading.Event(), cleanup)
 
 
 def screen(plans: Sequence[tuple[Job, Sequence[PlannedCase]]]) -> Iterator[tuple[Machine, PlannedCase, Outcome]]:

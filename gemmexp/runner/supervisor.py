@@ -12,10 +12,11 @@ from hydra.core.utils import env_override
 from gemmexp.config.job import Job
 from gemmexp.runner.dispatch import Dispatcher
 from gemmexp.runner.forecast import Forecast
-from gemmexp.runner.handle import Stopped, open_workers
+from gemmexp.runner.handle import Stopped
 from gemmexp.runner.interrupts import stop_on_signal
 from gemmexp.runner.journal import Journal
 from gemmexp.runner.observer import Observer
+from gemmexp.runner.opening import open_workers
 from gemmexp.runner.resume import on_devices, runs_of
 from gemmexp.runner.runs import JOURNAL, Run, record_runs
 from gemmexp.spec.errors import InputError

@@ -1,6 +1,7 @@
 """From a job's providers to a case's candidates: one for each combination of the options that are swept."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,9 @@ from gemmexp.config.job import Settings
 from gemmexp.runner.blame import settle
 from gemmexp.runner.handle import WorkerHandle
 from gemmexp.runner.protocol import Screening
-from gemmexp.spec.messages import Machine, Outcome, ProviderSpec, Request
+from gemmexp.spec.messages import BASELINE, DeviceError, Machine, Outcome, ProviderSpec, Request
+
+_SAME_OPERANDS = 1e-3
 
 
 def provider_specs(settings: Settings, machine: Machine) -> tuple[ProviderSpec, ...]:
@@ -18,7 +21,9 @@ def provider_specs(settings: Settings, machine: Machine) -> tuple[ProviderSpec, 
         spec
         for name, provider in settings.provider.items()
         if not (machine.on_gpu and name in settings.cpu_only)
-        for spec in _combinations(ProviderSpec(name, provider.target, provider.options), provider.sweep)
+        for spec in _combinations(
+            ProviderSpec(name, provider.target, provider.options, python=provider.python), provider.sweep
+        )
     )
 
 
@@ -35,7 +40,39 @@ def expand(
 
 
 def settle_all(worker: WorkerHandle, request: Request, timeout_s: float, skipped: dict[str, Outcome]) -> list[Outcome]:
-    """An outcome for each of the case's candidates."""
+    """An outcome for each of the case's candidates. Environments take turns, each with a baseline of its own."""
+    outcomes: list[Outcome] = []
+    for python in dict.fromkeys(spec.python for spec in request.providers) or [None]:
+        providers = tuple(spec for spec in request.providers if spec.python == python)
+        own = replace(request, providers=providers, workers=1 + len(worker.guests))
+        if python is None:
+            outcomes += _settle_in(worker, own, timeout_s, skipped)
+            continue
+        guest = worker.within(python)
+        try:
+            settled = _settle_in(guest, own, timeout_s, skipped)
+        except DeviceError as error:
+            settled = [spec.owning(Outcome(provider="", status="error", reason=str(error))) for spec in own.candidates]
+        outcomes += [replace(each, python=python, machine=guest.machine) for each in settled]
+    return _with_operands_compared(outcomes)
+
+
+def _with_operands_compared(outcomes: list[Outcome]) -> list[Outcome]:
+    """Each worker draws the operands from the case's seed, and PyTorch does not promise that its releases agree."""
+    firsts = {each.provider == BASELINE: each for each in reversed(outcomes) if each.fingerprint}
+
+    def compared(outcome: Outcome) -> Outcome:
+        first = firsts.get(outcome.provider == BASELINE)
+        if not (first and first.fingerprint and outcome.fingerprint):
+            return outcome
+        differ = math.dist(first.fingerprint, outcome.fingerprint) > _SAME_OPERANDS * first.fingerprint[1]
+        warning = f"its environment drew other operands from the seed than that of {first.provider}"
+        return replace(outcome, warnings=(*outcome.warnings, warning)) if differ else outcome
+
+    return list(map(compared, outcomes))
+
+
+def _settle_in(worker: WorkerHandle, request: Request, timeout_s: float, skipped: dict[str, Outcome]) -> list[Outcome]:
     specs, settled = expand(worker, request, timeout_s, skipped)
     return settle(worker, replace(request, providers=specs), timeout_s, skipped, settled)
 

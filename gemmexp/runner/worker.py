@@ -15,12 +15,15 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
+from gemmexp.runner.options import why_not_taken
 from gemmexp.runner.protocol import (
     Compiling,
     Lost,
     Measured,
     NoDevice,
     OccupancyQuery,
+    OptionsQuery,
+    Query,
     Raised,
     Ready,
     Reply,
@@ -28,7 +31,7 @@ from gemmexp.runner.protocol import (
     Screening,
     encode,
 )
-from gemmexp.spec.messages import DeviceError, DeviceLost, ProviderSpec, Request
+from gemmexp.spec.messages import DeviceError, DeviceLost, Outcome, ProviderSpec
 
 
 class _Server:
@@ -49,9 +52,13 @@ class _Server:
         sys.path[:0] = import_folders
         self.send(Ready(bench.machine))
         while True:
-            request: Request | OccupancyQuery = self._connection.recv()
+            request: Query = self._connection.recv()
             if isinstance(request, OccupancyQuery):
                 self.send(bench.occupancy())
+                continue
+            if isinstance(request, OptionsQuery):
+                self._import(request.provider)
+                self.send(Measured([Outcome(provider="", status="ok", reason=why_not_taken(request.provider))]))
                 continue
             for provider in request.providers:
                 self._import(provider)

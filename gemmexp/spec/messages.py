@@ -30,6 +30,8 @@ class ProviderSpec:
     options: Mapping[str, Any] = field(default_factory=dict)
     swept: tuple[str, ...] = ()
     """The options that tell it from its provider's other candidates."""
+    python: str | None = None
+    """The interpreter of its environment, if that is not the supervisor's."""
 
     @property
     def module(self) -> str:
@@ -44,7 +46,7 @@ class ProviderSpec:
         return [option for option, value in self.options.items() if value == ALL]
 
     def owning(self, outcome: "Outcome") -> "Outcome":
-        return replace(outcome, provider=self.name, options=self.options, swept=self.swept)
+        return replace(outcome, provider=self.name, options=self.options, swept=self.swept, python=self.python)
 
 
 def _label(name: str, options: Mapping[str, Any], swept: tuple[str, ...]) -> str:
@@ -58,6 +60,8 @@ class Request:
     baseline: bool
     timing: TimingPolicy
     profile: bool = False
+    workers: int = 1
+    """The run's own processes on the device: one for each environment, of which all others are idle."""
 
     @property
     def candidates(self) -> tuple[ProviderSpec, ...]:
@@ -107,7 +111,7 @@ class Accuracy:
 class Outcome:
     """What became of one candidate on one case.
 
-    Only `ok` has samples. Sample i of every provider of a request comes from the same round, so they can be paired.
+    Only `ok` has samples. In one environment, sample i of every provider is from the same round, so they pair up.
     A `layer_step` sample is the time per microbatch.
     """
 
@@ -115,6 +119,9 @@ class Outcome:
     options: Mapping[str, Any] = field(default_factory=dict)
     """All that the provider was constructed with. They tell apart the outcomes of a swept provider."""
     swept: tuple[str, ...] = ()
+    python: str | None = None
+    machine: Machine | None = None
+    """With `python`: the versions in that environment."""
     listed: Mapping[str, list[Any]] = field(default_factory=dict)
     """From screening: the values that each option stands for, of those that are `all`."""
     status: Status
@@ -129,6 +136,8 @@ class Outcome:
     host_us: float | None = None
     prepare_s: float | None = None
     accuracy: Accuracy | None = None
+    fingerprint: tuple[float, float] | None = None
+    """The sum and the norm of part of the exact result, which tell whether two workers drew the same operands."""
     sm_mhz: int | None = None
     throttle: str | None = None
     joules: float | None = None
