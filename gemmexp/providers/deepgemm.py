@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from gemmexp.providers.dense_peer import DensePeer, Product
-from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
+from gemmexp.providers.peer_layer import PeerLayer, Products
 from gemmexp.providers.pytorch import add_bias
 from gemmexp.providers.requirements import needs, why_not_alike
+from gemmexp.providers.staging import Staged
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, backends
 from gemmexp_kernels.formats import BLOCK
@@ -52,7 +53,7 @@ class DeepGemm(PeerLayer, DensePeer):
     def dense_products(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
     ) -> dict[str, Product]:
-        library = _deep_gemm()
+        library = _launching_early()
 
         def multiply(x: Quantized) -> torch.Tensor:
             y = torch.empty(case.m, case.n, dtype=out_dtype, device=w.device)
@@ -79,6 +80,14 @@ def _deep_gemm() -> Any:
     return importlib.import_module("deep_gemm")
 
 
+def _launching_early() -> Any:
+    """With programmatic dependent launch, as SGLang calls it: a kernel's prologue overlaps the one before it."""
+    library = _deep_gemm()
+    if hasattr(library, "set_pdl"):
+        library.set_pdl(True)
+    return library
+
+
 def _capacity(splits: tuple[int, ...]) -> int:
     """The masked kernel stores whole tiles, so with less room a group would overwrite the next one's results."""
     return max(splits) + -max(splits) % BLOCK
@@ -89,7 +98,7 @@ class _Contiguous(Products):
 
     def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
         super().__init__(splits, device)
-        self.library = _deep_gemm()
+        self.library = _launching_early()
         self.padded = [rows + -rows % BLOCK for rows in splits]
         self.padded_on_device = torch.tensor(self.padded, dtype=torch.int32, device=device)
         self.slots = row_ranges(self.padded)
@@ -153,7 +162,7 @@ class _Masked(Products):
 
     def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
         super().__init__(splits, device)
-        self.library, self.capacity = _deep_gemm(), _capacity(splits)
+        self.library, self.capacity = _launching_early(), _capacity(splits)
         self.counts = torch.tensor(splits, dtype=torch.int32, device=device)
         self.real = [slice(g * self.capacity, g * self.capacity + rows) for g, rows in enumerate(splits)]
         # This only chooses the tile. A larger number would choose that of the contiguous layout, which is tried anyway.

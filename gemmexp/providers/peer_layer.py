@@ -1,31 +1,22 @@
 """The grouped variants for a peer that has products but no layer.
 
 A peer says how it lays out its operands and how it multiplies them. In the layer variants our quantizer writes
-straight into that layout, so the peer pays for no extra pass over memory and no slower quantizer.
+straight into that layout, so the peer pays for no extra launch, no extra pass over memory and no slower quantizer.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gemmexp.ops.grouped import DgradInputs, FwdInputs, LayerFwdInputs, LayerStepInputs, WgradInputs
 from gemmexp.providers.base import Prepared, Provider
+from gemmexp.providers.staging import BlockQuantizer, Staged
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, quantize, quantize_dual, split_columnwise
 from gemmexp_kernels.quantized import copy_into
-from gemmexp_kernels.quantizers.api import quantize_into
 from gemmexp_kernels.splits import row_ranges
-
-
-@dataclass(frozen=True)
-class Staged:
-    """An operand in a peer's layout: what the peer is passed, and a view of each group's real values within it."""
-
-    whole: Any
-    parts: Sequence[Quantized]
 
 
 class Products(ABC):
@@ -61,20 +52,20 @@ class _Activation:
     """Takes a 16-bit activation into the layouts of a peer's products."""
 
     def __init__(self, products: Products, x: torch.Tensor, format: Format, columnwise: bool) -> None:
-        self.x, self.format, self.ranges = x, format, products.ranges
+        self.x, self.format = x, format
         self.rows = products.stage_rows(x.shape[1], format)
         shared = format.bits == 16 or not columnwise
         self.columns = None if shared else products.stage_columns(x.shape[1], format)
+        self.quantizer = BlockQuantizer(x, self.rows, self.columns) if self.rows and format.bits < 16 else None
 
     def __call__(self) -> tuple[Any, Any]:
         if self.rows is None:
             plain = quantize(self.x, self.format)
             return plain, plain
-        for group, rows in enumerate(self.ranges):
-            if self.format.bits == 16:
-                self.rows.parts[group].codes.copy_(self.x[rows])
-            else:
-                quantize_into(self.x[rows], self.rows.parts[group], self.columns.parts[group] if self.columns else None)
+        if self.quantizer is None:
+            self.rows.copy_rows(quantize(self.x, self.format))
+        else:
+            self.quantizer()
         return self.rows.whole, (self.columns or self.rows).whole
 
 
@@ -104,17 +95,12 @@ class PeerLayer(Provider, ABC):
         return {name: prepare(products, inputs) for name, products in self.products(case, device).items()}
 
 
-def _copy(sources: Sequence[Quantized], staged: Staged) -> None:
-    for source, part in zip(sources, staged.parts, strict=True):
-        copy_into(source, part)
-
-
 def _fwd(products: Products, inputs: FwdInputs) -> Prepared:
     staged, w = products.stage_rows(inputs.x.shape[1], inputs.x.format), products.weights(inputs.w)
     x = inputs.x if staged is None else staged.whole
     return Prepared(
         lambda: products.gemm(x, w, inputs.bias, inputs.out_dtype),
-        reload=None if staged is None else lambda: _copy([inputs.x[rows] for rows in products.ranges], staged),
+        reload=None if staged is None else lambda: staged.copy_rows(inputs.x),
         unpack=products.unpack,
     )
 
@@ -126,9 +112,10 @@ def _wgrad(products: Products, inputs: WgradInputs) -> Prepared:
     def reload() -> None:
         for operand, staged in pairs:
             if staged is not None and operand.format.bits == 16:
-                _copy([operand[rows] for rows in products.ranges], staged)
+                staged.copy_rows(operand)
             elif staged is not None:
-                _copy(split_columnwise(operand, inputs.splits), staged)
+                for source, part in zip(split_columnwise(operand, inputs.splits), staged.parts, strict=True):
+                    copy_into(source, part)
 
     return Prepared(lambda: products.wgrad(dy, x, inputs.grad, True), reload=reload)
 

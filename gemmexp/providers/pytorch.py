@@ -1,4 +1,4 @@
-"""PyTorch itself. Its grouped products are cuBLAS for each group, its grouped kernel, and cuBLASLt's block scaling."""
+"""PyTorch itself. Its grouped products are cuBLAS for each group, its grouped kernels, and cuBLASLt's block scaling."""
 
 from itertools import accumulate
 from typing import Any
@@ -11,14 +11,18 @@ from gemmexp.providers.base import Prepared
 from gemmexp.providers.blackwell import why_not_native
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.eager_quantizers import EagerQuantizers
-from gemmexp.providers.peer_layer import PeerLayer, Products, Staged
-from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_weights, column_scaled_zeros, why_not_int4
+from gemmexp.providers.peer_layer import PeerLayer, Products
+from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_weights, why_not_int4
 from gemmexp.providers.pytorch_experts import TorchBlockSparse, has_grouped_kernel
 from gemmexp.providers.requirements import cublas_scales_blocks, why_not_alike
+from gemmexp.providers.staging import Staged
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, backends
+from gemmexp_kernels.formats import BLOCK
+from gemmexp_kernels.quantized import DTYPES
+from gemmexp_kernels.splits import row_ranges
 
-_ANY = (99, 0)
+_ANY, _BY_ROWS = (99, 0), ("row", "tensor")
 _CAPABILITIES = {
     "wide": ((8, 0), _ANY),  # against int4 weights
     "integer": ((8, 0), _ANY),
@@ -38,7 +42,7 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
         scheme, capability = case.recipe.x.scheme, backends.capability(device) or (0, 0)
         if OPS[case.op].quantizer or (scheme == "wide" and case.recipe.w.scheme != "group"):
             return None
-        least, most = _CAPABILITIES[scheme]
+        least, most = _CAPABILITIES["block" if case.groups and scheme in _BY_ROWS else scheme]
         if not least <= capability <= most:
             wanted = "{}.{}".format(*least) + ("" if least == most else " or more")
             return f"PyTorch's product in this format needs a GPU of compute capability {wanted}"
@@ -56,8 +60,10 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
             return reason
         if scheme == "wide":
             return None if recipe.x.element == case.out_dtype else "16-bit products have their operands' type"
-        if case.groups and scheme != "block":
-            return "this provider's grouped products are 16-bit or block-scaled FP8"
+        if case.groups and scheme not in ("block", *_BY_ROWS):
+            return "this provider's grouped products are 16-bit, or FP8 with fp32 scales"
+        if case.groups and scheme in _BY_ROWS:
+            return _why_not_row_scaled(case)
         if scheme in ("mx", "nvfp4"):
             return why_not_native(case)
         used = (recipe.x, recipe.w, recipe.dy) if case.groups else (recipe.x, recipe.w)
@@ -71,6 +77,8 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
         return {"": PRODUCTS[w.format.scheme](case, w, bias, out_dtype)}
 
     def products(self, case: Case, device: torch.device) -> dict[str, Products]:
+        if case.recipe.x.scheme in _BY_ROWS:
+            return {"scaled_grouped_mm": _RowScaled(case.splits, device, case.recipe.fast_accumulation)}
         if case.recipe.x.bits == 8:
             return {"scaled_mm": _BlockScaled(case.splits, device)}
         ways: dict[str, Products] = {"mm": _EachGroup(case.splits, device)}
@@ -134,13 +142,24 @@ class _BlockScaled(Products):
     """One call for each group. cuBLASLt wants a multiple of 4 rows, and of 16 along the sum."""
 
     def stage_rows(self, columns: int, format: Format) -> Staged:
-        whole = [column_scaled_zeros(rows + -rows % 4, columns, format, self.device) for rows in self.splits]
+        whole = self._zeros([(rows + -rows % 4, columns) for rows in self.splits], format)
         return Staged(whole, [padded[:rows] for padded, rows in zip(whole, self.splits, strict=True)])
 
     def stage_columns(self, columns: int, format: Format) -> Staged:
-        whole = [column_scaled_zeros(columns, rows + -rows % 16, format, self.device) for rows in self.splits]
+        whole = self._zeros([(columns, rows + -rows % 16) for rows in self.splits], format)
         parts = [Quantized(q.codes[:, :rows], q.scales, format) for q, rows in zip(whole, self.splits, strict=True)]
         return Staged(whole, parts)
+
+    def _zeros(self, shapes: list[tuple[int, int]], format: Format) -> list[Quantized]:
+        """One matrix after another, each with scales that are column-major and not padded."""
+        sizes, blocks = [rows * columns for rows, columns in shapes], [-(-columns // BLOCK) for _, columns in shapes]
+        counts = [rows * across for (rows, _), across in zip(shapes, blocks, strict=True)]
+        codes = torch.zeros(sum(sizes), dtype=DTYPES[format.element], device=self.device).split(sizes)
+        scales = torch.ones(sum(counts), device=self.device).split(counts)
+        return [
+            Quantized(own.view(shape), own_scales.view(across, shape[0]).T, format)
+            for own, own_scales, shape, across in zip(codes, scales, shapes, blocks, strict=True)
+        ]
 
     def weights(self, w: Quantized) -> Any:
         return block_weights(w)
@@ -163,6 +182,45 @@ class _BlockScaled(Products):
 
     def unpack(self, product: list[torch.Tensor]) -> torch.Tensor:
         return torch.cat(product)
+
+
+class _RowScaled(_Grouped):
+    """The grouped FP8 kernel, which takes a scale for each row. One for a whole tensor is repeated."""
+
+    def __init__(self, splits: tuple[int, ...], device: torch.device, fast_accumulation: bool) -> None:
+        super().__init__(splits, device)
+        self.options: dict[str, Any] = {"out_dtype": torch.bfloat16, "use_fast_accum": fast_accumulation}
+        # In wgrad each group's K begins on 16 bytes, and is never empty.
+        self.slots = row_ranges([max(16, rows + -rows % 16) for rows in splits])
+        self.slot_ends = torch.tensor([slot.stop for slot in self.slots], dtype=torch.int32, device=device)
+
+    def stage_columns(self, columns: int, format: Format) -> Staged:
+        codes = torch.zeros(columns, self.slots[-1].stop, dtype=DTYPES[format.element], device=self.device)
+        scales = torch.ones(len(self.splits), columns, 1, device=self.device)
+        parts = zip(self.slots, self.splits, scales, strict=True)
+        return Staged((codes, scales.view(-1)), [Quantized(codes[:, at][:, :rows], s, format) for at, rows, s in parts])
+
+    def weights(self, w: Any) -> Any:
+        return w.codes.mT, w.scales[..., 0].expand(w.shape[:2]).contiguous()
+
+    def gemm(self, x: Any, w: Any, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
+        y = torch._scaled_grouped_mm(x.codes, w[0], x.scales.view(-1), w[1], self.ends, **self.options)
+        return add_bias(y, bias, self.ranges)
+
+    def wgrad(self, dy: Any, x: Any, grad: torch.Tensor, accumulate: bool) -> None:
+        _add(grad, torch._scaled_grouped_mm(dy[0], x[0].T, dy[1], x[1], self.slot_ends, **self.options), accumulate)
+
+
+def _why_not_row_scaled(case: Case) -> str | None:
+    recipe = case.recipe
+    gradients = () if case.variant in ("fwd", "layer_fwd") else (recipe.dy,)
+    if any(each and each.element != "e4m3" for each in (recipe.x, recipe.w, *gradients)) or case.out_dtype != "bf16":
+        return "PyTorch's grouped FP8 kernel multiplies e4m3 into bf16"
+    if case.variant == "layer_step" or (case.variant == "layer_fwd" and recipe.x.scheme == "tensor"):
+        return "no quantizer here writes this layer's operands for PyTorch's grouped FP8 kernel in one launch"
+    if case.n % 16 or case.k % 16 or case.groups >= 1024:
+        return "PyTorch's grouped FP8 kernel needs N and K to be multiples of 16, and under 1024 groups"
+    return None
 
 
 def add_bias(y: torch.Tensor, bias: torch.Tensor | None, ranges: list[slice]) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """The grouped forward products of DeepGEMM and Humming."""
 
+import sys
+
 import pytest
 
 from tests.providers.cases import CPU, admitted, grouped_case, provider
@@ -11,6 +13,7 @@ from tests.providers.cases import CPU, admitted, grouped_case, provider
 def test_deepgemm_has_both_layouts(splits, recipe, variant):
     case = grouped_case(recipe, variant, splits, bias=len(splits) > 2)
     assert list(admitted(provider("deepgemm"), case).ways) == ["contiguous", "masked"]
+    assert sys.modules["deep_gemm"].pdl is True
 
 
 @pytest.mark.parametrize(

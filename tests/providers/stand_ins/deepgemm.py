@@ -44,6 +44,7 @@ def masked(a, b, d, masked_m, expected_m, *, compiled_dims):
 
 def install(monkeypatch):
     vars(sys.modules["deep_gemm"]).update(
+        set_pdl=lambda on: vars(sys.modules["deep_gemm"]).update(pdl=on),
         m_grouped_fp8_gemm_nt_contiguous=contiguous,
         m_grouped_bf16_gemm_nt_contiguous=contiguous,
         fp8_m_grouped_gemm_nt_masked=masked,

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from tests.providers.stand_ins.operands import E4M3, blocks, dense, fields, finish, install_module
 
+REAL_SCALED_GROUPED_MM = torch._scaled_grouped_mm
 REAL_SCALED_MM = F.scaled_mm
 NEW_SGLANG, OLD_SGLANG = "sglang.kernels.ops.gemm.fp8_kernel", "sglang.srt.layers.quantization.fp8_kernel"
 
@@ -93,6 +94,19 @@ def scaled_mm(a, b, scale_a, recipe_a, scale_b, recipe_b, swizzle_a=None, swizzl
     return finish(values(a, scale_a) @ values(b.T, scale_b).T, bias, output_dtype)
 
 
+def scaled_grouped_mm(a, b, scale_a, scale_b, offs, *, out_dtype, use_fast_accum):
+    """PyTorch's own checks of a call, then the product."""
+    tensors = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in (a, b, scale_a, scale_b)]
+    REAL_SCALED_GROUPED_MM(*tensors, offs.to("meta"), out_dtype=out_dtype)
+    parts = [slice(*ends) for ends in zip([0, *offs.tolist()], offs.tolist(), strict=False)]
+    if b.ndim == 3:
+        products = (a[rows].float() @ b[g].float() * scale_a[rows, None] * scale_b[g] for g, rows in enumerate(parts))
+        return torch.cat([*products]).to(out_dtype)
+    assert all(part.stop > part.start and part.stop % 16 == 0 for part in parts)
+    scales = scale_a.view(len(parts), -1, 1) * scale_b.view(len(parts), 1, -1)
+    return (torch.stack([a[:, part].float() @ b[part].float() for part in parts]) * scales).to(out_dtype)
+
+
 def install(monkeypatch):
     install_module(monkeypatch, "vllm._custom_ops", cutlass_scaled_mm=cutlass_scaled_mm)
     vars(sys.modules["sgl_kernel"]).update(
@@ -104,3 +118,4 @@ def install(monkeypatch):
     linears = {f"rowwise_scaled_linear_cutlass_s{bits}s4": torchao_linear(bits) for bits in (8, 4)}
     install_module(monkeypatch, "torchao.ops", **linears)
     monkeypatch.setattr(F, "scaled_mm", scaled_mm)
+    monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm)

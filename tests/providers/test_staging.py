@@ -1,0 +1,35 @@
+"""One launch fills each peer's layout with what quantizing expert by expert gives."""
+
+import pytest
+import torch
+
+from gemmexp.providers import deepgemm, pytorch
+from gemmexp.providers.staging import BlockQuantizer
+from gemmexp_kernels import quantize, quantize_dual
+from gemmexp_kernels.formats import NAMED
+
+LAYOUTS = {"contiguous": deepgemm._Contiguous, "masked": deepgemm._Masked, "cublas": pytorch._BlockScaled}
+SPLITS, COLUMNS = (0, 131, 0, 2), 144
+
+
+def assert_same(parts, wanted):
+    for part, exact in zip(parts, wanted, strict=True):
+        assert torch.equal(part.dequantize(), exact.dequantize())
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_each_expert_gets_its_own_codes_and_scales(layout, device):
+    format, products = NAMED["e4m3/1x128/fp32"], layout(SPLITS, device)
+    # Whole numbers of a few bits need no rounding, which Triton's interpreter does in its own way.
+    x = torch.randint(-7, 8, (sum(SPLITS), COLUMNS), generator=torch.Generator().manual_seed(0))
+    x[:, ::16], x[[0, 128, 131, 132]] = 7, 7
+    x = (x * 2.0 ** (torch.arange(COLUMNS) // 128 + (torch.arange(len(x)) > 127)[:, None])).to(device, torch.bfloat16)
+    rows, columns = products.stage_rows(COLUMNS, format), products.stage_columns(COLUMNS, format)
+    BlockQuantizer(x, rows, columns, "triton")()
+    wanted, wanted_t = zip(*(quantize_dual(each, format, backend="reference") for each in x.split(SPLITS)), strict=True)
+    assert_same(rows.parts, wanted)
+    if columns:
+        assert_same(columns.parts, wanted_t)
+    rows.copy_rows(quantize(x * 2, format, backend="reference"))
+    assert_same(rows.parts, [quantize(each, format, backend="reference") for each in (x * 2).split(SPLITS)])
