@@ -82,7 +82,7 @@ def _do(capture: Capture, layer: LayerOrder, parts: Sequence[Gemms]) -> None:
         x = torch.cat([x for x, _ in parts[0]])
         save({"x": x.cpu(), "w": torch.stack(experts).squeeze(0).cpu()}, capture.sample(layer.name))
     for recipe in layer.recipes:
-        capture.keep_errors(layer.name, recipe, layer_errors(parts, recipe, recipe.formats == layer.stored_formats))
+        capture.keep_errors(layer.name, recipe, layer_errors(parts, recipe, layer.is_stored_in(recipe.w)))
 
 
 def _gemms(

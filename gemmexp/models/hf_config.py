@@ -30,3 +30,10 @@ def text_values(values: dict[str, Any]) -> dict[str, Any]:
     """The fields of the text model, which a multimodal config nests."""
     nest = next((values[name] for name in _NESTS if isinstance(values.get(name), dict)), values)
     return {"model_type": values.get("model_type", "")} | nest
+
+
+def quantization_config(values: dict[str, Any]) -> Any:
+    found = (
+        each.get(key) for key in ("quantization_config", "compression_config") for each in (values, text_values(values))
+    )
+    return next(filter(None, found), None)

@@ -8,7 +8,7 @@ from typing import Any
 
 from gemmexp.models import stored_formats
 from gemmexp.models.catalog import DerivedCatalog, DerivedLayer
-from gemmexp.models.hf_config import text_values
+from gemmexp.models.hf_config import quantization_config, text_values
 from gemmexp.models.module_lists import ModuleList, stored_names
 from gemmexp.models.stored_formats import Stored
 from gemmexp.models.weights import Weight
@@ -31,8 +31,7 @@ class _Rule:
 
 def with_stored_formats(catalog: DerivedCatalog, values: dict[str, Any], modelopt: Any) -> DerivedCatalog:
     """`values` is config.json. A config that cannot be read matters only to those who ask for the stored formats."""
-    config = modelopt or values.get("quantization_config") or text_values(values).get("quantization_config")
-    config = config or values.get("compression_config")
+    config = modelopt or quantization_config(values)
     sixteen = Stored("fp16" if _dtype(values) == "float16" else "bf16")
     try:
         config = config.get("quantization", config) if config else {}

@@ -1,21 +1,23 @@
 """The number format that a checkpoint's quantization config describes."""
 
+import functools
 import re
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from gemmexp_kernels.formats import RECIPES
+from gemmexp_kernels.formats import RECIPES, Format, Recipe
 
 NVFP4_1D = "nvfp4_1d"
 """NVFP4 as it is served: unlike in training, a weight's scale covers 16 values of one row."""
 
 _FP8_BLOCK = (128, 128)
+_LAYOUTS = ("none", "gemm", "gptq", "gptq_v2")
 
 
 @dataclass(frozen=True)
 class Stored:
-    """`name` is a recipe's, where there is one for the format. `block` is the weights' rows and columns to a scale.
+    """`name` is a recipe's, if `formats_of` knows it. `block` is the weights' rows and columns to a scale.
 
     With `static`, the checkpoint has fixed scales for the activations.
     """
@@ -27,7 +29,7 @@ class Stored:
 
     @property
     def has_recipe(self) -> bool:
-        return self.name in (*RECIPES, NVFP4_1D)
+        return formats_of(self.name) is not None
 
     def __str__(self) -> str:
         return self.name if self.has_recipe or not self.method else f"{self.name} ({self.method})"
@@ -43,7 +45,7 @@ _MODELOPT = {
     "W4A16_NVFP4": Stored("nvfp4a16", "ModelOpt", (1, 16)),
     "W4A16_AWQ": Stored("w4a16", "ModelOpt", (1, 128)),
     "W4A8_AWQ": Stored("w4afp8", "ModelOpt", (1, 128)),
-    "W8A16": Stored("w8a16", "ModelOpt"),
+    "W8A16": Stored("w8a16_channel", "ModelOpt"),
 }
 _COMPRESSED = {
     ("float8 tensor", "float8 tensor"): "fp8_tensor",
@@ -56,8 +58,33 @@ _COMPRESSED = {
     ("int4 channel", "int4 token"): "s4s4",
 }
 """By the weights' and the activations' format."""
-_WEIGHT_ONLY = {"int4": "w4a16", "int8": "w8a16", "float8": "fp8a16", "float4 1x16": "nvfp4a16", "float4": "mxfp4a16"}
+_WEIGHT_ONLY = {"int4": "w4a16", "int8": "w8a16", "float8": "fp8a16"}
+_FP4_ONLY = {"float4 1x16": "nvfp4a16", "float4 1x32": "mxfp4a16"}
 MXFP4 = Stored("mxfp4a16", "MXFP4", (1, 32))
+
+
+@functools.cache
+def formats_of(name: str) -> Recipe | None:
+    """A weight-only recipe's name may go on with _asym, and with _g32, _channel, _tensor or _block for its scales."""
+    if name == NVFP4_1D:
+        return Recipe(RECIPES["nvfp4"].x, RECIPES["nvfp4"].x)
+    parts = re.fullmatch(r"(w4a16|w8a16|w4afp8|fp8a16)(_asym)?(?:_(g\d+|channel|tensor|block))?", name)
+    if name in RECIPES or not parts:
+        return RECIPES.get(name)
+    base, scales = RECIPES[parts[1]], parts[3] or ""
+    blocks: dict[str, Any] = {"": base.w.block, "channel": "row", "tensor": "tensor", "block": _FP8_BLOCK}
+    try:
+        w = Format(base.w.element, blocks.get(scales) or (1, int(scales[1:])), base.w.scale, bool(parts[2]))
+    except ValueError:
+        return None
+    return replace(base, w=w)
+
+
+def _weight_only(base: str, symmetric: bool, block: tuple[int, int] | None, strategy: str, method: str) -> Stored:
+    scales = strategy if not block else f"g{block[1]}" if block[0] == 1 else "{}x{}".format(*block)
+    usual = "channel" if base == "fp8a16" else "g128"
+    suffix = "" if scales == usual else "_block" if block == _FP8_BLOCK else f"_{scales}"
+    return Stored(f"{base}{'' if symmetric else '_asym'}{suffix}", method, block)
 
 
 def of_method(method: str, config: dict[str, Any]) -> Stored:
@@ -67,7 +94,9 @@ def of_method(method: str, config: dict[str, Any]) -> Stored:
     if method in ("awq", "gptq"):
         symmetric = config.get("sym", True) if method == "gptq" else not config.get("zero_point", True)
         bits, group = int(config.get("bits", config.get("w_bit", 4))), int(config.get("group_size") or 128)
-        return Stored(f"w{bits}a16{'' if symmetric else '_asym'}", method.upper(), (1, group) if group > 0 else None)
+        if (layout := str(config.get("version" if method == "awq" else "checkpoint_format")).lower()) not in _LAYOUTS:
+            return Stored(_shown(layout), method.upper())
+        return _weight_only(f"w{bits}a16", symmetric, (1, group) if group > 0 else None, "channel", method.upper())
     return {"fbgemm_fp8": Stored("fp8_rowwise"), "mxfp4": MXFP4}.get(method, Stored(_shown(method)))
 
 
@@ -78,13 +107,16 @@ def of_modelopt(algorithm: str) -> Stored:
 def of_compressed_tensors(group: dict[str, Any]) -> Stored:
     weights, inputs = group["weights"], group.get("input_activations")
     kind, block = _kind(weights), _block(weights)
-    element = kind.partition(" ")[0]
+    element, method = kind.partition(" ")[0], "compressed-tensors"
+    if not inputs and kind in _FP4_ONLY:
+        return Stored(_FP4_ONLY[kind], method, block)
+    scales = weights.get("symmetric", True), block, _shown(str(weights.get("strategy") or "tensor"))
     if not inputs:
-        name = _WEIGHT_ONLY.get(kind) or _WEIGHT_ONLY.get(element) or f"{element} weights"
-        return Stored(name + "_asym" * kind.endswith("asymmetric"), "compressed-tensors", block)
-    other = "w4afp8" if (element, _kind(inputs)[:6]) == ("int4", "float8") else None
-    name = _COMPRESSED.get((kind, _kind(inputs))) or other or f"{kind} weights with {_kind(inputs)} activations"
-    return Stored(name, "compressed-tensors", block, static=inputs.get("dynamic") is not True)
+        return _weight_only(_WEIGHT_ONLY.get(element, f"{element} weights"), *scales, method)
+    if (element, _kind(inputs)) == ("int4", "float8 token"):
+        return _weight_only("w4afp8", *scales, method)
+    name = _COMPRESSED.get((kind, _kind(inputs)), f"{kind} weights with {_kind(inputs)} activations")
+    return Stored(name, method, block, static=inputs.get("dynamic") is not True)
 
 
 def _fp8(config: dict[str, Any]) -> Stored:

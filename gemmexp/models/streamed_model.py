@@ -19,12 +19,13 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from gemmexp.models import meta_model
 from gemmexp.models.checkpoint import Checkpoint
-from gemmexp.models.hf_config import read_config
+from gemmexp.models.hf_config import quantization_config, read_config
 from gemmexp.models.stored_weights import StoredWeights
 from gemmexp.spec.errors import InputError
 
 OUTSIDE = ""
 """The block of the weights that belong to none, such as the embeddings."""
+_OF_A_WEIGHT = re.compile(r"[._](scales?|scale_inv|scale_2|shape|zero_point|g_idx|qzeros)$")
 
 
 def block_of(name: str) -> str:
@@ -34,8 +35,9 @@ def block_of(name: str) -> str:
 
 class StreamedModel:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self._stored, self._device = StoredWeights(checkpoint.shards()), device
-        kind, config = meta_model.runnable(meta_model.config_of(read_config(checkpoint.config)))
+        values = read_config(checkpoint.config)
+        self._stored, self._device = StoredWeights(checkpoint.shards(), quantization_config(values)), device
+        kind, config = meta_model.runnable(meta_model.config_of(values))
         # Buffers stay real, since the checkpoint lacks those that the model computes, such as rotary frequencies.
         with register_module_parameter_registration_hook(_on_meta), device:
             self.model = kind._from_config(config, dtype=torch.float32, experts_implementation="eager").eval()
@@ -89,8 +91,9 @@ class StreamedModel:
         targets, prefix = self.model.state_dict(), self.model.base_model_prefix
         keys = defaultdict(list)
         for key in self._stored.names():
-            if not re.search(r"[._]scale(_inv|_2)?$", key) or key in targets:
-                target, _ = rename_source_key(key, renamings, converters, prefix, targets)
+            target, _ = rename_source_key(key, renamings, converters, prefix, targets)
+            # A converter's pattern for a weight also matches that weight's scales.
+            if not _OF_A_WEIGHT.search(key) or _OF_A_WEIGHT.search(target):
                 keys[target if target in targets else key].append(key)
         return keys
 

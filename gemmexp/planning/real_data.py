@@ -1,7 +1,7 @@
 """data=checkpoint: whose tensors a layer is timed on, its errors, and what must still be computed for them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from pydantic import BaseModel
@@ -12,7 +12,7 @@ from gemmexp.models.catalog import DerivedCatalog, DerivedLayer
 from gemmexp.planning.recipes import named_recipe, recipe_of
 from gemmexp.planning.sharding import Shard
 from gemmexp.spec.recipe import RecipeConfig
-from gemmexp_kernels import Recipe
+from gemmexp_kernels import Format
 
 
 class LayerOrder(BaseModel):
@@ -24,9 +24,10 @@ class LayerOrder(BaseModel):
     recipes: list[RecipeConfig] = []
     sample: bool = False
 
-    @property
-    def stored_formats(self) -> Recipe:
-        return named_recipe(self.stored).formats
+    def is_stored_in(self, format: Format) -> bool:
+        """Scales in either 16-bit type count as the same."""
+        own = named_recipe(self.stored).w
+        return format == own or (own.scale == "bf16" and format == replace(own, scale="fp16"))
 
 
 class Order(BaseModel):

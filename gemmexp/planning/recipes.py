@@ -1,15 +1,17 @@
 """The recipe that each layer of a job is measured in."""
 
 import functools
+from dataclasses import replace
 from typing import Literal
 
 from gemmexp.config.job import Settings
 from gemmexp.config.library import SHIPPED
 from gemmexp.config.yaml_file import read_yaml
-from gemmexp.models.stored_formats import NVFP4_1D, Stored
+from gemmexp.models.stored_formats import Stored, formats_of
 from gemmexp.planning.sharding import Shard
 from gemmexp.spec.errors import InputError
 from gemmexp.spec.recipe import RecipeConfig
+from gemmexp_kernels.formats import RECIPES, Format
 
 
 def out_dtype_of(settings: Settings) -> Literal["bf16", "fp16"]:
@@ -21,9 +23,12 @@ def recipe_of(settings: Settings, shard: Shard) -> RecipeConfig:
         return named_recipe(out_dtype_of(settings))
     if not (settings.recipe.is_checkpoints and shard.source):
         return settings.recipe
-    stored = named_recipe(shard.source.stored[0].name)
-    limits = {field: value for field, value in settings.recipe if RecipeConfig.is_limit(field)}
-    return (named_recipe(out_dtype_of(settings)) if stored.w.bits == 16 else stored).model_copy(update=limits)
+    name, dtype = shard.source.stored[0].name, out_dtype_of(settings)
+    stored = named_recipe(dtype if name in ("bf16", "fp16") else name)
+    changes = {field: value for field, value in settings.recipe if RecipeConfig.is_limit(field)}
+    if stored.x.bits == 16 > stored.w.bits:
+        changes |= {"x": Format(dtype), "w": replace(stored.w, scale=dtype) if stored.w.scale == "bf16" else stored.w}
+    return stored.model_copy(update=changes)
 
 
 def check_recipe(stored: Stored, what: str) -> None:
@@ -33,7 +38,7 @@ def check_recipe(stored: Stored, what: str) -> None:
 
 @functools.cache
 def named_recipe(name: str) -> RecipeConfig:
-    if name == NVFP4_1D:
-        format = named_recipe("nvfp4").x
-        return RecipeConfig(name=name, x=format, w=format)
+    """A shipped one, or one that only checkpoints have."""
+    if name not in RECIPES and (formats := formats_of(name)):
+        return RecipeConfig(name=name, x=formats.x, w=formats.w)
     return RecipeConfig.model_validate(read_yaml(SHIPPED / "recipe" / f"{name}.yaml").content)

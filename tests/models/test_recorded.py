@@ -80,6 +80,8 @@ def test_a_batch_of_one_and_an_operand_called_b_are_single_gemms(listed):
         '{"layer_10": [0.025, 0.375, 0.6, 0], "layer_2": {"0": 9, "2": 27, "3": 4}}',
         "9,0,27,4\n1,15,24,0\n",
         "Loads of 3 March\nLayer;0;1;2;3\n7;9;0;27;4\n\n8;1;15;24;0\n",
+        ",0,1,2,3\n0,9,0,27,4\n1,1,15,24,0\n",
+        "e3;e2;e1;e0;note\n400;2.700;0;900;warm\n0;2.400;1.500;100;\n",
         "e0 e1 e2 e3\n9 0 27 4\n1 15 24 0\n",
         "expert,layer,tokens\n0,0,9\n2,0,27\n3,0,4\n0,1,1\n1,1,15\n2,1,24\n",
     ],

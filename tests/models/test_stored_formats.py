@@ -45,6 +45,13 @@ def _warnings(job):
         (_compressed("float 8 channel", "float 8 token"), "fp8_rowwise"),
         (_compressed("int 8 channel", "int 8 token"), "s8s8"),
         (_compressed("float 4 tensor_group 16", "float 4 tensor_group 16"), "nvfp4_1d"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "GEMM"}, "w4a16_asym"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}, "w4a16"),
+        ({"quant_method": "gptq", "bits": 8, "group_size": -1, "sym": False}, "w8a16_asym_channel"),
+        (_compressed("int 4 group 32", None), "w4a16_g32"),
+        (_compressed("float 8 channel", None), "fp8a16"),
+        (_compressed("float 4 group 32", None), "mxfp4a16"),
+        (_compressed("int 4 group 128", "float 8 token"), "w4afp8"),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8_tensor"),
     ],
 )
@@ -81,6 +88,13 @@ def test_layers_left_in_16_bits(with_code, derive, config):
     ]
 
 
+def test_weight_only_layers_have_the_checkpoints_groups_and_16_bit_type(without_code, derive):
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 64}
+    case = plan(derive(LLAMA | {"quantization_config": awq, "torch_dtype": "float16"}, "recipe=checkpoint"))[0].case
+    assert (case.recipe.x, case.recipe.w) == (Format("fp16"), Format("int4", (1, 64), "fp16", zero_point=True))
+    assert case.out_dtype == "fp16"
+
+
 def test_modelopts_own_file_and_its_formats_by_layer(with_code, derive, tmp_path):
     layers = {f"model.layers.{block}.mlp.down_proj": {"quant_algo": "NVFP4"} for block in range(12)}
     layers["model.layers.0.mlp.down_proj"] = {"quant_algo": "FP8"}
@@ -97,6 +111,8 @@ def test_modelopts_own_file_and_its_formats_by_layer(with_code, derive, tmp_path
     [
         ({"quant_method": "bitsandbytes"}, "in bitsandbytes"),
         ({"quant_method": "gptq", "bits": 3}, r"in w3a16 \(GPTQ\)"),
+        ({"quant_method": "gptq", "group_size": 256}, "in w4a16_g256"),
+        ({"quant_method": "awq", "version": "gemv"}, r"in gemv \(AWQ\)"),
         (FP8 | {"weight_block_size": [64, 64]}, "in e4m3 in blocks of 64x64"),
         (_compressed("float 8 channel", "float 8 tensor"), "float8 channel weights with float8 tensor activations"),
         (FP8 | {"modules_to_not_convert": ["k_proj"]}, "qkv in bf16 and fp8_block"),
@@ -138,6 +154,10 @@ def test_real_checkpoints(with_code, compose, test_data):
     quantized = {layer: each for layer, each in _recipes(glm).items() if each[0] != "bf16"}
     assert quantized == dict.fromkeys(("experts_gate_up", "experts_down"), ("nvfp4_1d", 75))
     assert glm.settings.model.unmatched_exclusions == ()
+    for name, recipe in {"kimi-k2.5": "w4a16_g32", "../gpt-oss-120b": "mxfp4a16"}.items():
+        recipes = _recipes(job(name, "recipe=checkpoint"))
+        quantized = {layer: each for layer, (each, _) in recipes.items() if each != "bf16"}
+        assert quantized == dict.fromkeys(("experts_gate_up", "experts_down"), recipe)
     assert any("K=192 of experts_down cuts" in warning for warning in _warnings(job("qwen3-235b-fp8", "tp=8")))
     assert _warnings(job("qwen3-235b-fp8", "tp=8", "ep=8", "recipe=checkpoint")) == []
 
@@ -166,3 +186,40 @@ def test_stored_weights_are_read_with_scales_from_other_shards(tmp_path, format,
     torch.testing.assert_close(StoredWeights(tmp_path.iterdir()).read("up.weight"), stored.dequantize())
     with pytest.raises(InputError, match="no scales"):
         StoredWeights([tmp_path / next(iter(tensors(stored)))]).read("up.weight")
+
+
+def _words(codes, order=range(8)):
+    """Packs each row's codes, taken in this order, from the lowest bits up."""
+    runs = codes.unflatten(1, (-1, 8))[..., list(order)]
+    return (runs << torch.arange(0, 32, 4)).sum(-1).to(torch.int32).contiguous()
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq", "gptq_v2", "compressed-tensors"])
+def test_packed_integers(tmp_path, method):
+    generator = torch.Generator().manual_seed(0)
+    codes, zeros = (torch.randint(1, 16, (16, size), generator=generator) for size in (64, 2))
+    scales, groups = torch.rand(16, 2, generator=generator).half(), torch.arange(64) // 32
+    if method == "awq":
+        packed = {"qweight": codes.T, "qzeros": zeros.T}
+        tensors = {name: _words(each, order=[0, 2, 4, 6, 1, 3, 5, 7]) for name, each in packed.items()}
+        tensors["scales"] = scales.T
+    elif method == "compressed-tensors":
+        tensors = {"weight_packed": _words(codes), "weight_zero_point": _words(zeros.T).T}
+        tensors |= {"weight_scale": scales, "weight_shape": torch.tensor([16, 64])}
+    else:
+        groups = groups[torch.randperm(64, generator=generator)]
+        tensors = {"qweight": _words(codes).T, "qzeros": _words(zeros.T - int(method == "gptq"))}
+        tensors |= {"scales": scales.T, "g_idx": groups.int()}
+    save_file({f"up.{name}": each.contiguous() for name, each in tensors.items()}, tmp_path / "a")
+    stored = StoredWeights([tmp_path / "a"], {"quant_method": method.removesuffix("_v2"), "checkpoint_format": method})
+    assert "up.weight" in stored.names()
+    assert torch.equal(stored.read("up.weight"), (codes - zeros[:, groups]) * scales.float()[:, groups])
+
+
+def test_gpt_oss_experts_are_read_as_transformers_reads_them(tmp_path):
+    mxfp4, generator = pytest.importorskip("transformers.integrations.mxfp4"), torch.Generator().manual_seed(0)
+    blocks = torch.randint(256, (2, 6, 3, 16), dtype=torch.uint8, generator=generator)
+    scales = torch.randint(120, 130, (2, 6, 3), dtype=torch.uint8, generator=generator)
+    save_file({"experts.down_proj_blocks": blocks, "experts.down_proj_scales": scales}, tmp_path / "a")
+    wanted = mxfp4.convert_moe_packed_tensors(blocks, scales).float()
+    assert torch.equal(StoredWeights([tmp_path / "a"]).read("experts.down_proj"), wanted)
