@@ -99,6 +99,8 @@ class _Recorder(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _GEMMS and len(args) > _GEMMS[name][1]:
             x, w = (args[index] for index in _GEMMS[name])
+            if name != "linear" and w.ndim > 1 and x.ndim > 1 and x.untyped_storage().data_ptr() in self._parameters:
+                x, w = w.mT, x.mT
             if w.ndim in (2, 3) and (known := self._parameters.get(w.untyped_storage().data_ptr())):
                 w = w if name == "linear" else w.mT
                 for rows, matrix in [(x, w)] if w.ndim == 2 else zip(x.unbind(-3), w, strict=True):

@@ -54,8 +54,8 @@ class StoredWeights:
         if (codes := self._raw(f"{name}_packed")).dtype != torch.int32:
             return self._scaled(name, codes)
         shape, scales = self._raw(f"{name}_shape"), self._raw(f"{name}_scale")
-        zeros, groups = self._first(f"{name}_zero_point"), self._first(f"{name}_g_idx")
-        return from_compressed_tensors(codes, shape, scales, zeros, groups)
+        optional = self._first(f"{name}_zero_point"), self._first(f"{name}_g_idx")
+        return from_compressed_tensors(codes, shape, scales, *optional)
 
     def _scaled(self, name: str, codes: torch.Tensor) -> torch.Tensor:
         if codes.itemsize > 1 or not (codes.is_floating_point() or name.endswith("weight")):

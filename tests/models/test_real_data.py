@@ -92,9 +92,13 @@ def test_experts_get_their_own_tokens_and_the_routers_choices(saved_model, job_o
     ("family", "fields"),
     [
         ("gpt2", {"n_positions": 40}),
+        ("mamba", {"num_hidden_layers": 1}),
         ("gpt_oss", MOE | {"head_dim": 16}),
         ("llama4_text", MOE | {"head_dim": 16, "intermediate_size_mlp": 96}),
-        ("qwen3_next", {"num_hidden_layers": 4, "num_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}),
+        (
+            "qwen3_next",
+            MOE | {"num_experts": 4, "moe_intermediate_size": 32, "head_dim": 16, "full_attention_interval": 2},
+        ),
     ],
 )
 def test_other_designs_have_an_error_in_every_layer(saved_model, job_on, family, fields):
