@@ -14,7 +14,7 @@ from typing import Any
 OURS = ("gemmexp", "gemmexp_kernels")
 DEPENDENCIES = (
     *("pydantic", "pydantic_core", "annotated_types", "typing_extensions", "typing_inspection"),
-    *("hydra", "omegaconf", "antlr4", "yaml", "packaging", "pynvml", "safetensors"),
+    *("hydra", "omegaconf", "antlr4", "yaml", "packaging", "pynvml", "safetensors", "charset_normalizer"),
 )
 
 
