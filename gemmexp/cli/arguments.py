@@ -112,6 +112,7 @@ def _run_parser() -> _Parser:
     parser.add_config_arguments()
     for flag, (short, options) in PRINTING.items():
         parser.add_argument(flag, *short, **options)
+    parser.add_argument("--run", "-r", action="store_true", help="one job, as without -m")
     parser.add_argument("--version", action="version", version=f"gemmexp {__version__}")
     return parser
 

@@ -5,6 +5,7 @@ import pickle
 import secrets
 import shutil
 import time
+import traceback
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -58,7 +59,9 @@ def launch(command: Command) -> Summary:
     except (KeyboardInterrupt, Stopped):
         summary.interrupted = True
     except _PLUGIN_ERRORS as error:
-        summary.problems.append(" ".join(str(error).split()) or repr(error))
+        summary.problems.append(
+            " ".join((str(error) or "".join(traceback.format_exception(error, limit=-1)[-2:])).split())
+        )
     if task.notes:
         _gather(task.notes, summary)
     if summary.problems and not summary.runs:

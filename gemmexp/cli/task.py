@@ -115,4 +115,4 @@ def _objective(run: Run) -> float:
     for row in pq.read_table(run.results_file, columns=["case_id", "provider", "status", "median_us"]).to_pylist():
         time_us = row["median_us"] if (row["provider"], row["status"]) == (provider, "ok") else None
         times_us[row["case_id"]] = min(times_us.get(row["case_id"], math.inf), time_us or math.inf)
-    return statistics.geometric_mean(times_us.values() or [math.inf])
+    return round(statistics.geometric_mean(times_us.values() or [math.inf]), 6)

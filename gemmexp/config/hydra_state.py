@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import hydra
 from hydra.core.config_search_path import ConfigSearchPath
@@ -25,7 +25,7 @@ from omegaconf.errors import InterpolationResolutionError
 from gemmexp.config.library import SHIPPED, Library
 from gemmexp.config.source import LibrarySource
 
-_MOST_INTERPOLATIONS, _MOST_CHARACTERS = 10_000, 4_000_000
+_MOST_INTERPOLATIONS, _MOST_CHARACTERS = 3_000, 4_000_000
 """That one job evaluates, and in their values."""
 _one_at_a_time = threading.RLock()
 
@@ -120,6 +120,7 @@ def _borrowed(library: Library) -> Iterator[None]:
 
 
 def _launches(*, _root_: DictConfig) -> str:
-    """Where Hydra's folders go by default. `output_dir` may itself be one of them."""
-    circular = "${hydra" in str(dict(_root_.items_ex(resolve=False))["output_dir"])
-    return str(Path("outputs" if circular else str(_root_.output_dir), "launches").expanduser())
+    """Where Hydra's folders go by default. `output_dir` may itself be one of them, and `--cfg hydra` drops it."""
+    root: Any = _root_ if "output_dir" in _root_.keys() else cast(DictConfig, HydraConfig.get())._get_root()  # noqa: SIM118
+    circular = "${hydra" in str(dict(root.items_ex(resolve=False))["output_dir"])
+    return str(Path("outputs" if circular else str(root.output_dir), "launches").expanduser())

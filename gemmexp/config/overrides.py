@@ -67,6 +67,8 @@ def exact(text: str, library: Library) -> Exact:
     override, key = parse_override(line), key_of(line)
     line = str(override.input_line)
     if not override.is_sweep_override():
+        if "Sweep(tags=" in repr(override.value()):
+            raise InputError(f"{text}: a sweep cannot stand inside a list; write it alone, as in -m 'm=range(1,9)'")
         if element in (*GROUPS, "hydra/launcher", "hydra/sweeper"):
             line = _selection(library, element, override.value())
         return Exact(line, (line,))
@@ -80,8 +82,10 @@ def exact(text: str, library: Library) -> Exact:
         raise InputError(f"{text} has more than the limit of {MOST_JOBS} jobs")
     try:
         values = [f"{element}={each}" for each in itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1)]
-    except (HydraException, ValueError) as error:
-        raise InputError(f"{text}: {error}") from None
+    except (HydraException, ValueError, ArithmeticError) as error:
+        raise InputError(
+            f"{text}: {'its bounds should be numbers' if isinstance(error, ArithmeticError) else error}"
+        ) from None
     if not values:
         raise InputError(f"{text} gives no values to sweep")
     if element in GROUPS:
@@ -96,6 +100,8 @@ def _with_exact_key(text: str, library: Library) -> str:
     deleting = written.startswith("~")
     if not (equals or deleting) or not key_of(written):
         raise InputError(f"{text!r} is not a key=value setting; quote a list that has spaces in it: 'm=[1, 2]'")
+    if len(written) > 200:
+        raise InputError(f"the key {written[:40]}... is too long")
     head, dot, rest = key_of(written).strip().partition(".")
     if fold(head) in ("n", "k"):
         raise InputError(f"unknown key {key_of(written)!r}; give weights as shapes=[NAME:N:K]")
@@ -104,6 +110,7 @@ def _with_exact_key(text: str, library: Library) -> str:
         prefix, key = written[: -len(key_of(written))], ".".join([*map(fold, parts[:3]), *parts[3:]])
         # A launcher's option may be typed with a `+`, and a key inside one without.
         forced = key.startswith("hydra.launcher.") and not deleting and (prefix or parts[3:])
+        value = value.upper() if key == "hydra.mode" and value.isalpha() else value
         return f"{'++' if forced else prefix}{key}{equals}{value}"
     if fold(head) not in _KEYS and library.files(head.partition("@")[0]):
         return text.strip()  # a user's own group
@@ -144,10 +151,10 @@ def parse_override(line: str) -> Override:
     for attempt in attempts:
         try:
             return _PARSER.parse_overrides([attempt])[0]
-        except HydraException:
+        except (HydraException, RecursionError):
             continue
     raise InputError(
-        f"cannot read {line.lstrip('+')!r}; check its brackets and quotes, and quote a list that has spaces"
+        f"cannot read {line.lstrip('+')[:200]!r}; check its brackets and quotes, and quote a list that has spaces"
     )
 
 

@@ -105,7 +105,9 @@ def explained(set_by: Mapping[str, Path]) -> Iterator[None]:
     except _CONFIG_ERRORS as error:
         cause: Any = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
         where, problem = getattr(cause, "full_key", None), (str(cause) or type(cause).__name__).splitlines()[0]
-        if "To append to your config" in str(error) and cause.parent_node is not None:
+        if type(error) is KeyError:  # as for a variable in `hydra.job.env_copy`
+            problem = f"{error} is not set"
+        elif "To append to your config" in str(error) and cause.parent_node is not None:
             known = [key for key in cause.parent_node if not key.startswith("_")]
             where, problem = str(where).rpartition(".")[0], unknown("option", cause.key, known)
             problem += f" (to pass one that its file lacks, write {str(error).rpartition(' use ')[2]})"
