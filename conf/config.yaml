@@ -5,6 +5,7 @@ defaults:
   - recipe: fp8_block
   - provider: [gemmexp, torch]
   - timing: cold
+  - override hydra/output: launches
 
 # What to measure. From `variant` to `routing`, a key takes one value or a list.
 op: gemm
@@ -40,8 +41,3 @@ resume: null
 hydra:
   job:
     name: gemmexp
-  # Under output_dir/launches, and kept only if one of Hydra's settings is changed.
-  run:
-    dir: ${gemmexp.launches:}/${now:%Y%m%d-%H%M%S-%f}
-  sweep:
-    dir: ${gemmexp.launches:}/${now:%Y%m%d-%H%M%S-%f}

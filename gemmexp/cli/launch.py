@@ -115,7 +115,7 @@ def _place(command: Command, lines: list[str], first: Run) -> Path:
     """Hydra's folder. The default one is renamed after the run or sweep, unless a job's config has its path."""
     kind = "sweep" if "--multirun" in lines else "run"
     folder = command.folder(kind)
-    if "${gemmexp.launches:}" in _settings(command)[kind]["dir"] and not _names_hydras_folder(command):
+    if "${gemmexp.output:launches}" in _settings(command)[kind]["dir"] and not _names_hydras_folder(command):
         name = f"{first.manifest.sweep_id or first.manifest.run_id}-{secrets.token_hex(2)}"
         folder = first.job.settings.output_path / "launches" / name
         lines.append(f"hydra.{kind}.dir={literal(str(folder))}")

@@ -17,7 +17,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from gemmexp.config.hydra_state import composing, with_cache
+from gemmexp.config.hydra_state import composing, with_cache, without_hydra
 from gemmexp.config.job import Job, key_of
 from gemmexp.config.launcher import check_launcher
 from gemmexp.config.library import Library
@@ -169,9 +169,9 @@ def _check_sweep(overrides: dict[str, Exact], multirun: bool, searching: bool) -
 
 def _as_a_task_gets_it(config: DictConfig, number: int | None, cache: Any, whole: bool = False) -> tuple[Any, Any]:
     """The job's config and its `hydra` node, which `${hydra:}` reads, with what Hydra fills in as a job starts."""
+    if not whole and "${" not in f"{without_hydra(config, resolve=False)}{config.hydra.job.env_set}":
+        return config, config.hydra
     task = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    if not whole and "${" not in f"{task}{config.hydra.job.env_set}":
-        return task, config.hydra
     config = with_cache(copy.deepcopy(config), cache)
     hydra = config.hydra
     if number is not None:

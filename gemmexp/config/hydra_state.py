@@ -87,6 +87,13 @@ def bounded_interpolation() -> Iterator[None]:
         yield
 
 
+def without_hydra(config: DictConfig, resolve: bool) -> dict[Any, Any]:
+    """As plain values. A masked copy would make `plan` a tenth slower."""
+    items = config.items_ex(resolve, keys=[key for key in config if key != "hydra"])
+    options: Any = {"resolve": resolve, "throw_on_missing": resolve}
+    return {key: OmegaConf.to_container(each, **options) if OmegaConf.is_config(each) else each for key, each in items}
+
+
 def with_cache(config: DictConfig, cache: dict[str, Any]) -> DictConfig:
     """`OmegaConf.set_cache` would copy it, and each job read the clock anew."""
     config._metadata.resolver_cache = cache
@@ -110,7 +117,7 @@ def _borrowed(library: Library) -> Iterator[None]:
     with _one_at_a_time, patched(Borrowed, "library", library), patched(sys, "path", path):
         Plugins.instance().register(LibrarySource)
         Plugins.instance().register(Borrowed)
-        OmegaConf.register_new_resolver("gemmexp.launches", _launches, replace=True)
+        OmegaConf.register_new_resolver("gemmexp.output", _in_output_dir, replace=True)
         theirs = {kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances}
         try:
             yield
@@ -119,8 +126,8 @@ def _borrowed(library: Library) -> Iterator[None]:
             Singleton._instances |= theirs
 
 
-def _launches(*, _root_: DictConfig) -> str:
+def _in_output_dir(name: str, *, _root_: DictConfig) -> str:
     """Where Hydra's folders go by default. `output_dir` may itself be one of them, and `--cfg hydra` drops it."""
     root: Any = _root_ if "output_dir" in _root_.keys() else cast(DictConfig, HydraConfig.get())._get_root()  # noqa: SIM118
     circular = "${hydra" in str(dict(root.items_ex(resolve=False))["output_dir"])
-    return str(Path("outputs" if circular else str(root.output_dir), "launches").expanduser())
+    return str(Path("outputs" if circular else str(root.output_dir), name).expanduser())

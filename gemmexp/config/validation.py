@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from gemmexp.config.hydra_state import bounded_interpolation
+from gemmexp.config.hydra_state import bounded_interpolation, without_hydra
 from gemmexp.config.job import Job, Settings, key_of
 from gemmexp.config.library import GROUPS, Library
 from gemmexp.config.overrides import literal, spelled
@@ -50,7 +50,7 @@ def job_of(config: DictConfig, hydra: Any, library: Library, config_dir: Path | 
     with explained({key: file for key, file in set_by.items() if key not in overrides}):
         environment = resolved(hydra.job.env_set)
         with env_override(environment):
-            content = resolved(config) | dict.fromkeys(displaced(overrides))
+            content = without_hydra(config, resolve=True) | dict.fromkeys(displaced(overrides))
     lines, files = list(overrides.values()), choices.get(FILES, {})
     entries = selected_providers(content.get("provider", {}), files, lines, library, set_by.get("provider"))
     complete, paths = with_files_read(content | {"provider": entries})
@@ -63,7 +63,7 @@ def job_of(config: DictConfig, hydra: Any, library: Library, config_dir: Path | 
     content["provider"] = {name: {k: v for k, v in entry.items() if k != "_file_"} for name, entry in entries.items()}
     edited = any(key.startswith("recipe.") for key in overrides)
     # The job must be the same when it is composed again alone, later and in another folder.
-    overrides |= {key: f"++{key}={spelled(value)}" for key, value in _passing(resolved(config, False), content)}
+    overrides |= {key: f"++{key}={spelled(value)}" for key, value in _passing(without_hydra(config, False), content)}
     overrides |= {key: f"{key}={literal(str(path))}" for key, path in paths.items() if key in overrides}
     lines = [*overrides.values(), *(line for line in typed if key_of(line) == "hydra.searchpath")]
     lines += [f"++hydra.job.env_set.{name}={literal(value)}" for name, value in environment.items()]
