@@ -2,6 +2,7 @@
 
 import copy
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from gemmexp.report.text import make_console
 from gemmexp.results.schema import FAILURES
 from gemmexp.results.tuning import Winner, winners
 from gemmexp.runner.host import usable_cores
+from gemmexp.runner.runs import CONTROLS
 from gemmexp.spec.errors import InputError
 from gemmexp_kernels.matmul import tables
 
@@ -27,7 +29,8 @@ _HEADINGS = ("GEMM", "M x N x K", "fastest config", "µs", "next")
 def execute(options: Namespace) -> int:
     options = copy.copy(options)
     # So that the arguments of any run can be given as they are.
-    options.overrides = [*_ALL_CONFIGS, *(each for each in options.overrides if not _is_for_a_peer(key_of(each)))]
+    if not _only_resumes(map(key_of, options.overrides)):
+        options.overrides = [*_ALL_CONFIGS, *(each for each in options.overrides if not _is_for_a_peer(key_of(each)))]
     jobs = [_for_tuning(job) for job in checked_jobs(options)]
     if options.output and options.output.exists() and not options.output.is_dir():
         raise InputError(f"--output names the folder for the table, and {options.output} is a file")
@@ -44,6 +47,10 @@ def execute(options: Namespace) -> int:
     return EXIT_FAILED if set(rows["status"].to_pylist()) & set(FAILURES) else 0
 
 
+def _only_resumes(keys: Iterable[str]) -> bool:
+    return {"resume"} <= set(keys) <= CONTROLS
+
+
 def _is_for_a_peer(key: str) -> bool:
     return key.split(".")[0] == "provider" and not key.startswith(f"{_OWN}.")
 
@@ -51,7 +58,7 @@ def _is_for_a_peer(key: str) -> bool:
 def _for_tuning(job: Job) -> Job:
     """A variant gives way to the GEMMs that it launches. The overrides follow, as a resumed run is made from them."""
     settings, op = job.settings, OPS[job.settings.op]
-    if settings.resume:
+    if _only_resumes(job.typed):
         return job
     if settings.device == ("cpu",):
         raise InputError("there is nothing to tune on device=cpu, which has only the reference GEMM")

@@ -208,6 +208,7 @@ class Job:
     """`overrides` and `flags` compose this job again. `composed_yaml` is what Hydra made of them.
 
     `set_by` has the experiment file behind each key that came from one. `environment` is `hydra.job.env_set`.
+    `folders` are `config_dir` and those of `hydra.searchpath`.
     """
 
     settings: Settings
@@ -215,6 +216,7 @@ class Job:
     overrides: tuple[str, ...]
     config_dir: Path | None
     config_name: str | None
+    folders: tuple[Path, ...]
     set_by: Mapping[str, Path]
     environment: dict[str, str]
     composed_yaml: str

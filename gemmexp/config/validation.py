@@ -50,7 +50,7 @@ def job_of(config: DictConfig, hydra: Any, library: Library, config_dir: Path | 
     with explained({key: file for key, file in set_by.items() if key not in overrides}):
         environment = resolved(hydra.job.env_set)
         with env_override(environment):
-            content = without_hydra(config, resolve=True) | dict.fromkeys(displaced(overrides))
+            content: Any = without_hydra(config, resolve=True) | dict.fromkeys(displaced(overrides))
     lines, files = list(overrides.values()), choices.get(FILES, {})
     entries = selected_providers(content.get("provider", {}), files, lines, library, set_by.get("provider"))
     complete, paths = with_files_read(content | {"provider": entries})
@@ -74,6 +74,7 @@ def job_of(config: DictConfig, hydra: Any, library: Library, config_dir: Path | 
         experiment=choices.get("experiment"),
         overrides=tuple(lines),
         config_dir=config_dir,
+        folders=library.own,
         config_name=hydra.job.config_name.rpartition(".")[0] or None,
         set_by={key: file for key, file in set_by.items() if key not in overrides},
         environment=environment,

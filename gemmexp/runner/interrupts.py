@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from subprocess import CalledProcessError
 from typing import Any
 
 _REQUEUE = (signal.SIGUSR1, signal.SIGUSR2)
@@ -23,7 +24,8 @@ def stop_on_signal(stop: threading.Event, requeues: bool = False) -> Iterator[se
     with _handling([*_ending(hangup=True), *held], catch):
         yield caught
     for number in caught & {*held}:
-        signal.raise_signal(number)
+        with contextlib.suppress(CalledProcessError):  # `scontrol requeue` fails if Slurm has done that already.
+            signal.raise_signal(number)
 
 
 def raise_on_signal(hangup: bool) -> AbstractContextManager[None]:

@@ -21,7 +21,9 @@ def open_workers(
     They also import from `begun_in`, the working folders of the runs that are resumed. Raises InputError if a device or
     a provider's environment is unusable, or if a provider does not take one of its options.
     """
-    folders = list(dict.fromkeys(filter(None, [*(job.config_dir for job in jobs), *begun_in, Path.cwd()])))
+    folders = list(
+        dict.fromkeys(filter(None, [*(each for job in jobs for each in job.folders), *begun_in, Path.cwd()]))
+    )
     devices = dict.fromkeys(device for job in jobs for device in job.settings.device)
     workers = {device: WorkerHandle(device, folders, stop) for device in devices}
     for worker in workers.values():

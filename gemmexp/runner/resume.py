@@ -89,7 +89,7 @@ def _find(name: str, output: Path) -> list[Manifest]:
                 raise InputError(f"cannot resume {name}: {path} is damaged or unreadable") from None
     if not manifests:
         raise InputError(f"resume={name}: there are no runs in {output}; is output_dir right?")
-    if name.casefold() == "last":
+    if name.casefold() in ("last", "latest"):
         latest = max(manifests, key=lambda manifest: manifest.started)
         name = latest.sweep_id or latest.run_id
     ids = dict.fromkeys(found for each in reversed(manifests) for found in (each.sweep_id, each.run_id) if found)

@@ -12,7 +12,7 @@ from typing import Any
 
 import submitit
 from hydra.core.utils import JobReturn, JobStatus
-from submitit.core.utils import FailedJobError, UncompletedJobError
+from submitit.core.utils import FailedJobError
 
 from gemmexp.config.hydra_state import patched
 from gemmexp.runner.slurm_queue import QueueWatcher
@@ -46,8 +46,9 @@ def through_submitit(problems: list[str], wanted: Path) -> Iterator[None]:
 
 def _results(job: submitit.Job[Any], problems: list[str]) -> list[JobReturn]:
     try:
-        return job.results()
-    except (FailedJobError, UncompletedJobError) as error:
+        (ended := job.result()).return_value  # noqa: B018 (raises what the job raised)
+        return [ended]
+    except Exception as error:  # noqa: BLE001 (it must not end the other jobs)
         cause = str(error).strip().partition("\n")[0] if job.paths.result_pickle.exists() else "killed or cancelled"
         problems.append(f"job {job.job_id} did not finish: {cause} (see {job.paths.folder})")
         lost = JobReturn(status=JobStatus.COMPLETED)

@@ -9,6 +9,8 @@ import torch
 import gemmexp
 from gemmexp.cli import main, tune
 from gemmexp.results.tuning import winners
+from gemmexp.runner.resume import runs_of
+from gemmexp.runner.runs import record_runs
 from gemmexp_kernels.matmul import tables
 
 SMALL = ["shapes=[a:256:512]", "m=[1,16,300]"]
@@ -70,6 +72,14 @@ def test_a_runs_arguments_become_a_sweep_of_our_configs_over_its_gemms(tuning):
     assert {name: each.options for name, each in settings.provider.items()} == {
         "gemmexp": {"config": "all", "shortlist": 5}
     }
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_tuning_is_resumed_with_or_without_its_arguments(tuning, tmp_path, repeated):
+    table, arguments, folder = rows(("16", "a", 2.0)), [*SMALL, "variant=layer"], f"output_dir={tmp_path}"
+    record_runs(begun := runs_of(tuning(table, *arguments, folder)[1], sweep=False))
+    (resumed,) = runs_of(tuning(table, *arguments * repeated, folder, "resume=latest")[1], sweep=False)
+    assert (resumed.manifest.run_id, resumed.job.settings.variant) == (begun[0].manifest.run_id, ("matmul",))
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,13 @@ def test_a_callback_sees_the_geometric_mean_of_the_first_providers_times(lab):
     assert (lab.folder / "objectives.txt").read_text().split() == ["100", "400"]
 
 
+def test_a_provider_on_the_search_path_is_imported_with_the_jobs_variables(lab):
+    save(lab, "more/provider/q.yaml", "_target_: slow.Slow")
+    save(lab, "more/slow.py", "import os, scripted\nSlow = lambda: scripted.Scripted(float(os.environ['US']))")
+    assert lab.main("hydra.searchpath=[file://more]", "provider=q", "+hydra.job.env_set.US='55'") == 0
+    assert lab.rows()[0]["median_us"] == 55
+
+
 def test_one_file_is_a_whole_sweep_and_a_rows_command_runs_its_own_job(lab):
     assert lab.main("+experiment=deepseek_moe_recipes", *lab.providers(p={}), "variant=fwd", "ep=64") == 0
     assert [row["recipe"] for row in lab.rows()[::2]] == ["bf16", "fp8_sub_channel", "mxfp8", "nvfp4"]

@@ -3,12 +3,15 @@
 import os
 import re
 import signal
+import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 
 from gemmexp.config.compose import Composer
 from gemmexp.config.launcher import launcher_device
+from gemmexp.runner.interrupts import stop_on_signal
 from gemmexp.spec.errors import InputError
 
 pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
@@ -118,6 +121,21 @@ def test_a_job_that_ends_without_a_result_is_noticed_with_no_accounting(tmp_path
         assert ended() == expected
     (tmp_path / "queue").unlink()  # squeue fails, as when the controller is down
     assert ended() == ["7_0", "7_1", "8_0"]
+
+
+def test_a_job_that_slurm_has_requeued_already_does_not_fail():
+    def requeue(*_):
+        asked.append(stop.is_set())
+        raise subprocess.CalledProcessError(1, "scontrol")
+
+    asked, stop, before = [], threading.Event(), signal.signal(signal.SIGUSR2, requeue)
+    try:
+        with stop_on_signal(stop, requeues=True):
+            signal.raise_signal(signal.SIGUSR2)
+            assert not asked
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert asked == [True]
 
 
 def test_slurm_without_sbatch_is_bad_input(lab, monkeypatch):
