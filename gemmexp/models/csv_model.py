@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmexp.models.catalog import Catalog, Layer
-from gemmexp.models.csv_numbers import grouping_marks, whole_number
+from gemmexp.models.csv_numbers import grouping_marks, is_comment, whole_number
 from gemmexp.models.tunableop import is_tunableop, read_tunableop
 from gemmexp.spec.errors import InputError, fold
 from gemmexp.spec.text_file import read_text
@@ -161,7 +161,7 @@ def _rows(path: Path, lines: Sequence[str], start: int, delimiter: str) -> Itera
 
 def _is_remark(filled: Sequence[str], named: dict[str, str], set_apart: bool) -> bool:
     """A comment, a total, or a note with no numbers that stands apart from the table."""
-    if filled[0].startswith("#") and not (filled[0] == named.get("name") and re.match(r"#\d", filled[0])):
+    if is_comment(filled[0]) and not (filled[0] == named.get("name") and re.match(r"#\d", filled[0])):
         return True
     if re.fullmatch(r"(grand |sub)?totals?:?", filled[0], re.IGNORECASE):
         return True

@@ -11,6 +11,11 @@ _LONGEST = 40
 _ALWAYS_GROUPING = " '\N{RIGHT SINGLE QUOTATION MARK}_"
 
 
+def is_comment(text: str) -> bool:
+    """A spreadsheet's errors, such as #REF!, begin like one."""
+    return text.startswith("#") and not re.match(r"#(N/A|NAME\?|[A-Z/0]+!)", text)
+
+
 def grouping_marks(cells: Iterable[str], delimiter: str) -> str:
     """Which of the comma and the point separate thousands in a file with these numeric cells.
 

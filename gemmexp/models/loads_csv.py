@@ -6,7 +6,7 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Callable
 
-from gemmexp.models.csv_numbers import grouping_marks, whole_number
+from gemmexp.models.csv_numbers import grouping_marks, is_comment, whole_number
 from gemmexp.spec.errors import fold
 from gemmexp.spec.values import MOST_GROUPS
 
@@ -20,7 +20,7 @@ Rows = list[list[str]]
 
 
 def loads_in_csv(text: str) -> list[list[float]]:
-    lines = [line for line in text.splitlines() if line.strip(_DELIMITERS) and line.strip()[0] not in "#`"]
+    lines = [line for line in text.splitlines() if line.strip(_DELIMITERS + "`") and not is_comment(line.strip())]
     delimiter = next((each for each in _DELIMITERS if 2 * sum(each in x.strip() for x in lines) >= len(lines)), ",")
     rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
     header, rows = _header_and_body([row for row in rows if any(row) and not fold(row[0]).startswith("total")])
@@ -34,6 +34,8 @@ def loads_in_csv(text: str) -> list[list[float]]:
         return float(cell.replace(",", "."))
 
     layer, expert, count = (next((x for x in each if x in header), None) for each in (_LAYER, _EXPERT, _COUNT))
+    if expert and not count:
+        raise ValueError(f"it has the column {expert}, but none of {', '.join(_COUNT)}")
     if expert and count:
         return _by_expert([dict(zip(header, row, strict=False)) for row in rows], layer, expert, count, load)
     numbered = {index(name): place for place, name in enumerate(header) if re.fullmatch(r"(e(xp(ert)?)?_?)?\d+", name)}

@@ -68,8 +68,9 @@ def test_a_batch_is_equal_groups_whatever_the_routing(listed, compose, op):
 
 def test_a_batch_of_one_and_an_operand_called_b_are_single_gemms(listed):
     assert _cases(listed("B,M,N,K\n1,2,3,4")) == _cases(listed("M,N,K,A,B\n2,3,4,fp8,fp8")) == [(2, 3, 4, ())]
-    with pytest.raises(InputError, match="line 2: a batch of 5000"):
-        listed("B,N,K\n5000,3,4")
+    for cell, cause in {"5000": "line 3: a batch of 5000", "#DIV/0!": "line 3: batch: '#DIV/0!'"}.items():
+        with pytest.raises(InputError, match=cause):
+            listed(f"B,N,K\n2,3,4\n{cell},3,4")
 
 
 @pytest.mark.parametrize(
@@ -110,6 +111,8 @@ def test_recorded_loads_by_layer_by_rank_and_in_a_model(routed, compose):
         ("[1, -2]", "-2 is not a number of tokens"),
         ("[1, NaN]", "nan is not"),
         ("1,2\n3,x", "'x' is not"),
+        ("1,2\n#REF!,3", "'#REF!' is not"),
+        ("layer,expert\n0,1", "but none of count"),
         ('{"a": [1], "b": [2]}', "none of its keys"),
         ("[1, 2, 3]", "has 3 experts, and layer 'experts_gate_up' has 8"),
     ],
