@@ -18,6 +18,8 @@ ep: 1
 groups: null # the model's experts over ep
 routing: uniform
 splits: null # the rows of each expert, in place of m, groups and routing
+top_k: null # the experts that each token goes to; the model's
+activation: null # for op=moe: the model's, or swiglu
 microbatches: 1 # null: layer_fwd gets its weights already quantized
 bias: false
 out_dtype: null # bf16, or the recipe's own 16-bit type

@@ -2,6 +2,7 @@
 name: gpt_oss_120b
 experts: 128
 top_k: 4
+activation: swiglu_clamped
 layers:
   qkv: {n: 5120, k: 2880, count: 36, split: n, heads: 64, kv_heads: 8}
   o: {n: 2880, k: 4096, count: 36, split: k, heads: 64}

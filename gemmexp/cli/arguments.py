@@ -29,9 +29,10 @@ examples:
   gemmexp op=grouped 'shapes=[up:2048:7168]' 'm=[512,4096]' groups=8 routing=zipf
   gemmexp resume=last
 
-keys: op variant shapes layers m tp ep groups routing splits microbatches bias
-  out_dtype grad_dtype data seed baseline cpu_only device timeout_s output_dir
-  compile_ahead profile resume tag, and these config groups:
+keys: op variant shapes layers m tp ep groups routing splits top_k activation
+  microbatches bias out_dtype grad_dtype data text text_tokens seed baseline
+  cpu_only device timeout_s output_dir compile_ahead profile resume tag,
+  and these config groups:
 """
 
 REPORT_FORMATS = ("table", "markdown", "csv", "json", "html", "png", "svg")

@@ -69,7 +69,8 @@ def _standing(bench: Bench, spec: ProviderSpec) -> str:
     """Asks the provider about the first kind of work that it has a method for, in each recipe."""
     cases = {recipe: _case(recipe, 256, 1024, 1024) for recipe in Library().names("recipe") if recipe != CHECKPOINT}
     for op, variant in [(name, variant) for name in OPS for variant in OPS[name].variants]:
-        sizes = {"m": 0} if OPS[op].quantizer else {"splits": (128, 128) if OPS[op].experts else ()}
+        sizes: dict = {"m": 0} if OPS[op].quantizer else {"splits": (128, 128) if OPS[op].experts else ()}
+        sizes |= {"top_k": 1, "activation": "swiglu"} if OPS[op].whole_layers else {}
         changes: dict[str, Any] = {"op": op, "variant": variant, "microbatches": OPS[op][variant].microbatches, **sizes}
         outcomes = {name: bench.screen(spec, replace(case, **changes), lambda _: None) for name, case in cases.items()}
         if not any(str(outcome.reason).startswith("it has no ") for outcome in outcomes.values()):

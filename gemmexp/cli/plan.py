@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def execute(options: Namespace) -> int:
     plans = [(job, plan(job)) for job in checked_jobs(options)]
     rows = [
-        planned.columns(label) | _work(planned, label)
+        planned.columns(label) | planned.marks | _work(planned, label)
         for _, cases in plans
         for planned in cases
         for label in planned.labels

@@ -21,6 +21,7 @@ from gemmexp.spec.values import (
     LARGEST_SIZE,
     MOST_GROUPS,
     SYNTHETIC_DATA,
+    Activation,
     Axis,
     Count,
     Groups,
@@ -103,6 +104,8 @@ class Settings(BaseModel):
     groups: Axis[Groups] | None = None
     routing: Axis[Name]
     splits: Several[Count] | None = None
+    top_k: Groups | None = None
+    activation: Activation | None = None
     microbatches: Size | None
     bias: bool
     out_dtype: Annotated[Literal["bf16", "fp16"], one_of("bf16", "fp16")] | None = None

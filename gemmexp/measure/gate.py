@@ -75,7 +75,8 @@ class Gate:
         if prepared.unpack is not None:
             returned = prepared.unpack(returned)
         results = self.workload.results(self.operands.inputs, returned, steps, self.expected)
-        verdicts = [self._judge(name, result, prepared.own_quantizer) for name, result in results.items()]
+        own_quantizer = prepared.own_quantizer or self.workload.requantizes
+        verdicts = [self._judge(name, result, own_quantizer) for name, result in results.items()]
         kernel, format = [errors for errors, _, _ in verdicts], self._format_errors.values()
         accuracy = Accuracy(
             max(errors.max_abs for errors in kernel),
@@ -132,7 +133,7 @@ class Gate:
         for name, way in ways.items():
             if way.reload is not None:
                 way.reload()
-            if self.workload.formats.amax_history:
+            for _ in range(self.workload.chained_gemms if self.workload.formats.amax_history else 0):
                 # A delayed scale learns of the new activations only by seeing them.
                 runs[name]()
             verdicts[name] = self.check(way, runs[name], stale[name], self.steps)

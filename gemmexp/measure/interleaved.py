@@ -22,6 +22,7 @@ from gemmexp.measure.sampling import Sampler, Samples, Timed, cache_bytes
 from gemmexp.measure.timers import TIMERS, TimerFailed, synchronize
 from gemmexp.measure.untimed import hooks
 from gemmexp.ops.workload import Wrong
+from gemmexp.planning.ops import OPS
 from gemmexp.providers.base import Prepared
 from gemmexp.spec.timing import TimingPolicy
 
@@ -232,7 +233,10 @@ class Interleaved:
         candidate.note(
             emulated=way.emulated,
             kernels=samples.kernels,
-            extra=({"way": lane.name} if lane.name else {}) | dict(way.extra) | dict(verdict.notes),
+            extra=({"way": lane.name} if lane.name else {})
+            | dict(way.extra)
+            | dict(verdict.notes)
+            | self._memory(lane),
             timer=self._timer + ("_eager" if fell_back else ""),
             samples_us=tuple(samples.times_us),
             host_us=self._host_us(lane),
@@ -253,6 +257,16 @@ class Interleaved:
             candidate.warn(f"the GPU was throttled: {candidate.outcome.throttle}")
         if samples.shared_gpu:
             candidate.warn("another process was using the GPU")
+
+    def _memory(self, lane: _Lane) -> dict[str, int]:
+        """The most that a microbatch allocates through PyTorch, when its weights are quantized already."""
+        if self._device.type != "cuda" or not OPS[lane.candidate.case.op].whole_layers:
+            return {}
+        lane.rehearse()
+        torch.cuda.reset_peak_memory_stats(self._device)
+        before = torch.cuda.memory_allocated(self._device)
+        lane.way.call(False)
+        return {"peak_activation_bytes": torch.cuda.max_memory_allocated(self._device) - before}
 
     def _host_us(self, lane: _Lane) -> float | None:
         """How long an eager call keeps Python busy."""

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from gemmexp.models.capture import Capture
 from gemmexp.models.stored_formats import Stored
 from gemmexp.models.weights import Weight
-from gemmexp.spec.values import Axis, Groups, Name, Size, fold_keys, one_of
+from gemmexp.spec.values import Activation, Axis, Groups, Name, Size, fold_keys, one_of
 
 
 class _Entry(BaseModel):
@@ -25,8 +25,9 @@ class Layer(_Entry):
 
     A `count` of None marks a mere shape, which is part of no sum.
     That axis may consist of `heads`, which are never cut, and then also of a key and a value for each of `kv_heads`.
-    A `routed` layer has one such weight for each of the model's experts, or of its own `experts`.
-    `m` replaces the job's, unless that is typed. With a `batch`, it is that many GEMMs of these sizes in one call.
+    A `routed` layer has one such weight for each of the model's experts, or of its own `experts`, with its `top_k`.
+    `m`, `tp` and `ep` replace the job's, unless those are typed.
+    With a `batch`, it is that many GEMMs of these sizes in one call.
     """
 
     n: Size
@@ -40,6 +41,9 @@ class Layer(_Entry):
     experts: Size | None = None
     keeps_16_bits: bool = False
     batch: Groups = 1
+    top_k: Groups | None = None
+    tp: Axis[Size] | None = None
+    ep: Axis[Size] | None = None
 
     @model_validator(mode="after")
     def _heads_fill_the_axis(self) -> Self:
@@ -85,6 +89,8 @@ class Catalog(_Entry):
     name: Name
     experts: Size | None = None
     top_k: Size | None = None
+    activation: Activation | None = Field(default=None, exclude=True)
+    """That of the routed experts. It is no part of the catalog's hash, which is of its shapes."""
     layers: dict[Name, Layer] = Field(min_length=1)
 
     @property

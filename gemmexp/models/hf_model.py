@@ -27,7 +27,18 @@ def read_hf(checkpoint: Checkpoint, name: str | None) -> DerivedCatalog:
 def _catalog(path: Path, configs: str, name: str, version: str | None) -> DerivedCatalog:
     """Cached, since each job of a sweep asks."""
     values, modelopt = json.loads(configs)
-    return with_stored_formats(_layers(path, values, name, version), values, modelopt)
+    catalog = _layers(path, values, name, version)
+    catalog = catalog.model_copy(update={"activation": _activation(text_values(values), catalog)})
+    return with_stored_formats(catalog, values, modelopt)
+
+
+def _activation(values: dict[str, Any], catalog: Catalog) -> str:
+    """Of those that op=moe has, the nearest to the experts' own."""
+    if not any("gate" in layer for layer in catalog.routed):
+        return "relu2"
+    if values.get("swiglu_limit") or values["model_type"] == "gpt_oss":
+        return "swiglu_clamped"
+    return "geglu" if "gelu" in str(values.get("hidden_act") or values.get("hidden_activation")) else "swiglu"
 
 
 def _layers(path: Path, values: dict[str, Any], name: str, version: str | None) -> DerivedCatalog:

@@ -67,11 +67,18 @@ class Workload(ABC):
     """The fields of the inputs that a provider writes."""
     for_baseline: ClassVar["type[Workload] | None"] = None
     """Where the baseline does other work."""
+    chained_gemms = 1
+    """How many GEMMs in a row lead to a result, each taking what the one before made."""
 
     def __init__(self, case: Case, data: str, device: torch.device) -> None:
         self.case, self.formats, self.device = case, case.recipe.formats, device
         self.out_dtype = DTYPES[case.out_dtype]
         self.source = Source(data, case.seed, self.out_dtype, device)
+
+    @property
+    def requantizes(self) -> bool:
+        """Two right calls then differ: a last bit in one GEMM's result moves codes of the next by a whole step."""
+        return self.chained_gemms > 1 and self.formats.x.bits < 16
 
     @classmethod
     def why_not(cls, case: Case) -> str | None:

@@ -25,11 +25,10 @@ class Axes:
     own_m: bool
     routings: tuple[str | None, ...]
     shards: tuple[Shard, ...]
-    top_k: int | None
 
     def routes(self, shard: Shard) -> bool:
-        """Whether m counts tokens, which this layer of a dense op shares out among experts."""
-        return shard.routed and any(each.routed_as for each in OPS[self.op].variants.values())
+        """Whether m counts tokens, which this layer shares out among experts."""
+        return shard.routed and OPS[self.op].tokens
 
     def is_grouped(self, shard: Shard) -> bool:
         return OPS[self.op].experts or self.routes(shard) or shard.batched
@@ -48,7 +47,7 @@ class Axes:
             return m * groups
         if not self.routes(shard):
             return m
-        return -(-m * (self.top_k or 1) // min(shard.tp, shard.ep or 1))
+        return -(-m * (shard.top_k or 1) // min(shard.tp, shard.ep or 1))
 
     @property
     def cases(self) -> int:
@@ -63,9 +62,9 @@ def axes_of(job: Job, earlier_cases: int = 0) -> Axes:
     m, routings = _m_and_routings(job, op)
     _check_limit(earlier_cases + count_shards(job, op) * len(variants))
     own_m = not OPS[op].quantizer and "m" not in job.typed and routings != (None,)
-    axes = Axes(op, variants, m, own_m, routings, tuple(shards(job, op)), job.settings.model.top_k)
+    axes = Axes(op, variants, m, own_m, routings, tuple(shards(job, op)))
     _check_limit(earlier_cases + axes.cases)
-    if job.settings.text and not OPS[op].tokens:
+    if job.settings.text and not (OPS[op].tokens and OPS[op].linear):
         raise InputError(f"data=checkpoint is for a model's forward pass, which op={op} is not; set op=gemm")
     for shard in axes.shards:
         _check(job, axes, shard)
@@ -77,11 +76,12 @@ def _check(job: Job, axes: Axes, shard: Shard) -> None:
         check_recipe(shard.source.stored[0], f"{shard.model} stores {shard.layer}")
     if not axes.is_grouped(shard):
         return
-    if axes.routes(shard) and axes.top_k is None:
-        raise InputError(
-            f"model {shard.model} lacks top_k, the experts that each token goes to; add it, or set op=grouped"
-        )
-    most = max(axes.m_of(shard))
+    if axes.routes(shard) and shard.top_k is None:
+        owner = f"model {shard.model}" if shard.model else f"shape {shard.layer!r}"
+        raise InputError(f"{owner} lacks top_k, the experts that each token goes to; add it, or set op=grouped")
+    most, splits = max(axes.m_of(shard)), job.settings.splits
+    if OPS[axes.op].whole_layers and splits and sum(splits) > (choices := min(axes.m) * (shard.top_k or 1)):
+        raise InputError(f"splits add up to {sum(splits)} rows, more than the {choices} choices of m x top_k")
     if (rows := axes.rows(shard, most, shard.groups)) > LARGEST_SIZE:
         raise InputError(f"m={most} gives layer {shard.layer!r} {rows} rows; sizes must be below 2^31")
     for routing in filter(None, axes.routings_of(shard)):
@@ -127,10 +127,13 @@ def _m_and_routings(job: Job, op: str) -> tuple[tuple[int, ...], tuple[str | Non
         names = [CHECKPOINT] if settings.text and not {"routing"} & {*job.typed, *job.set_by} else settings.routing
         routings = tuple(name if loads_of(name) else job.choose("routing", "routing", name, known) for name in names)
         return (0,) if OPS[op].quantizer else settings.m, routings
-    if "m" in job.typed and settings.m != (sum(splits),):
+    m: tuple[int, ...] = (sum(splits),)
+    if OPS[op].whole_layers:
+        m = settings.m if "m" in job.typed else (-(-sum(splits) // (settings.top_k or settings.model.top_k or 1)),)
+    elif "m" in job.typed and settings.m != m:
         raise InputError(f"splits add up to {sum(splits)} rows, which is not m; leave m out")
     if "groups" in job.typed and settings.groups not in (None, (len(splits),)):
         raise InputError(f"splits has {len(splits)} experts, which is not groups; leave groups out")
     if "routing" in job.typed:
         raise InputError("routing and splits both set the rows of each expert; give one of them")
-    return (sum(splits),), (None,)
+    return m, (None,)

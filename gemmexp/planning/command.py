@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from gemmexp.config.job import Job, key_of
@@ -40,7 +41,7 @@ def _in_the_model(case: Case, label: Label) -> list[str]:
     shard = label.shard
     overrides = [f"layers=[{literal(shard.layer)}]", f"tp={shard.tp}"]
     overrides.append(f"ep={shard.ep}" if shard.ep else f"groups={case.groups}")
-    if label.tokens and case.splits:
+    if label.tokens and case.splits and not OPS[case.op].whole_layers:
         variant = ON_TOKENS[case.variant]
         return ["op=gemm", f"variant={variant}", *overrides, f"m={label.tokens}", *_routing(label)]
     rows = [f"m={case.m // case.groups}", *_rows(case, label)[1:]] if shard.batched else _rows(case, label)
@@ -54,6 +55,10 @@ def _by_hand(case: Case, label: Label) -> list[str]:
     overrides.append(f"groups={case.groups}" if case.splits else f"ep={shard.ep}")
     if shard.keeps_16_bits:
         overrides.append(f"recipe={case.recipe.name}")
+    overrides += [f"top_k={case.top_k}", f"activation={case.activation}"] if case.top_k else []
+    if case.top_k and sum(case.splits) != case.m * case.top_k:
+        # Without ep, all the choices would be local.
+        label = replace(label, routing=None)
     return [*overrides, *_rows(case, label)]
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from gemmexp.spec.case import Case
 from gemmexp.spec.recipe import RecipeConfig
 from gemmexp_kernels import Format, Recipe
+from gemmexp_kernels.moe.activation import ACTIVATIONS
 
 _WIDE = Format("bf16")
 _BASELINE_FORMATS = Recipe(_WIDE, _WIDE, _WIDE)
@@ -47,6 +48,8 @@ class Op:
     """Its rows are shared out among experts."""
     quantizer: bool = False
     """It has one matrix [n, k] and no m, and its baseline is a bare cast, not the same work in 16 bits."""
+    whole_layers: bool = False
+    """A case is a whole layer of routed experts. Its m stays the tokens, whatever rows the experts get of them."""
 
     def __getitem__(self, variant: str) -> Variant:
         return self.variants[variant]
@@ -87,6 +90,30 @@ def _layer_fwd(case: Case, formats: Recipe) -> int:
 
 def _layer_step(case: Case, formats: Recipe) -> int:
     return _layer_fwd(case, formats) + _WIDE.nbytes(case.m, case.n + case.k) + _weight_gradients(case)
+
+
+def up_width(case: Case) -> int:
+    """The rows of an expert's first weight in the MoE op."""
+    return case.n * ACTIVATIONS[case.activation or "swiglu"].halves
+
+
+def _projections(case: Case) -> tuple[Case, Case]:
+    return replace(case, n=up_width(case)), replace(case, n=case.k, k=case.n)
+
+
+def _moe_flops(case: Case) -> int:
+    return 2 * sum(case.splits) * case.k * (up_width(case) + case.n)
+
+
+def _moe_fwd(case: Case, formats: Recipe) -> int:
+    # A token with no local expert need not be read. Each choice has an index and a weight.
+    tokens = _WIDE.nbytes(min(case.m, sum(case.splits)) + case.m, case.k) + 8 * case.m * (case.top_k or 1)
+    return tokens + sum(_weights(each, formats) for each in _projections(case))
+
+
+def _moe_step(case: Case, formats: Recipe) -> int:
+    tokens = _WIDE.nbytes(min(case.m, sum(case.splits)) + case.m, case.k) + 4 * case.m * (case.top_k or 1)
+    return _moe_fwd(case, formats) + tokens + sum(map(_weight_gradients, _projections(case)))
 
 
 def _sparse_wgrad(case: Case, formats: Recipe) -> int:
@@ -143,6 +170,18 @@ _BLOCK_SPARSE = {
     "down_wgrad": Variant(_sparse_wgrad, "gnk"),
     "route": Variant(_route, "mk mk", flops=None, gemms=()),
 }
+_MOE = {
+    "layer_fwd": Variant(_moe_fwd, "mk", _moe_flops, uses=("bias", "microbatches"), layer=True, gemms=()),
+    "layer_step": Variant(
+        _moe_step,
+        outputs="mk mk gnk gnk",
+        flops=lambda case: 3 * _moe_flops(case),
+        uses=("bias", "grad_dtype", "microbatches"),
+        layer=True,
+        microbatches=1,
+        gemms=(),
+    ),
+}
 _PLAIN = Variant(_quantize, "nk", flops=None, gemms=())
 _DUAL = Variant(_quantize_dual, "nk kn", flops=None, gemms=())
 
@@ -150,6 +189,7 @@ OPS: Mapping[str, Op] = {
     "gemm": Op(_GEMM, tokens=True, linear=True),
     "grouped": Op(_GROUPED, linear=True, experts=True),
     "block_sparse": Op(_BLOCK_SPARSE, experts=True),
+    "moe": Op(_MOE, tokens=True, experts=True, whole_layers=True),
     "quantize": Op({"plain": _PLAIN, "ring": _PLAIN, "dual": _DUAL}, quantizer=True),
 }
 ON_TOKENS = {each.routed_as[1]: name for op in OPS.values() for name, each in op.variants.items() if each.routed_as}

@@ -10,10 +10,11 @@ from gemmexp.config.job import Job, Settings
 from gemmexp.models.expert_loads import loads_of
 from gemmexp.planning.axes import Axes, axes_of
 from gemmexp.planning.cautions import cautions_of
+from gemmexp.planning.moe_layers import activation_of
 from gemmexp.planning.ops import OPS
 from gemmexp.planning.real_data import RealData
 from gemmexp.planning.recipes import out_dtype_of, recipe_of
-from gemmexp.planning.routing import replayed, route
+from gemmexp.planning.routing import capped, replayed, route
 from gemmexp.planning.sharding import Shard
 from gemmexp.planning.sizes import SHRUNK, Sizes, shrink, shrink_m, typed_sizes
 from gemmexp.spec.case import Case
@@ -57,6 +58,11 @@ class PlannedCase:
     case: Case
     labels: tuple[Label, ...]
 
+    @property
+    def marks(self) -> dict[str, Any]:
+        """The case's fields that have no column."""
+        return {"top_k": self.case.top_k, "activation": self.case.activation} if self.case.top_k else {}
+
     def columns(self, label: Label) -> dict[str, Any]:
         """The case columns of a result row."""
         case, shard = self.case, label.shard
@@ -99,7 +105,8 @@ def checked(jobs: Iterable[Job]) -> list[Job]:
 def plan(job: Job, shrunk: bool = False) -> list[PlannedCase]:
     """With data=checkpoint, the errors and the routing are those that the cache has by now."""
     settings, axes, keep = job.settings, axes_of(job), typed_sizes(job.typed)
-    smaller_m = shrink_m({m for shard in axes.shards for m in axes.m_of(shard)}) if shrunk and "m" not in keep else {}
+    every_m = {m for shard in axes.shards for m in axes.m_of(shard)}
+    smaller_m = shrink_m(every_m, OPS[axes.op].whole_layers) if shrunk and "m" not in keep else {}
     real = RealData.of(settings)
     labels: dict[Case, dict[object, Label]] = {}
     for shard, cautions in zip(axes.shards, cautions_of(settings, axes, real), strict=True):
@@ -121,7 +128,7 @@ def _case(settings: Settings, axes: Axes, variant: str, label: Label, sizes: Siz
     shard = label.shard
     op, variant = (axes.is_grouped(shard) and OPS[axes.op][variant].routed_as) or (axes.op, variant)
     uses, rows = OPS[op][variant].uses, axes.rows(shard, sizes.m, sizes.groups)
-    return Case(
+    case = Case(
         op=op,
         variant=variant,
         m=rows,
@@ -136,6 +143,14 @@ def _case(settings: Settings, axes: Axes, variant: str, label: Label, sizes: Siz
         data=real.data(shard.layer) if real else settings.data,
         seed=settings.seed,
     )
+    if not OPS[op].whole_layers:
+        return case
+    if label.routing:
+        splits = capped(case.splits, sizes.m)
+    else:
+        given = settings.splits or ()
+        splits = _fitted(given, replace(sizes, m=min(sum(given), sizes.m * (shard.top_k or 1))))
+    return replace(case, m=sizes.m, splits=splits, top_k=shard.top_k, activation=activation_of(settings))
 
 
 def _splits(settings: Settings, label: Label, sizes: Sizes, real: RealData | None) -> tuple[int, ...]:

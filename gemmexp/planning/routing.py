@@ -51,6 +51,18 @@ def replayed(loads: Sequence[float], rows: int, groups: int) -> tuple[int, ...]:
     return tuple(int(share) + (group in rounded_up) for group, share in enumerate(shares))
 
 
+def capped(splits: Sequence[int], tokens: int) -> tuple[int, ...]:
+    """A token chooses an expert once, so rows beyond `tokens` go to the other experts, if those have room for all."""
+    if sum(splits) > tokens * len(splits):
+        return tuple(splits)
+    rows = [min(each, tokens) for each in splits]
+    while excess := sum(splits) - sum(rows):
+        with_room = [group for group, each in enumerate(rows) if each < tokens][:excess]
+        for group in with_room:
+            rows[group] = min(rows[group] + excess // len(with_room), tokens)
+    return tuple(rows)
+
+
 def imbalance(splits: Sequence[int]) -> float:
     """The fullest expert's rows over the mean."""
     return max(splits) * len(splits) / sum(splits)

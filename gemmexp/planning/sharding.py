@@ -10,6 +10,7 @@ from gemmexp.config.job import Job
 from gemmexp.models.catalog import DerivedLayer, Layer
 from gemmexp.models.expert_loads import loads_of
 from gemmexp.models.module_patterns import module_patterns
+from gemmexp.planning.moe_layers import whole_layers
 from gemmexp.planning.ops import OPS
 from gemmexp.spec.errors import InputError
 from gemmexp.spec.values import MOST_GROUPS
@@ -35,19 +36,23 @@ class Shard:
     divided: bool
     routed: bool
     keeps_16_bits: bool
+    top_k: int | None = None
     batched: bool = False
     source: DerivedLayer | None = field(default=None, compare=False)
     modules: tuple[str, ...] = ()
 
 
 def count_shards(job: Job, op: str) -> int:
-    return sum(len(_local_experts(job, op, layer)) for layer in _layers(job).values()) * len(job.settings.tp)
+    return sum(len(_local_experts(job, op, layer)) * len(_own(job, layer, "tp")) for layer in _layers(job, op).values())
 
 
 def shards(job: Job, op: str) -> Iterator[Shard]:
-    settings, layers = job.settings, _layers(job)
+    settings, layers = job.settings, _layers(job, op)
     routed, modules = _routed(job, op, layers), {} if settings.shapes else module_patterns(settings.model)
-    places = (itertools.product([name], settings.tp, _local_experts(job, op, layers[name])) for name in layers)
+    places = (
+        itertools.product([name], _own(job, layer, "tp"), _local_experts(job, op, layer))
+        for name, layer in layers.items()
+    )
     for name, tp, (ep, groups) in itertools.chain.from_iterable(places):
         layer = layers[name]
         sizes = {"n": layer.n, "k": layer.k}
@@ -67,11 +72,16 @@ def shards(job: Job, op: str) -> Iterator[Shard]:
             groups=groups if name in routed and layer.batch == 1 else layer.batch,
             divided=axis is not None,
             routed=name in routed and layer.batch == 1,
+            top_k=settings.top_k or layer.top_k or settings.model.top_k,
             batched=layer.batch > 1 and not OPS[op].quantizer,
             keeps_16_bits=layer.keeps_16_bits and not OPS[op].quantizer,
             source=layer if isinstance(layer, DerivedLayer) else None,
             modules=tuple(modules.get(name, ())),
         )
+
+
+def _own(job: Job, layer: Layer, key: str) -> tuple[int, ...]:
+    return (key not in job.typed and getattr(layer, key)) or getattr(job.settings, key)
 
 
 def _part(name: str, layer: Layer, size: int, tp: int) -> int:
@@ -94,11 +104,13 @@ def _part(name: str, layer: Layer, size: int, tp: int) -> int:
     return size // tp
 
 
-def _layers(job: Job) -> Mapping[str, Layer]:
+def _layers(job: Job, op: str) -> Mapping[str, Layer]:
     settings = job.settings
-    layers = settings.model.layers
+    layers: Mapping[str, Layer] = settings.model.layers
     if settings.shapes:
         layers = {shape.name: Layer(n=shape.n, k=shape.k, count=None) for shape in settings.shapes}
+    elif OPS[op].whole_layers:
+        layers = whole_layers(settings)
     if settings.layers is None:
         return layers
     named: dict[str, list[str]] = defaultdict(list)
@@ -114,6 +126,8 @@ def _layers(job: Job) -> Mapping[str, Layer]:
 def _routed(job: Job, op: str, layers: Mapping[str, Layer]) -> frozenset[str]:
     """The layers that have a weight for each local expert."""
     settings = job.settings
+    if OPS[op].whole_layers:
+        return frozenset(layers)
     known = frozenset() if settings.shapes else settings.model.routed
     if OPS[op].experts and (settings.splits or not known & layers.keys()):
         return frozenset(layers if settings.splits or settings.groups or not known else ())
@@ -135,7 +149,7 @@ def _local_experts(job: Job, op: str, layer: Layer) -> list[tuple[int | None, in
         # An op typed on the command line displaces the experts that an experiment has for its own op.
         if (key in job.typed or "op" not in job.typed) and (settings.splits or settings.groups != (1,)):
             raise job.refusal(key, f"{key} is for op=grouped, and the op is {op}; set op=grouped or op=block_sparse")
-    for ep in settings.ep:
+    for ep in _own(job, layer, "ep"):
         if experts is None and ep > 1:
             cure = "set groups= to the local experts" if OPS[op].experts else "leave ep out"
             raise InputError(f"ep={ep}, but model {settings.model.name} has no experts; {cure}")
@@ -144,4 +158,4 @@ def _local_experts(job: Job, op: str, layer: Layer) -> list[tuple[int | None, in
             raise InputError(f"ep={ep} is more than the {experts} experts of {owner}")
         if experts and (local := math.ceil(experts / ep)) > MOST_GROUPS:
             raise InputError(f"ep={ep} leaves {local} local experts, more than the limit of {MOST_GROUPS}")
-    return [(ep, math.ceil((experts or 1) / ep)) for ep in settings.ep]
+    return [(ep, math.ceil((experts or 1) / ep)) for ep in _own(job, layer, "ep")]

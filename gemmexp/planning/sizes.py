@@ -12,6 +12,7 @@ SHRUNK = "no GPU in use, so sizes were shrunk"
 """How the warning on a shrunk row begins."""
 
 _MOST_M, _MOST_N, _MOST_K = 1024, 512, 1024
+_MOST_MOE_TOKENS = 128
 _MOST_MICROBATCHES = 2
 _MOST_GROUPS = 8
 
@@ -40,13 +41,13 @@ def typed_sizes(typed: Set[str]) -> frozenset[str]:
     return frozenset(size for size, setters in _SET_BY.items() if keys.intersection(setters))
 
 
-def shrink_m(values: Collection[int]) -> dict[int, int]:
+def shrink_m(values: Collection[int], whole_layers: bool = False) -> dict[int, int]:
     """What each of a job's values of m shrinks to. They stay distinct and in order, so that each keeps its rows."""
     shrunk: dict[int, int] = {}
-    above = LARGEST_SIZE
+    above, most = LARGEST_SIZE, _MOST_MOE_TOKENS if whole_layers else _MOST_M
     for rank, m in reversed(list(enumerate(sorted(values), start=1))):
         alignment = math.gcd(m, BLOCK)
-        above = shrunk[m] = max(min(_halved(m, _MOST_M), (above - 1) // alignment * alignment), min(rank, m))
+        above = shrunk[m] = max(min(_halved(m, most), (above - 1) // alignment * alignment), min(rank, m))
     return shrunk
 
 

@@ -11,6 +11,7 @@ from gemmexp.ops.quantize import QuantizeInputs, RingInputs
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.block_sparse import OwnBlockSparse
 from gemmexp.providers.dense_peer import activation_quantizer
+from gemmexp.providers.own_moe import OwnMoe
 from gemmexp.providers.requirements import why_no_triton
 from gemmexp.spec.case import Case
 from gemmexp_kernels import (
@@ -27,7 +28,7 @@ from gemmexp_kernels import (
 )
 
 
-class Gemmexp(OwnBlockSparse):
+class Gemmexp(OwnBlockSparse, OwnMoe):
     """The fastest of our kernels for the case."""
 
     def gemm_matmul(self, case: Case, inputs: MatmulInputs) -> Prepared:

@@ -14,6 +14,7 @@ from gemmexp.providers.eager_quantizers import EagerQuantizers
 from gemmexp.providers.peer_layer import PeerLayer, Products
 from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_weights, why_not_int4
 from gemmexp.providers.pytorch_experts import TorchBlockSparse, has_grouped_kernel
+from gemmexp.providers.pytorch_moe import TorchMoe
 from gemmexp.providers.requirements import cublas_scales_blocks, why_not_alike
 from gemmexp.providers.staging import Staged
 from gemmexp.spec.case import Case
@@ -34,13 +35,17 @@ _CAPABILITIES = {
 }
 
 
-class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
+class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse, TorchMoe):
     def version(self) -> str:
         return torch.__version__
 
     def why_unavailable(self, case: Case, device: torch.device) -> str | None:
         scheme, capability = case.recipe.x.scheme, backends.capability(device) or (0, 0)
-        if OPS[case.op].quantizer or (scheme == "wide" and case.recipe.w.scheme != "group"):
+        if (
+            OPS[case.op].quantizer
+            or OPS[case.op].whole_layers
+            or (scheme == "wide" and case.recipe.w.scheme != "group")
+        ):
             return None
         least, most = _CAPABILITIES["block" if case.groups and scheme in _BY_ROWS else scheme]
         if not least <= capability <= most:
@@ -54,6 +59,8 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse):
         recipe, scheme = case.recipe, case.recipe.x.scheme
         if OPS[case.op].quantizer:
             return None
+        if OPS[case.op].whole_layers and recipe.w.bits < 16:
+            return "this provider's MoE layer is 16-bit"
         if recipe.w.scheme == "group":
             return why_not_int4(case)
         if reason := why_not_alike(case, "PyTorch"):

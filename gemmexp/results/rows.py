@@ -88,7 +88,7 @@ class RowMaker:
             marks["job_recipe"] = self.job.settings.recipe.name
         if OPS[planned.case.op].linear and label.shard.model and label.shard.layer_count:
             marks |= self._catalog_mark
-        return marks | label.marks
+        return marks | planned.marks | label.marks
 
     @cached_property
     def _catalog_mark(self) -> dict[str, Any]:

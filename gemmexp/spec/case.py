@@ -11,6 +11,7 @@ class Case:
     """y[m, n] = x[m, k] w[n, k]^T, or one of its gradients. Expert g has its own w and `splits[g]` rows of x.
 
     In the block-sparse op, k is the hidden size and n an expert's width, in both of the layers.
+    In the MoE op too, where m counts tokens, each with `top_k` choices, of which `splits` counts the local ones.
     An optional field that does not apply to the variant is None.
     """
 
@@ -29,6 +30,8 @@ class Case:
     grad_dtype: Literal["fp32", "bf16"] | None = None
     data: str = "normal"
     seed: int = 0
+    top_k: int | None = None
+    activation: str | None = None
 
     @property
     def groups(self) -> int:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from gemmexp.spec.errors import choose, fold
+from gemmexp_kernels.moe.activation import ACTIVATIONS
 
 T = TypeVar("T")
 
@@ -61,6 +62,9 @@ def _listed(value: Any) -> Any:
 def one_of(*choices: str) -> BeforeValidator:
     """Accept these names, in any case."""
     return BeforeValidator(lambda value: choose("value", str(value), choices))
+
+
+Activation = Annotated[str, one_of(*ACTIVATIONS)]
 
 
 def fold_keys(value: Any) -> Any:

@@ -9,6 +9,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from gemmexp_kernels.nn import plans
+from gemmexp_kernels.nn.frozen_weight import FrozenWeight
 from gemmexp_kernels.nn.recipe_module import RecipeModule
 from gemmexp_kernels.nn.swap import swap
 from gemmexp_kernels.quantizers.scaled import DelayedScaling
@@ -44,11 +45,13 @@ class _Quantizer(HfQuantizer):
         _untie_frozen(model)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        """transformers leaves the buffers that are not saved unfilled."""
-        for scaling in model.modules():
-            if isinstance(scaling, DelayedScaling):
-                scaling._previous.copy_(scaling.multiplier)
-                scaling._mailboxes.zero_()
+        """transformers sets the saved buffers directly, and leaves the others unfilled."""
+        for module in model.modules():
+            if isinstance(module, FrozenWeight):
+                module.pack()
+            elif isinstance(module, DelayedScaling):
+                module._previous.copy_(module.multiplier)
+                module._mailboxes.zero_()
 
 
 def record(model: Any) -> None:

@@ -57,7 +57,14 @@ def test_it_trains_the_same_parameters_to_the_same_gradients(device, kind):
 
 @pytest.mark.parametrize(
     ("kind", "recipe"),
-    [("llama", "s8s8"), ("gpt2", "fp8_block"), ("qwen2_moe", "fp8_delayed"), ("gpt_oss", "mxfp8"), ("mamba", "s8s8")],
+    [
+        ("llama", "s8s8"),
+        ("qwen2_moe", "w8a16"),
+        ("gpt2", "fp8_block"),
+        ("qwen2_moe", "fp8_delayed"),
+        ("gpt_oss", "mxfp8"),
+        ("mamba", "s8s8"),
+    ],
 )
 def test_for_inference_it_frees_the_weights_generates_saves_and_loads(device, tmp_path, kind, recipe):
     model = build(kind).to(device)

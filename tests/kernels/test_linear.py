@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from gemmexp_kernels import Experts, GroupedLinear, Linear
+from gemmexp_kernels import Experts, GroupedLinear, Linear, Packed, backends
 from gemmexp_kernels.formats import RECIPES
 
 IN, OUT = 160, 144
@@ -68,6 +68,24 @@ def test_frozen_experts_pass_gradients_to_x_and_the_router(device, assert_near):
     found, expected = (torch.autograd.grad(each(x, ids, weights), (x, weights), x) for each in (frozen, layer))
     for pair in zip(found, expected, strict=True):
         assert_near(*pair)
+
+
+@pytest.mark.parametrize("name", ["w4a16_asym", "fp8a16", "nvfp4a16", "mxfp8"])
+@torch.no_grad()
+def test_on_hopper_it_holds_only_prepacked_weights_and_saves_plain_ones(device, monkeypatch, assert_near, name):
+    layer, x, _ = make("cpu", name)
+    plain, other = copy.deepcopy(layer).freeze(), Linear(IN, OUT, recipe=name, dtype=torch.bfloat16).freeze()
+    expected = plain(x)[0]
+    if device.type == "cuda" and backends.capability(device) != (9, 0):
+        pytest.skip("needs compute capability 9.0")
+    with monkeypatch.context() as patch:
+        patch.setattr(backends, "capability", lambda where: (9, 0) if where == device else None)
+        layer.freeze().to(device), other.to(device).load_state_dict(plain.state_dict())
+    for each in (layer, other):
+        assert isinstance(each.weight.quantized, Packed) and each.weight.zeros is None
+        assert_near(each(x.to(device))[0].cpu(), expected, 6e-3)
+        torch.testing.assert_close(each.state_dict(), plain.state_dict(), rtol=0, atol=0, check_device=False)
+    assert not isinstance(layer.to("meta").weight.quantized, Packed)
 
 
 def test_codes_of_another_format_are_refused():

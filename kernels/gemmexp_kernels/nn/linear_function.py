@@ -53,7 +53,7 @@ class _Step:
 
     def multiply(self, rows: Quantized, w: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         fast, backend = self.layer.recipe.fast_accumulation, self.layer.backend
-        if w.codes.ndim == 2:
+        if len(w.shape) == 2:
             return gemm(rows, w, bias=bias, out_dtype=dtype, fast_accumulation=fast, backend=backend)
         return grouped_gemm(rows, w, self.splits, bias=bias, out_dtype=dtype, fast_accumulation=fast, backend=backend)
 

@@ -46,9 +46,7 @@ class RecipeModule(torch.nn.Module):
         """
         if self.frozen or self.recipe.w.bits == 16:
             return self
-        frozen = {
-            prefix: FrozenWeight(weight, self.recipe.w, self.backend) for prefix, weight in self._weights().items()
-        }
+        frozen = {prefix: FrozenWeight(weight, self.recipe, self.backend) for prefix, weight in self._weights().items()}
         for prefix, name in self._weight_names().items():
             delattr(self, name)
             # Saved under a name of its own, which transformers' rules for renaming and splitting weights do not match.

@@ -1,0 +1,2 @@
+transformers:
+  _target_: gemmexp.providers.hf_experts.Transformers
