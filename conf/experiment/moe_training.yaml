@@ -3,7 +3,7 @@
 defaults:
   - override /model: moe_shapes
   - override /recipe: fp8_block
-  - override /provider: [gemmexp, torch, transformers]
+  - override /provider: [gemmexp, torch, transformers, liger]
 
 op: moe
 variant: layer_step

@@ -1,12 +1,17 @@
 """DeepGEMM: its dense product, and its grouped ones in the contiguous layout and, for decoding, the masked one."""
 
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from gemmexp.ops.moe import LayerFwdInputs
+from gemmexp.planning.ops import OPS
+from gemmexp.providers.deepgemm_moe import mega_moe
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.peer_layer import PeerLayer, Products
+from gemmexp.providers.peer_moe import why_not_served
 from gemmexp.providers.pytorch import add_bias
 from gemmexp.providers.requirements import needs, why_not_alike
 from gemmexp.providers.staging import Staged
@@ -37,6 +42,8 @@ class DeepGemm(PeerLayer, DensePeer):
     def why_not(self, case: Case) -> str | None:
         if reason := why_not_alike(case, "DeepGEMM"):
             return reason
+        if OPS[case.op].whole_layers and (reason := why_not_served(case, "DeepGEMM", in_16_bits=False)):
+            return reason
         formats = [format for format in (case.recipe.x, case.recipe.w, case.recipe.dy) if format is not None]
         elements = {format.element for format in formats}
         if (
@@ -49,6 +56,9 @@ class DeepGemm(PeerLayer, DensePeer):
         return (
             f"DeepGEMM needs N and K to be multiples of {multiple}" if case.n % multiple or case.k % multiple else None
         )
+
+    def moe_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> Callable[[bool], torch.Tensor]:
+        return mega_moe(_launching_early(), case, inputs)
 
     def dense_products(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype

@@ -1,13 +1,18 @@
-"""vLLM's CUTLASS products on Hopper."""
+"""vLLM's CUTLASS GEMMs on Hopper, and its MoE layer."""
 
 import importlib
+from collections.abc import Callable
 
 import torch
 from torch.torch_version import TorchVersion
 
+from gemmexp.ops.moe import LayerFwdInputs
+from gemmexp.planning.ops import OPS
 from gemmexp.providers.cutlass import cutlass_products
 from gemmexp.providers.dense_peer import DensePeer, Product
+from gemmexp.providers.peer_moe import why_not_served
 from gemmexp.providers.requirements import needs
+from gemmexp.providers.vllm_moe import triton_experts
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, backends
 from gemmexp_kernels.formats import BLOCK
@@ -26,6 +31,8 @@ class Vllm(DensePeer):
         return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
+        if OPS[case.op].whole_layers:
+            return why_not_served(case, "vLLM", in_16_bits=True)
         x, w = case.recipe.x, case.recipe.w
         if x.element != w.element or x.element not in ("e4m3", "int8") or x.scheme == "mx":
             return "vLLM's cutlass_scaled_mm multiplies e4m3 by e4m3 or int8 by int8, with fp32 scales"
@@ -35,6 +42,9 @@ class Vllm(DensePeer):
         if case.n % 16 or case.k % multiple:
             return f"vLLM's CUTLASS kernels need N to be a multiple of 16, and K of {multiple}"
         return None
+
+    def moe_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> Callable[[bool], torch.Tensor]:
+        return triton_experts(case, inputs)
 
     def dense_products(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype

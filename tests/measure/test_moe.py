@@ -54,6 +54,16 @@ def test_transformers_passes(measure, fields):
     assert statuses(measure("transformers", recipe="bf16", **fields)) == {}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("fields", [LOCAL, SOME_LOCAL], ids=["local", "some_local"])
+@pytest.mark.parametrize(("peer", "recipe"), [("deepgemm", "fp8_block"), ("vllm", "fp8_block"), ("vllm", "bf16")])
+def test_serving_libraries_pass(measure, peer, recipe, fields):
+    outcomes = measure(peer, recipe=recipe, **fields | {"n": 256, "k": 1024})
+    if outcomes[peer].status == "unavailable":
+        pytest.skip(outcomes[peer].reason)
+    assert statuses(outcomes) == {}
+
+
 def altered(change, in_the_call=True):
     """Our provider on inputs of its own, which `change` makes from the real ones."""
 

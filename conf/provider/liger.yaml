@@ -1,0 +1,2 @@
+liger:
+  _target_: gemmexp.providers.liger.Liger
