@@ -79,6 +79,7 @@ class Interleaved:
         self._graphs = on_gpu and policy.launch == "graph"
         self._lanes: list[_Lane] = []
         self._warnings: list[str] = []
+        self._why_eager: dict[tuple[Candidate, str], str] = {}
         self._copies: dict[Gate, list[Any]] = {}
         self._checkers: dict[Candidate, Checker] = {}
 
@@ -98,10 +99,8 @@ class Interleaved:
                 try:
                     lane.capture()
                 except NotCapturable as why:
-                    self._graphs = False
-                    self._warnings.append(f"no CUDA graphs, since {candidate.spec.label} cannot be captured: {why}")
-                    for each in self._lanes:
-                        each.release()
+                    lane.release()
+                    self._why_eager[candidate, name] = str(why)
 
     def profile(self) -> None:
         """Runs each candidate once between the profiler's start and stop, under NVTX ranges. To precede `run`."""
@@ -228,7 +227,7 @@ class Interleaved:
 
     def _record(self, lane: _Lane, samples: Samples) -> None:
         candidate, way, verdict = lane.candidate, lane.way, lane.admitted.verdicts[lane.name]
-        fell_back = self._device.type == "cuda" and self._policy.launch == "graph" and not self._graphs
+        why_eager = self._why_eager.get((candidate, lane.name))
         json.dumps(dict(way.extra))
         candidate.note(
             emulated=way.emulated,
@@ -237,7 +236,7 @@ class Interleaved:
             | dict(way.extra)
             | dict(verdict.notes)
             | self._memory(lane),
-            timer=self._timer + ("_eager" if fell_back else ""),
+            timer=self._timer + ("" if why_eager is None else "_eager"),
             samples_us=tuple(samples.times_us),
             host_us=self._host_us(lane),
             accuracy=verdict.accuracy,
@@ -245,6 +244,8 @@ class Interleaved:
             throttle=",".join(sorted(samples.throttles)) or None,
             joules=samples.watts and samples.watts * statistics.median(samples.times_us) / 1e6,
         )
+        if why_eager is not None:
+            candidate.warn(f"no CUDA graph, since {candidate.spec.label} cannot be captured: {why_eager}")
         for warning in self._warnings:
             candidate.warn(warning)
         if fit := verdict.notes.get("data_fit"):

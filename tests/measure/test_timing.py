@@ -96,13 +96,14 @@ def test_every_policy_gives_paired_samples_from_its_timer(measure, device, timin
 
 
 @pytest.mark.parametrize("wait", [lambda y: y[0, 0].item(), lambda y: y.is_cuda and torch.cuda.synchronize()])
-def test_a_call_that_cannot_be_captured_makes_the_whole_case_eager(measure, device, wait):
+def test_a_call_that_cannot_be_captured_makes_only_its_own_row_eager(measure, device, wait):
     class Waits(Provider):
         def gemm_matmul(self, case, inputs):
             return lambda: (wait(y := gemm(inputs.x, inputs.w)), y)[1]
 
     on_gpu = device.type == "cuda"
-    for outcome in measure("gemmexp", Waits, baseline=True).values():
-        assert outcome.timer == ("cupti_eager" if on_gpu else "wall_clock")
-        assert any("Waits cannot be captured" in warning for warning in outcome.warnings) == on_gpu
+    for name, outcome in measure("gemmexp", Waits, baseline=True).items():
+        eager = on_gpu and name == "Waits"
+        assert outcome.timer == ("cupti" + "_eager" * eager if on_gpu else "wall_clock")
+        assert any("Waits cannot be captured" in warning for warning in outcome.warnings) == eager
     assert measure("gemmexp")["gemmexp"].timer == ("cupti" if on_gpu else "wall_clock")
