@@ -31,6 +31,8 @@ _REMARKS = {
     "chooses by size and error instead.",
     "synthetic": "The errors are on synthetic data, without a real model's outliers. Use data=checkpoint text=FILE.",
     "data_fit": "One pair of tensors was tiled or cropped over the layers, so the errors are not the model's own.",
+    "whole": "The experts' times are those of whole MoE layers, from op=moe on synthetic data, shared out between the "
+    "two projections by their sizes.",
     "experts": "A MoE layer counts as its router and its grouped GEMMs. Sorting the tokens, the activation function "
     "and combining the experts' outputs are left out.",
     "rows": "Under op=grouped a token count is the rows of each layer, which a routed layer's experts share.",
@@ -70,7 +72,9 @@ class Advice:
         found.append(Chapter(label + self.headline, self.notes(), [self._totals_grid(), self._plan_grid()]))
         commands = measuring_commands(study)
         if (missing := self.missing()) or commands:
-            todo = "Measure with this, then advise on both runs:" if commands else "gemmexp advise prints the command."
+            todo = (
+                "Measure as follows, then advise on all the runs:" if commands else "gemmexp advise prints the command."
+            )
             found.append(Chapter(f"{label}Still to measure", [*missing, todo], [], commands))
         return found
 
@@ -81,7 +85,7 @@ class Advice:
         peers = sorted({each.provider for each in chosen if each.provider} - {"baseline"})
         peers = [name for name in peers if name.split()[0] != "gemmexp"]
         unknown = sorted({name for layer in study.layers for name in layer.stored} - study.weight_formats.keys())
-        routed = any(layer.experts for layer in study.layers)
+        routed = "whole" not in study.remarks and any(layer.experts for layer in study.layers)
         applies = dict.fromkeys(study.remarks, True) | {
             "emulated": self.goal.minimize == "time" and any(each.emulated for each in options),
             "synthetic": setting["data"] in SYNTHETIC_DATA,
@@ -109,6 +113,8 @@ class Advice:
             f"{listed(list(map(str, sorted(counts))), _MOST_NAMED)} tokens."
             for recipe, (kinds, counts) in by_recipe.items()
         ]
+        if "gemms_only" in study.remarks:
+            said.append("The whole MoE layer lacks a time from op=moe, in some recipe or at some token count.")
         if study.absent:
             said.insert(0, f"No rows, so left in 16 bits and out of the totals: {', '.join(study.absent)}.")
         return list(map(plain, said))

@@ -1,10 +1,11 @@
 """The commands that measure what a study lacks, made from the commands that its rows record."""
 
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from gemmexp.advice.mixes import stored_parts
 from gemmexp.advice.study import NOT_MEASURED, UNCHANGED, Layer, Study
+from gemmexp.advice.whole_layers import whole_setting
 from gemmexp.config.job import key_of
 from gemmexp.config.overrides import literal
 from gemmexp.models.stored_formats import NVFP4_1D
@@ -12,6 +13,7 @@ from gemmexp.planning.command import NARROWED
 from gemmexp.planning.ops import OPS
 from gemmexp.report.text import plain
 from gemmexp.results.frames import is_checkpoints
+from gemmexp.results.schema import Row
 from gemmexp.spec.values import CHECKPOINT
 
 Gap = tuple[Layer, int, str]
@@ -36,31 +38,46 @@ def gaps(study: Study) -> list[Gap]:
 
 
 def measuring_commands(study: Study) -> list[str]:
-    """Usually one. There is none if nothing is missing, or if the rows have no commands."""
-    templates = {key: _arguments(each.command) for key, each in study.recipes.items() if each.command}
+    """There is none if nothing is missing, or if the rows have no commands."""
     swept = [recipe for recipe, candidate in study.recipes.items() if candidate.swept] or list(study.recipes)
-    usual = next(reversed(templates.values()), None) or next(map(_arguments, study.provider_commands), None)
-    needs = gaps(study)
+    needs, commands = gaps(study), []
+    setting = study.setting | {"op": next(name for name, op in OPS.items() if study.setting["variant"] in op.variants)}
     if "uniform" in study.remarks:
         routed = [layer for layer in study.layers if layer.experts]
         needs += [(layer, tokens, recipe) for layer in routed for tokens in study.tokens for recipe in swept]
-    if not usual or not (needs or study.absent):
-        return []
-    # Any recipe's job times the baseline.
+    if "uniform" in study.remarks or (study.absent and not setting["routing"] and not is_checkpoints(setting["data"])):
+        setting["routing"] = "random"
     recipes = dict.fromkeys([*(swept if study.absent else ()), *(each for _, _, each in needs if each != UNCHANGED)])
-    tokens = study.tokens if study.absent else sorted({count for _, count, _ in needs})
-    scope = [*_work(study, [layer for layer, _, _ in needs], tokens), *_providers(study.provider_commands)]
+    if needs or study.absent:
+        tokens = study.tokens if study.absent else sorted({count for _, count, _ in needs})
+        scope = [*_layers(study, [layer for layer, _, _ in needs]), *_work(study, setting, tokens)]
+        # Any recipe's job times the baseline.
+        commands += _sweeps(study, recipes or swept[:1] or ["bf16"], scope)
+    if "gemms_only" in study.remarks:
+        scope = list(_work(study, whole_setting(setting), study.tokens))
+        commands += _sweeps(study, dict.fromkeys([*study.recipes, *recipes]), scope, ("data", "text", "text_tokens"))
+    return commands
+
+
+def _sweeps(study: Study, recipes: Iterable[str], scope: Sequence[str], dropped: Sequence[str] = ()) -> list[str]:
+    """Recipes share a command, unless their own jobs had different settings."""
+    templates = {key: _arguments(each.command) for key, each in study.recipes.items() if each.command}
+    if not (usual := next(reversed(templates.values()), None) or next(map(_arguments, study.provider_commands), None)):
+        return []
     sweeps: dict[tuple[str, ...], dict[str, None]] = {}
-    for recipe in recipes or swept[:1] or ["bf16"]:
+    for recipe in recipes:
         own = templates.get(recipe) or [each for each in usual if _key(each) != "recipe"]
         name = study.recipes[recipe].name if recipe in study.recipes else recipe
         file = _value(own, "recipe") or name
         if file.lower() == CHECKPOINT or recipe not in templates:
             file = CHECKPOINT if name == NVFP4_1D else name
-        rest = (each for each in own if _key(each) not in (*NARROWED, "baseline") and key_of(each) != "recipe")
+        rest = (
+            each for each in own if _key(each) not in (*NARROWED, "baseline", *dropped) and key_of(each) != "recipe"
+        )
         sweeps.setdefault(tuple(rest), {})[file] = None
+    providers = _providers(study.provider_commands)
     return [
-        _joined([*["-m"] * (len(files) > 1), *rest, f"recipe={','.join(files)}", *scope])
+        _joined([*["-m"] * (len(files) > 1), *rest, f"recipe={','.join(files)}", *scope, *providers])
         for rest, files in sweeps.items()
     ]
 
@@ -75,19 +92,18 @@ def evaluating_command(study: Study, plan: str) -> str | None:
     return _joined(["evaluate", folder, "--text", text or "FILE", "--plan", plan])
 
 
-def _work(study: Study, layers: Collection[Layer], tokens: Sequence[int]) -> Iterator[str]:
-    setting = study.setting
-    yield f"op={next(name for name, op in OPS.items() if setting['variant'] in op.variants)}"
-    yield f"variant={setting['variant']}"
-    if setting["model"] is None:
+def _layers(study: Study, layers: Collection[Layer]) -> Iterator[str]:
+    kinds = {layer.kind for layer in layers}
+    if study.setting["model"] is None:
         # The sizes are a rank's already, and tp does not divide a shape.
         shapes = (f"{layer.name.removesuffix(f' {layer.n}x{layer.k}')}:{layer.n}:{layer.k}" for layer in layers)
         yield f"shapes=[{','.join(map(literal, dict.fromkeys(shapes)))}]"
-    elif not study.absent and len(kinds := {layer.kind for layer in layers}) < len(
-        {each.kind for each in study.layers}
-    ):
-        yield f"layers=[{','.join(map(literal, sorted(kinds)))}]"
-    yield f"tp={setting['tp']}"
+    elif "unnamed" not in study.remarks and kinds < {layer.kind for layer in study.layers}:
+        yield f"layers=[{','.join(map(literal, sorted({*kinds, *study.absent})))}]"
+
+
+def _work(study: Study, setting: Row, tokens: Sequence[int]) -> Iterator[str]:
+    yield from (f"{key}={setting[key]}" for key in ("op", "variant", "tp"))
     if setting["microbatches"] or setting["variant"] == "layer_fwd":
         yield f"microbatches={setting['microbatches'] or 'null'}"
     routing = setting["routing"]
@@ -97,9 +113,7 @@ def _work(study: Study, layers: Collection[Layer], tokens: Sequence[int]) -> Ite
     yield f"m=[{','.join(map(str, tokens))}]"
     if setting["groups"] or (setting["ep"] or 1) > 1:
         yield f"groups={setting['groups']}" if setting["groups"] else f"ep={setting['ep']}"
-    if "uniform" in study.remarks or (study.absent and not routing and not is_checkpoints(setting["data"])):
-        yield "routing=random"
-    elif routing:
+    if routing:
         yield f"routing={literal(routing)}"
 
 

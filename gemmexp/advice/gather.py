@@ -10,6 +10,7 @@ import polars as pl
 from polars import col
 
 from gemmexp.advice.study import UNCHANGED, Candidate, Layer, Option, Study
+from gemmexp.advice.whole_layers import WHOLE_OP, whole_setting, with_whole_layers
 from gemmexp.planning.ops import OPS
 from gemmexp.report.document import Captions
 from gemmexp.results.catalogs import Record, catalog_records
@@ -53,6 +54,8 @@ def studies(
         lines = lines.filter(col("question").rank("dense") <= most)
     records = catalog_records(standings)
     commands = _provider_commands(standings)
+    whole_lines = best.filter(op=WHOLE_OP).with_columns(routed=True, listed=True, bare=False)
+    wholes = list(map(captions.named, _with_details(whole_lines, standings).sort("timestamp").to_dicts()))
     for question in lines.partition_by("question"):
         counts = question["tokens"].unique().sort()
         if most_tokens and len(counts) > most_tokens:
@@ -62,7 +65,16 @@ def studies(
         for part in _by_routing([captions.named(row) for row in rows]):
             setting = {name: part[0][name] for name in _QUESTION} | _experts(part)
             caption = captions.caption(setting, (*_QUESTION[len(SETTING) :], *EXPERTS))
-            yield _study(setting, caption, part, _absent(records.get(setting["model"]), part), commands)
+            study = _study(setting, caption, part, records.get(setting["model"]), commands)
+            yield with_whole_layers(study, _whole_layers(whole_setting(setting), wholes))
+
+
+def _whole_layers(setting: Row, rows: Sequence[Row]) -> list[Layer]:
+    layers: dict[tuple[str, int, int], list[Row]] = {}
+    for row in rows:
+        if (row | {"groups": _setup(row)[1]}).items() >= setting.items():
+            layers.setdefault((row["layer"], row["n"], row["k"]), []).append(row)
+    return [_layer(name, found) for (name, _, _), found in layers.items()]
 
 
 def _absent(record: Record | None, rows: Sequence[Row]) -> list[str]:
@@ -118,7 +130,8 @@ def _experts(rows: Sequence[Row]) -> Row:
     return dict(zip(EXPERTS, next((_setup(row) for row in rows if row["routed"]), (None, None, None)), strict=True))
 
 
-def _study(setting: Row, caption: str, rows: Sequence[Row], absent: Sequence[str], commands: Sequence[str]) -> Study:
+def _study(setting: Row, caption: str, rows: Sequence[Row], record: Record | None, commands: Sequence[str]) -> Study:
+    absent = _absent(record, rows)
     by_age = sorted(rows, key=lambda row: row["timestamp"] or 0)
     latest = {row["layer"]: row for row in by_age}
     shapes: dict[tuple[str, int, int], list[Row]] = {(row["layer"], row["n"], row["k"]): [] for row in rows}
@@ -146,6 +159,7 @@ def _study(setting: Row, caption: str, rows: Sequence[Row], absent: Sequence[str
         # Where every expert gets every token, as in a batched GEMM, an even spread is the true one.
         "uniform": setting["routing"] == "uniform"
         and any(row["routed"] and row["m"] != row["tokens"] * row["groups"] for row in rows),
+        "unnamed": record and not {*absent} <= {*record.names, *record.kept},
         "bare": rows[0]["bare"],
         "unlisted": not rows[0]["listed"],
     }

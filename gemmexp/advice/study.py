@@ -72,9 +72,7 @@ class Study:
     absent: Sequence[str]
     """The model's layers that have no row. The last may only say how many more there are."""
     remarks: frozenset[str]
-    """Of: shrunk, data_fit, uniform (a router's rows were spread evenly), bare (no row counts quantization) and
-    unlisted (the layers are mere shapes).
-    """
+    """Keys of the notes in `answer` that apply, and "unnamed" if `absent` ends in a count."""
     provider_commands: Sequence[str]
     """A row's command for each provider."""
 

@@ -23,7 +23,7 @@ _SYNTHETIC = (
     "it cannot choose between them: run data=outliers or data=FILE.safetensors too, and report the runs together."
 )
 _M_OF_EXPERTS = {
-    False: "Under op=gemm, M counts tokens, of which routed experts get their share.",
+    False: "Under op=gemm and op=moe, M counts tokens, of which routed experts get their share.",
     True: "Under op=grouped and op=block_sparse, M counts the rows of each layer, over all its experts.",
 }
 _OTHER_DATA = "An error on outliers or real data is from this model's layers if they were run, else from other shapes."

@@ -10,6 +10,7 @@ from pathlib import PurePath
 import polars as pl
 from polars import col
 
+from gemmexp.planning.ops import OPS
 from gemmexp.report.document import Captions
 from gemmexp.report.text import counted, listed, plain
 from gemmexp.results.frames import KIND, ROW, first_of, lowest
@@ -24,11 +25,12 @@ MOST_POINTS = 6000
 MOST_OPTIONS = 4
 """A provider that ran with more sets of options is drawn with its fastest in each case."""
 
-_CAPTIONED = ("model", "variant", "tp", "microbatches", "bias", "grad_dtype", "seed")
+_CAPTIONED = ("model", "op", "variant", "tp", "microbatches", "bias", "grad_dtype", "seed")
 _SHAPE = ("n", "k", "groups", "ep", "routing", "keeps_16_bits")
 _SERIES = ("recipe", "formats", "out_dtype", "provider", "options")
 _MEASURED = ("provider", "provider_options", "is_baseline", "emulated", "timestamp", "tied")
 _FIGURES = ("median_us", "p20_us", "p80_us", "tflops", "gb_per_s", "speedup", "roofline_fraction")
+_OF_TOKENS = [name for name, op in OPS.items() if op.tokens]
 _MOST_LAYERS_NAMED = 2
 _LONGEST_NAME_PART = 32
 
@@ -98,7 +100,7 @@ def _one_for_each_shape(labels: pl.DataFrame, usable: pl.DataFrame) -> pl.DataFr
 def file_prefixes(settings: Sequence[Row]) -> list[str]:
     """What tells each setting from the others, as the start of a file's name."""
     firsts = [row | {"data": PurePath((row["data"] or "").partition("#")[0]).stem} for row in settings]
-    keys = [key for key in ("device", "timing", "data", *_CAPTIONED) if len({row[key] for row in firsts}) > 1]
+    keys = [key for key in ("device", "timing", "data", *_CAPTIONED) if len({row.get(key) for row in firsts}) > 1]
     names, seen = [], Counter[str]()
     for row in firsts:
         parts = (row[key] if isinstance(row[key], str) else f"{key}{row[key]}" for key in keys if row[key] is not None)
@@ -115,7 +117,7 @@ def _point_set(name: str, rows: Sequence[Row], captions: Captions) -> PointSet:
     points = [_point(row, varying, typed) for row in rows]
     recipes = {point["recipe"] for point in points if not point["keeps_16_bits"]} - {"baseline"}
     caption = captions.caption(rows[0], _CAPTIONED) + (f", recipe={recipes.pop()}" if len(recipes) == 1 else "")
-    m_title = "M (tokens)" if any(row["routed"] for row in rows) else "M (rows)" if rows[0]["groups"] else "M"
+    m_title = "M (tokens)" if rows[0]["op"] in _OF_TOKENS else "M (rows)"
     return PointSet(name, caption, m_title, points, rows[0]["quantizes"])
 
 

@@ -11,9 +11,10 @@ from gemmexp.results.ranking import SETTING
 from gemmexp.spec.values import CHECKPOINT, SYNTHETIC_DATA
 
 QUANTIZES = among("op", *(name for name, op in OPS.items() if op.quantizer))
-_ROUTED = among("op", *(name for name, op in OPS.items() if op.experts)) & col("tokens").is_not_null()
+_ROUTED = among("op", *(name for name, op in OPS.items() if op.experts and op.linear)) & col("tokens").is_not_null()
 IN_A_SUM = among("op", *(name for name, op in OPS.items() if op.linear))
 
+_DENSE_OP = next(name for name, op in OPS.items() if op.tokens and op.linear)
 _QUESTION = (*SETTING, "model", "variant", "tp", "microbatches", "bias", "grad_dtype", "seed", "tokens")
 _RECIPE = ("recipe", "formats", "out_dtype")
 EXPERTS = ("ep", "groups", "routing")
@@ -24,6 +25,7 @@ def by_tokens(frame: pl.DataFrame) -> pl.DataFrame:
     dense = mapped(frame, ["variant"], lambda name: ON_TOKENS.get(name, name))
     return frame.with_columns(
         variant=pl.when(_ROUTED).then(dense).otherwise("variant"),
+        op=pl.when(_ROUTED).then(pl.lit(_DENSE_OP, pl.Categorical)).otherwise("op"),
         tokens=pl.coalesce("tokens", "m"),
         microbatches=pl.when(~_ROUTED).then("microbatches"),
         routed=_ROUTED,

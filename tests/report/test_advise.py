@@ -23,7 +23,7 @@ COMMAND = "python -m gemmexp model=mixtral_8x7b recipe={} seed=0 op=gemm variant
 def _layer(results, name, recipe, times, p99=0.03, baseline=100, marks=(), **columns):
     times = times if isinstance(times, dict) else {"gemmexp": times}
     errors = {} if p99 == "old" else {"format_token_median": p99 and p99 / 2, "format_token_p99": p99}
-    columns = {"n": SIZES[name.partition(".")[0]], "recipe_options": recipe_options(named_recipe(recipe))} | columns
+    columns = {"n": SIZES.get(name.partition(".")[0]), "recipe_options": recipe_options(named_recipe(recipe))} | columns
     times |= {"baseline": baseline} if baseline else {}
     rows = results.case(times, layer=name, recipe=recipe, extra=json.dumps(errors | dict(marks)), **columns)
     return [row | {"command": COMMAND.format(recipe, "" if row["is_baseline"] else row["provider"])} for row in rows]
@@ -146,6 +146,29 @@ def test_the_experts_projections_share_a_recipe_and_a_routers_spread_goes_first(
     assert "routing=random" in uniform["commands"][0]
 
 
+def test_the_whole_moe_layer_counts_once_every_recipe_has_its_time(results, capsys):
+    sizes = {"experts_gate_up": {"n": 256, "k": 512}, "experts_down": {"n": 512, "k": 128}}
+    columns = EXPERTS | {"splits": "[20,0,12,0]"}
+    gemms = [
+        _layer(results, name, recipe, us, **columns, **sizes[name])
+        for name in sizes
+        for recipe, us in ((FP8, 50), (INT8, 40))
+    ]
+    results.run("gemms", *gemms)
+    whole = columns | {"op": "moe", "m": 16, "n": 128, "k": 512, "baseline": 240}
+    results.run("fp8", _layer(results, "experts", FP8, 120, 0.9, **whole))
+    advice = _advise(results)
+    assert (advice["plan"], _totals(advice, "time_us")["advised"]) == ({"*.experts": INT8}, 80)
+    assert main(["plan", *shlex.split(*advice["commands"])[1:], "--format=json"]) == 0
+    planned = {(case["op"], case["recipe"], case["microbatches"]) for case in json.loads(capsys.readouterr().out)}
+    assert planned == {("moe", FP8, None), ("moe", INT8, None)}
+
+    results.run("int8", _layer(results, "experts", INT8, 150, 0.9, **whole))
+    advice = _advise(results)
+    assert (advice["plan"], advice["commands"]) == ({"*.experts": FP8}, [])
+    assert _totals(advice, "time_us") == {"advised": 120, "16 bits": 240, "all fp8_block": 120, "all s8s8": 150}
+
+
 def test_half_of_the_experts_never_clears_their_module(results):
     mark = {"model_layers": {"hash": "a1", "count": 2, "names": ["experts_gate_up", "experts_down"]}}
     results.run("r1", _layer(results, "experts_down", FP8, 1, marks=mark, splits="[32,0,0,0]", **EXPERTS))
@@ -174,6 +197,7 @@ def test_a_job_in_the_checkpoints_formats_has_one_total(results):
     ("columns", "plan", "asked"),
     [
         ({"marks": {"model_layers": {"hash": "a", "count": 2, "names": ["o"], "kept": ["lm_head"]}}}, 1, "m=[16]"),
+        ({"marks": {"model_layers": {"hash": "a", "count": 2, "names": ["o", "qkv"]}}}, 1, "layers=[qkv]"),
         ({"p99": "old"}, 0, "m=[16]"),
         ({"variant": "matmul"}, 0, "variant=layer"),
         ({"baseline": None}, 1, "m=[16]"),
