@@ -35,7 +35,8 @@ class Distance:
 class Magnitudes:
     """What each element's rounding error is in proportion to: half its own size, plus that of the terms in its sum.
 
-    An element can cancel to nothing and keep its terms' error, so their size is taken from its row and its column.
+    An element can cancel to nothing and keep its terms' error, so their size is taken from its row and its column,
+    or from its tile if that is larger.
     """
 
     def __init__(self, exact: torch.Tensor, dtype: torch.dtype) -> None:
@@ -49,11 +50,16 @@ class Magnitudes:
         least = max(_SUBNORMAL_STEPS * limits.tiny * limits.eps, torch.finfo(torch.float32).tiny)
         self._rows = torch.maximum(rows, overall * min(1, _FEW_COLUMNS / width)).clamp_(min=least)
         self._columns = (torch.maximum(columns, near[..., :width]) / overall).nan_to_num_(1, 1).clamp_(min=1)
+        matrices = exact.reshape(-1, height, width)
+        self.tile_squares = torch.cat([_tile_squares(matrices[:, some]) for some in _chunks(matrices)], 1)
+        tiles = (self.tile_squares / math.prod(TILE)).sqrt().float()
+        self._tiles = tiles.view(*exact.shape[:-2], *tiles.shape[1:])
+        self._tile_of_row = torch.arange(height, device=exact.device) // TILE[0]
 
-    def of(self, rows: slice, at_least: torch.Tensor | None = None) -> torch.Tensor:
+    def of(self, rows: slice) -> torch.Tensor:
         terms = self._rows[..., rows, :] * self._columns
-        if at_least is not None:
-            torch.maximum(terms, at_least, out=terms)
+        tiles = self._tiles.index_select(-2, self._tile_of_row[rows]).repeat_interleave(TILE[1], -1)
+        torch.maximum(terms, tiles[..., : terms.shape[-1]], out=terms)
         return terms.add_(self._exact[..., rows, :].abs(), alpha=0.5)
 
 
@@ -61,20 +67,15 @@ def distance(actual: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype = tor
     """Of two tensors [..., rows, columns], the first of which was rounded to `dtype`."""
     *batch, rows, columns = exact.shape
     actual, exact = actual.reshape(-1, rows, columns), exact.reshape(-1, rows, columns)
-    height = TILE[0] * max(1, _CHUNK_ELEMENTS // (TILE[0] * columns * len(exact)))
     magnitudes = Magnitudes(exact, dtype)
-    errors, sizes, largest, by_row = [], [], [], []
-    for first in range(0, rows, height):
-        some = slice(first, first + height)
+    errors, largest, by_row = [], [], []
+    for some in _chunks(exact):
         difference = (actual[:, some].float() - exact[:, some]).nan_to_num_(math.inf, math.inf, math.inf).abs_()
         largest.append(difference.max())
         errors.append(_tile_squares(difference))
-        sizes.append(_tile_squares(exact[:, some]))
-        tiles = (sizes[-1] / math.prod(TILE)).sqrt().float().repeat_interleave(TILE[1], 2)[..., :columns]
-        in_tile = tiles.repeat_interleave(TILE[0], 1)[:, : difference.shape[1]]
-        difference.div_(magnitudes.of(some, in_tile))
+        difference.div_(magnitudes.of(some))
         by_row.append((*difference.max(-1), torch.linalg.vector_norm(difference, dim=-1)))
-    error, size = torch.cat(errors, 1), torch.cat(sizes, 1)
+    error, size = torch.cat(errors, 1), magnitudes.tile_squares
     floor = size.sum((1, 2), keepdim=True) * (_TILE_FLOOR**2 * math.prod(TILE) / (rows * columns))
     ratios = _ratio(error, torch.maximum(size, floor))
     elements, places, norms = (torch.cat(parts, 1) for parts in zip(*by_row, strict=True))
@@ -89,6 +90,12 @@ def distance(actual: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype = tor
         worst_row=float(norms[row]) / math.sqrt(columns),
         row_at=row[not batch :],
     )
+
+
+def _chunks(x: torch.Tensor) -> list[slice]:
+    """Runs of whole tiles down [matrices, rows, columns], which keep the temporaries small."""
+    height = TILE[0] * max(1, _CHUNK_ELEMENTS // (TILE[0] * x.shape[2] * len(x)))
+    return [slice(first, first + height) for first in range(0, x.shape[1], height)]
 
 
 def _argmax(x: torch.Tensor) -> tuple[int, ...]:

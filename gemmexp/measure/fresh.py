@@ -33,6 +33,7 @@ class Fresh:
         self._pools: dict[int, tuple[torch.Tensor, list[int]]] = {}
         self._biases = gate.workload.biases()
         self._magnitudes: dict[str, Magnitudes] = {}
+        self._of_rows: dict[str, torch.Tensor] = {}
         self._wanted: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self.signs = Signs()
 
@@ -60,14 +61,16 @@ class Fresh:
             rows, whole = self.rows(name), self.gate.expected[name]
             if name not in self._magnitudes:
                 self._magnitudes[name] = Magnitudes(whole, dtype)
-            exact, magnitudes = whole[..., rows, :], self._magnitudes[name].of(rows)
+            if name not in self._of_rows or rows.step > 1:
+                self._of_rows[name] = self._magnitudes[name].of(rows)
+            exact, magnitudes = whole[..., rows, :], self._of_rows[name]
             if (signs := self.signs.results.get(name)) is not None:
                 signs = signs.expand_as(whole)[..., rows, :]
                 exact = exact * signs
                 if name in self._biases:
                     bias = self._biases[name].expand_as(whole)[..., rows, :]
                     exact.addcmul_(bias.float(), 1.0 - signs.float())
-                    magnitudes.add_(bias.abs())
+                    magnitudes = magnitudes + bias.abs()
             self._wanted[name] = exact, magnitudes
         return self._wanted[name]
 

@@ -9,6 +9,7 @@ import torch
 from gemmexp import Prepared, Provider
 from gemmexp.measure import bench, fresh
 from gemmexp.measure.ceilings import Ceilings
+from gemmexp.measure.distance import Magnitudes, distance
 from gemmexp.providers.own import Reference
 from gemmexp_kernels import gemm, quantize
 
@@ -244,3 +245,14 @@ def test_on_a_gpu_cheats_lose_their_own_rows_and_the_others_keep_their_timer(mea
 
     outcomes = measure(InReload, InUnpack, IntoBuffer, "gemmexp", "torch", m=64, n=4096, k=2048, policy={})
     assert [(each.status, each.timer) for each in outcomes.values()] == [("wrong", None)] * 3 + [("ok", "cupti")] * 2
+
+
+def test_a_timed_check_allows_each_element_what_the_first_one_did():
+    exact = torch.randn(2, 100, 200, generator=torch.Generator().manual_seed(0))
+    exact[0, 20, 70] = 500
+    magnitudes = Magnitudes(exact, torch.bfloat16)
+    assert magnitudes.of(slice(1, None, 3)).equal(magnitudes.of(slice(None))[:, 1::3])
+    actual = exact.clone()
+    actual[0, 22, 100] += 1
+    allowed = float(magnitudes.of(slice(22, 23))[0, 0, 100])
+    assert allowed > 15 and distance(actual, exact).worst_element == pytest.approx(1 / allowed)
