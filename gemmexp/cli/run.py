@@ -49,7 +49,10 @@ def execute(options: Namespace) -> int:
 
 def checked_jobs(options: Namespace) -> list[Job]:
     """Every job that a subcommand's arguments ask for, validated."""
-    return _command(options).jobs
+    command = _command(options)
+    if options.command == "tune" and (command.searching or "hydra/launcher" in command.overrides):
+        raise InputError("tune tries every config on this machine's GPU, so it takes no launcher or sweeper")
+    return command.jobs
 
 
 def measure(jobs: list[Job]) -> "pa.Table":
@@ -96,7 +99,10 @@ def _print(options: Namespace, flags: list[str]) -> None:
     if (options.resolve or options.package) and not options.cfg:
         raise InputError("--resolve and --package go with --cfg job, --cfg hydra or --cfg all")
     if options.hydra_help or options.shell_completion:
-        line = re.sub(r"^(\S+) +(run|plan|tune) ", r"\1 ", os.environ.get("COMP_LINE", ""))
+        # Hydra completes a line of its own flags and overrides, and complains of any other word.
+        line = re.sub(r" (run|plan|tune|--(format|output)[ =]+\S+)(?= )", "", os.environ.get("COMP_LINE", ""))
+        if re.match(r"\S+ +[a-z]+ ", line):
+            return None
         folder = re.search(r" (?:--config-dir|-cd)[ =]+(\S+) ", line)
         with env_override({"COMP_LINE": line}), explained({}):
             library = Composer(Path(folder[1]) if folder else options.config_dir).library

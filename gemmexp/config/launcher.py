@@ -1,17 +1,22 @@
 """What a launcher's settings mean for a measurement."""
 
+from dataclasses import fields, is_dataclass
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from gemmexp.config.library import Library
 from gemmexp.config.yaml_file import read_yaml
-from gemmexp.spec.errors import InputError
+from gemmexp.spec.errors import InputError, unknown
 
 GROUP = "hydra/launcher"
 
 
 def check_launcher(hydra: DictConfig) -> None:
+    if "submitit" in hydra.launcher._target_ and is_dataclass(schema := OmegaConf.get_type(hydra.launcher)):
+        known = [field.name for field in fields(schema)]
+        for option in hydra.launcher.keys() - known:  # The plugin would refuse it only as it submits.
+            raise InputError(f"hydra.launcher: {unknown('option', option, known)}")
     if hydra.launcher.get("nodes", 1) != 1 or hydra.launcher.get("tasks_per_node", 1) != 1:
         cure = "for several cards, set gpus_per_node and device=[cuda:0,cuda:1]"
         raise InputError(f"hydra.launcher: a job runs on one node, as one task; {cure}")

@@ -111,7 +111,8 @@ def _with_exact_key(text: str, library: Library) -> str:
         # A launcher's option may be typed with a `+`, and a key inside one without.
         forced = key.startswith("hydra.launcher.") and not deleting and (prefix or parts[3:])
         value = value.upper() if key == "hydra.mode" and value.isalpha() else value
-        return f"{'++' if forced else prefix}{key}{equals}{value}"
+        prefix = "++" if forced else "" if key == "hydra/launcher" and not deleting else prefix
+        return f"{prefix}{key}{equals}{value}"
     if fold(head) not in _KEYS and library.files(head.partition("@")[0]):
         return text.strip()  # a user's own group
     head = choose("key", head, _KEYS)

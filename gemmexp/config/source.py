@@ -70,9 +70,8 @@ class LibrarySource(ConfigSource):
                 )
             elif group in GROUPS:
                 content, package = {"name": path.stem} | fold_keys(_unwrapped(content, group, package)), None
-            elif group == "hydra/launcher":
-                content.pop("device", None)  # It is the jobs', not the plugin's: see `launcher_device`.
-                content["defaults"] = _listed(content.get("defaults"))
+            elif group == "hydra/launcher" and "hydra" not in content:
+                content, package = _launcher(content), None
             config = OmegaConf.create(content)
         except (ValueError, OmegaConfBaseException) as error:
             raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
@@ -104,6 +103,16 @@ def _unwrapped(content: Content, group: str, package: str | None) -> Content:
     if package not in (None, group, "_group_", _GLOBAL):
         raise InputError(f"'# @package {package}' would move these settings out of {group}; remove the line")
     return content
+
+
+def _launcher(content: Content) -> Any:
+    """Its own options beat its base's. `device` is the jobs', not the plugin's: see `launcher_device`."""
+    options = OmegaConf.create({"defaults": [each for each in _listed(content.get("defaults")) if each != "_self_"]})
+    for key, value in content.items():
+        head, dot, rest = key.partition(".")
+        if key not in ("defaults", "device"):
+            OmegaConf.update(options, f"{fold(head)}{dot}{rest}", value)
+    return options
 
 
 def _providers(content: Content, stem: str) -> Content:

@@ -105,7 +105,8 @@ def explained(set_by: Mapping[str, Path]) -> Iterator[None]:
         raise
     except _CONFIG_ERRORS as error:
         cause: Any = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
-        where, problem = getattr(cause, "full_key", None), (str(cause) or type(cause).__name__).splitlines()[0]
+        where = getattr(cause, "full_key", None)
+        problem = (str(cause) or type(cause).__name__).replace(":\n", ": ").splitlines()[0]
         if type(error) is KeyError:  # as for a variable in `hydra.job.env_copy`
             problem = f"{error} is not set"
         elif "To append to your config" in str(error) and cause.parent_node is not None:

@@ -87,6 +87,7 @@ def test_tuning_is_resumed_with_or_without_its_arguments(tuning, tmp_path, repea
     [
         (["+experiment=fp8_quantize"], "no GEMM"),
         (["device=cpu"], "nothing to tune"),
+        (["hydra/launcher=slurm"], "no launcher"),
         (["--output", __file__], "a file"),
     ],
 )

@@ -52,7 +52,8 @@ def test_hydras_flags_print(gemmexp, command, printed):
     ("line", "offered"),
     [
         ("gemmexp recipe=fp8_r", ["recipe=fp8_rowwise"]),
-        ("gemmexp plan m=1 micro", ["microbatches="]),
+        ("gemmexp plan --format json m=1 micro", ["microbatches="]),
+        ("gemmexp report l", []),
         ("gemmexp --config-dir my +experiment=mi", ["+experiment=mine"]),
     ],
 )

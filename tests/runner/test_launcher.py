@@ -71,8 +71,8 @@ def test_an_interrupt_cancels_the_job_and_keeps_its_rows(lab):
 
 def test_a_users_file_builds_on_the_shipped_one_and_the_command_line_beats_both(tmp_path):
     (tmp_path / "hydra/launcher").mkdir(parents=True)
-    (tmp_path / "hydra/launcher/ours.yaml").write_text("defaults: [slurm]\npartition: a\nadditional_parameters: {b: 1}")
-    typed = ["hydra/launcher=ours", "m=1", "hydra.launcher.mem_gb=8", "+hydra.launcher.additional_parameters.c=2"]
+    (tmp_path / "hydra/launcher/ours.yaml").write_text("defaults: slurm\nPartition: a\nadditional_parameters.b: 1")
+    typed = ["+hydra/launcher=ours", "m=1", "hydra.launcher.mem_gb=8", "+hydra.launcher.additional_parameters.c=2"]
     command = Composer(tmp_path).command(typed)
     launcher = command.config.hydra.launcher
     assert (launcher._target_.rpartition(".")[2], launcher_device(command.library, "ours")) == ("SlurmLauncher", "cuda")
@@ -86,6 +86,7 @@ def test_a_users_file_builds_on_the_shipped_one_and_the_command_line_beats_both(
         ("hydra/launcher=slrum", "did you mean 'slurm'?"),
         ("hydra.launcher.partition=a", "needs a launcher"),
         ("hydra/launcher=slurm hydra.launcher.partiton=a", "did you mean 'partition'?"),
+        ("hydra/launcher=slurm +hydra.launcher.partiton=a", "did you mean 'partition'?"),
         ("hydra/launcher=slurm hydra.launcher.partition=a,b", "takes one value"),
         ("hydra/launcher=slurm hydra.launcher.mem_gb=lots", "hydra.launcher.mem_gb: Value 'lots'"),
         ("hydra/launcher=slurm hydra.launcher.nodes=2", "a job runs on one node"),
