@@ -32,6 +32,7 @@ from gemmexp.runner.supervisor import Summary, Supervisor
 from gemmexp.spec.errors import InputError
 
 _STOP_WAIT_S = 30
+_OWN_CALLBACK = f"++hydra.callbacks.gemmexp._target_={Borrowed.__module__}.{Borrowed.__name__}"
 _PLUGIN_ERRORS = (HydraException, OmegaConfBaseException, BrokenExecutor, OSError, ValueError, AssertionError)
 
 
@@ -47,11 +48,8 @@ def launch(command: Command) -> Summary:
     task = Task(command.library, first.config_dir, command.unswept, ids, runs[0].manifest.sweep_id)
     # A launcher that is typed is used even for one job, for which Hydra wants -m.
     elsewhere = not is_basic(hydra.launcher) and (command.multirun or GROUP in command.overrides)
-    flags = [
-        f"--config-name={hydra.job.config_name}",
-        *["--multirun"] * (command.multirun or elsewhere or len(runs) > 1),
-    ]
-    lines = [*flags, *lines, f"++hydra.callbacks.gemmexp._target_={Borrowed.__module__}.Borrowed"]
+    flag = "--multirun" if command.multirun or elsewhere or len(runs) > 1 else "--run"
+    lines = [flag, f"--config-name={hydra.job.config_name}", *lines, _OWN_CALLBACK]
     summary = Summary()
     try:
         with raise_on_signal(hangup=not elsewhere):
@@ -59,9 +57,8 @@ def launch(command: Command) -> Summary:
     except (KeyboardInterrupt, Stopped):
         summary.interrupted = True
     except _PLUGIN_ERRORS as error:
-        summary.problems.append(
-            " ".join((str(error) or "".join(traceback.format_exception(error, limit=-1)[-2:])).split())
-        )
+        problem = str(error) or "".join(traceback.format_exception(error, limit=-1)[-2:])  # a bare assertion's line
+        summary.problems.append(" ".join(problem.split()))
     if task.notes:
         _gather(task.notes, summary)
     if summary.problems and not summary.runs:

@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote
 
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -93,6 +94,8 @@ def _listed(entries: Any) -> list[Any]:
 def _marked(content: Content, mark: str, value: Content) -> Content:
     if not isinstance(hydra := content.get("hydra") or {}, dict):
         raise InputError("hydra should be a mapping of Hydra's settings")
+    if str(hydra.get("mode")).upper() in RunMode.__members__:
+        hydra["mode"] = hydra["mode"].upper()
     return content | {"hydra": hydra | {"runtime": {"choices": {mark: value}}}}
 
 

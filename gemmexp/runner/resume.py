@@ -21,7 +21,7 @@ def runs_of(jobs: Sequence[Job], sweep: bool) -> list[Run]:
     """New or resumed, and not yet recorded. Their folders stay where they are if the working folder changes."""
     jobs = [job.with_settings(output_dir=str(job.settings.output_path)) for job in jobs]
     resuming = any(job.settings.resume for job in jobs)
-    runs = resumed_runs(jobs) if resuming else new_runs(jobs, [()] * len(jobs), sweep)
+    runs = resumed_runs(jobs) if resuming else new_runs(jobs, sweep)
     for output in dict.fromkeys(run.job.settings.output_path for run in runs):
         check_output(output)
     return runs

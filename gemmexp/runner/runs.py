@@ -65,8 +65,8 @@ class Run:
             draft.replace(self.folder / name)
 
 
-def new_runs(jobs: Sequence[Job], devices: Sequence[Sequence[str]], sweep: bool) -> list[Run]:
-    """`devices` has the device models of each job. Ids sort by time, and a sweep's by job."""
+def new_runs(jobs: Sequence[Job], sweep: bool) -> list[Run]:
+    """Ids sort by time, and a sweep's by job."""
     now = datetime.now(UTC)
     stamp = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
     digits = len(str(len(jobs) - 1))
@@ -81,11 +81,11 @@ def new_runs(jobs: Sequence[Job], devices: Sequence[Sequence[str]], sweep: bool)
                 config_dir=job.config_dir,
                 config_name=job.config_name,
                 working_dir=Path.cwd(),
-                devices=tuple(dict.fromkeys(models)),
+                devices=(),
                 work=describe(job),
             ),
         )
-        for index, (job, models) in enumerate(zip(jobs, devices, strict=True))
+        for index, job in enumerate(jobs)
     ]
 
 

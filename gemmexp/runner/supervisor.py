@@ -57,9 +57,8 @@ class Supervisor(ExitStack):
     def begin(self, runs: Sequence[Run]) -> None:
         """Record `runs`. Raises InputError if one cannot be measured here, before anything is written."""
         self.open(runs)
-        runs = [
-            on_devices(run, [self._workers[each].machine.device for each in run.job.settings.device]) for run in runs
-        ]
+        models = {device: worker.machine.device for device, worker in self._workers.items()}
+        runs = [on_devices(run, [models[device] for device in run.job.settings.device]) for run in runs]
         record_runs(runs)
         self.summary.runs += runs
 
@@ -74,9 +73,8 @@ class Supervisor(ExitStack):
                 dispatcher = Dispatcher(runs[index], journal, own, self.stop, self._observer, self._forecast)
                 self.summary.problems += dispatcher.measure_missing()
         except OSError as error:
-            self.summary.problems.append(
-                f"cannot write the results of {run.manifest.run_id}: {error.strerror or error}"
-            )
+            cause = error.strerror or error
+            self.summary.problems.append(f"cannot write the results of {run.manifest.run_id}: {cause}")
         except InputError as error:
             self.summary.problems.append(str(error))
 

@@ -104,7 +104,7 @@ def test_a_nested_target_stays_for_the_worker_to_build(gemmexp):
         pytest.param("+model" + ".a" * 3000 + "=1", "m: 1", "too long", id="key"),
         ("-m m=range(1,9,0)", "m: 1", "m=range(1,9,0)"),
         pytest.param("m=" + "[" * 3000 + "]" * 3000, "m: 1", "nested more than 20 deep", id="brackets"),
-        ("", "hydra: {mode: MULTIRUN, sweeper: {params: {tp: '1,3'}}}", "tp=3 does not divide"),
+        ("", "hydra: {mode: multirun, sweeper: {params: {tp: '1,3'}}}", "tp=3 does not divide"),
         ("-m m=interval(1,9)", "m: 1", "needs hydra/sweeper=optuna"),
         ("+hydra.callbacks.a._target_=no.Such", "m: 1", "No module named 'no'"),
         ("hydra.run.dir=${nothing}", "m: 1", "'nothing' not found"),
