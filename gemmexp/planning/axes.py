@@ -65,7 +65,7 @@ def axes_of(job: Job, earlier_cases: int = 0) -> Axes:
     axes = Axes(op, variants, m, own_m, routings, tuple(shards(job, op)))
     _check_limit(earlier_cases + axes.cases)
     if job.settings.text and not (OPS[op].tokens and OPS[op].linear):
-        raise InputError(f"data=checkpoint is for a model's forward pass, which op={op} is not; set op=gemm")
+        raise InputError(f"data=checkpoint has the inputs of a model's GEMMs, and none for op={op}; set op=gemm")
     for shard in axes.shards:
         _check(job, axes, shard)
     return axes

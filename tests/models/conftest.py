@@ -53,16 +53,20 @@ def either_reader(request):
 
 
 @pytest.fixture
-def saved_model(tmp_path, with_code, monkeypatch):
-    """Saves a small random model with a tokenizer of bytes. Its errors are computed in this process."""
-    import tokenizers
-    import torch
-    import transformers
-
+def captured_here(with_code, monkeypatch):
+    """Models are run in this process, too."""
     from gemmexp.measure.checkpoint_errors import fulfil
     from gemmexp.runner import capturing
 
     monkeypatch.setattr(capturing, "_run", fulfil)
+
+
+@pytest.fixture
+def saved_model(tmp_path, with_code):
+    """Saves a small random model with a tokenizer of bytes."""
+    import tokenizers
+    import torch
+    import transformers
 
     def saved_model(family, **fields):
         sizes = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4, "vocab_size": 320}

@@ -20,7 +20,7 @@ MOE = {"intermediate_size": 48, "num_key_value_heads": 2, "num_local_experts": 8
 
 
 @pytest.fixture
-def job_on(compose, tmp_path):
+def job_on(compose, captured_here, tmp_path):
     def job_on(folder, *overrides, text=TEXT):
         real = ("model=hf", f"model.path={folder}", "data=checkpoint", f"text={tmp_path}/text.txt", "device=cpu")
         return compose(*real, *overrides, files={"text.txt": text})
