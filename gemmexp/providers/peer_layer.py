@@ -117,7 +117,7 @@ def _wgrad(products: Products, inputs: WgradInputs) -> Prepared:
                 for source, part in zip(split_columnwise(operand, inputs.splits), staged.parts, strict=True):
                     copy_into(source, part)
 
-    return Prepared(lambda: products.wgrad(dy, x, inputs.grad, True), reload=reload)
+    return Prepared(lambda: products.wgrad(dy, x, inputs.grad, True), reload if any(s for _, s in pairs) else None)
 
 
 def _layer_fwd(products: Products, inputs: LayerFwdInputs) -> Prepared:

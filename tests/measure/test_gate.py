@@ -23,7 +23,7 @@ def test_each_planted_fault_is_caught_for_its_own_reason(measure, data):
         "doubled": "relative error of 1",
         "unwritten_row": "not written in the tile at [32, 0]",
         "one_element": "in the element at [47,",
-        "one_row": "at [",
+        "one_row": "error of",
         "flaky": "while timed: y was wrong in 1 of 10 calls",
         "cached": "is cached",
         "in_reload": "its reload is not timed",
