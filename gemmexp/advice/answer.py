@@ -108,11 +108,11 @@ class Advice:
             kinds, counts = by_recipe.setdefault(recipe, ({}, set()))
             kinds[layer.kind] = None
             counts.add(tokens)
-        said = [
-            f"{recipe} lacks a time or an error for {listed(list(kinds), _MOST_NAMED)} at "
-            f"{listed(list(map(str, sorted(counts))), _MOST_NAMED)} tokens."
-            for recipe, (kinds, counts) in by_recipe.items()
-        ]
+        alike: dict[str, list[str]] = {}
+        for recipe, (kinds, counts) in by_recipe.items():
+            layers, sizes = listed(list(kinds), _MOST_NAMED), listed(list(map(str, sorted(counts))), _MOST_NAMED)
+            alike.setdefault(f"{layers} (tokens: {sizes})", []).append(recipe)
+        said = [f"No time or no error in {', '.join(recipes)}: {where}." for where, recipes in alike.items()]
         if "gemms_only" in study.remarks:
             said.append("The whole MoE layer lacks a time from op=moe, in some recipe or at some token count.")
         if study.absent:

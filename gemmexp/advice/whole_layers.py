@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gemmexp.advice.study import Layer, Option, Study
 from gemmexp.planning.ops import OPS
+from gemmexp.results.catalogs import without_hash
 from gemmexp.results.schema import Row
 from gemmexp.spec.values import CHECKPOINT
 
@@ -17,7 +18,12 @@ def whole_setting(setting: Row) -> Row:
     routed = (each.routed_as[1] for op in OPS.values() if (each := op.variants.get(variant)) and each.routed_as)
     same = {name: setting[name] for name in setting if name not in ("data", "seed")}
     realistic = "random" if setting["routing"] == CHECKPOINT else setting["routing"]
-    return same | {"op": WHOLE_OP, "variant": next(routed, variant), "routing": realistic}
+    return same | {
+        "model": without_hash(setting["model"]),
+        "op": WHOLE_OP,
+        "variant": next(routed, variant),
+        "routing": realistic,
+    }
 
 
 def with_whole_layers(study: Study, wholes: Sequence[Layer]) -> Study:
@@ -27,11 +33,13 @@ def with_whole_layers(study: Study, wholes: Sequence[Layer]) -> Study:
     """
     by_sizes = {(whole.k, whole.n, whole.experts): whole for whole in wholes}
     timed: dict[Layer, Layer] = {}
-    for unit in (unit for unit in study.units if len(unit) == 2 and unit[0].experts):
+    for unit in study.units:
+        if not (unit[0].experts and (len(unit) == 2 or (len(unit) == 1 and study.absent))):
+            continue
         down = max(unit, key=lambda layer: "down" in layer.kind)
         whole = by_sizes.get((down.n, down.k, down.experts))
         wanted = ((tokens, name) for layer in unit for tokens in layer.options for name in layer.options[tokens])
-        if not whole or any(name not in whole.options.get(tokens, {}) for tokens, name in wanted):
+        if len(unit) < 2 or not whole or any(name not in whole.options.get(tokens, {}) for tokens, name in wanted):
             return replace(study, remarks=study.remarks | {"gemms_only"})
         for layer in unit:
             share = layer.n * layer.k / sum(each.n * each.k for each in unit)

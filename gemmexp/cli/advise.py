@@ -19,6 +19,7 @@ from gemmexp.report.markdown import markdown
 from gemmexp.report.terminal import print_chapters
 from gemmexp.report.text import make_console, plain
 from gemmexp.results.cases import best_providers
+from gemmexp.results.catalogs import without_hash
 from gemmexp.results.ranking import COLUMNS
 from gemmexp.results.store import find
 from gemmexp.spec.errors import InputError
@@ -69,10 +70,11 @@ def _chosen(every: Sequence[Study], options: Namespace) -> dict[int, Study]:
 
 
 def _one_to_plan(found: dict[int, Study]) -> int:
-    """Of one model, real data goes before synthetic data."""
+    """Of one model, real data goes before synthetic data, and a choice of recipes before the checkpoint's alone."""
     numbers = list(found)
-    if len({(study.setting["model"], study.setting["device"]) for study in found.values()}) == 1:
-        numbers = [number for number in found if found[number].setting["data"] not in SYNTHETIC_DATA] or numbers
+    if len({(without_hash(study.setting["model"]), study.setting["device"]) for study in found.values()}) == 1:
+        numbers = [each for each in numbers if any(one.swept for one in found[each].recipes.values())] or numbers
+        numbers = [each for each in numbers if found[each].setting["data"] not in SYNTHETIC_DATA] or numbers
     if len(numbers) > 1:
         raise InputError(f"a plan is for one model in one setting; choose with --setting NUMBER:{_list(found)}")
     return numbers[0]

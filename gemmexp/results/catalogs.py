@@ -1,6 +1,7 @@
 """What rows record of their model's catalog: enough to tell two models of one name apart, and to name absent layers."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -53,6 +54,11 @@ def model_names(frame: pl.DataFrame) -> pl.Series:
     catalogs = Counter(model for model, _ in {(model, mark) for (model, _), mark in hashes.items()})
     renamed = {key: f"{key[0]} #{mark}" for key, mark in hashes.items() if catalogs[key[0]] > 1}
     return mapped(frame, ("model", "run_id"), lambda *key: renamed.get(key, key[0])) if renamed else frame["model"]
+
+
+def without_hash(model: str | None) -> str | None:
+    """The name as it was run. recipe=checkpoint may cut a model into other layers, which gives it another hash."""
+    return model and re.sub(r" #[0-9a-f]{6}$", "", model)
 
 
 def never_run(results: pl.DataFrame, layers: pl.DataFrame) -> dict[str, str]:

@@ -232,6 +232,14 @@ def test_a_changed_recipe_is_spelled_out_in_the_plan(results):
     assert Recipe(**formats, **fields) == changed.formats
 
 
+def test_a_checkpoint_that_cuts_a_layer_in_two_does_not_block_the_plan(results, tmp_path):
+    whole, cut = ({"model_layers": {"hash": mark * 6, "count": 1, "names": ["o"]}} for mark in "ab")
+    results.run("r1", _layer(results, "o", FP8, 50, marks=cut | {"job_recipe": "checkpoint"}))
+    results.run("r2", _layer(results, "o", INT8, 50, marks=whole))
+    assert results.command("advise", results.folder, "--output", tmp_path / "plan.yaml")[0] == 0
+    assert yaml.safe_load((tmp_path / "plan.yaml").read_text()) == {"*.o_proj": INT8}
+
+
 def test_sizes_that_a_cpu_shrank_count_in_full(results):
     results.run("r1", _layer(results, "o", FP8, 500, marks={"shrunk": {"n": [4096, 256]}}))
     assert _totals(_advise(results), "weight_bytes")["advised"] == 2 * 4096 * 512
