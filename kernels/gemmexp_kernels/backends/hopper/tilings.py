@@ -35,8 +35,9 @@ _PACKED_WEIGHTS = [
     *(Tiling(64, 16, True, split_k=split, ctas_per_sm=3) for split in (1, 2)),
     *(Tiling(m, 16, True, split_k=8, ctas_per_sm=2) for m in (64, 128)),
     *(Tiling(m, n, True, split_k=split) for m, n in ((128, 64), (256, 64)) for split in (1, 2, 4)),
-    *(Tiling(m, n, True, split_k=split) for m, n in ((64, 64), (192, 64), (128, 128)) for split in (1, 2)),
-    *(Tiling(m, n, True) for m, n in ((64, 128), (128, 192), (192, 128), (256, 96), (256, 128), (256, 160))),
+    *(Tiling(m, n, True, split_k=split) for m, n in ((64, 64), (192, 64), (128, 128), (192, 128)) for split in (1, 2)),
+    *(Tiling(128, n, True, split_k=3, ctas_per_sm=2) for n in (16, 32)),
+    *(Tiling(m, n, True) for m, n in ((64, 128), (128, 192), (256, 96), (256, 128), (256, 160))),
 ]
 _K_GROUPED = [Tiling(128, 256, cluster_m=2), Tiling(128, 128)]
 _K_GROUPED_PROMOTED = [Tiling(256, 128, cluster_m=2), Tiling(128, 128)]
