@@ -61,7 +61,8 @@ def _windows(capture: Capture, config: Any) -> torch.Tensor:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **source)
     except (OSError, ValueError) as error:
-        raise InputError(f"the tokenizer of {name} could not be loaded: {str(error).splitlines()[0]}") from None
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(f"{name} has no tokenizer files that can be read: {cause}") from None
     ids = torch.tensor(tokenizer(capture.text)["input_ids"][: capture.tokens])
     if len(tokenizer) <= len(tokenizer.all_special_ids) or not len(ids):
         raise InputError(f"{name} has no tokenizer files, so the text cannot be run")

@@ -197,6 +197,10 @@ def test_what_cannot_be_run_is_refused_with_its_cause(saved_model, job_on, compo
         with pytest.raises(InputError, match=cause):
             _labels(job_on(folder))
     (folder / "config.json").write_text(json.dumps(config))
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(InputError, match="no tokenizer files"):
+        _labels(job_on(folder))
     shard = next(folder.glob("model-00002*"))
     shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(InputError, match="not copied whole"):
