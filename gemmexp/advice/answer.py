@@ -27,8 +27,8 @@ _REMARKS = {
     "uniform": "routing=uniform gives rows to as many experts as it can. A router reaches fewer when tokens are few, "
     "so these times of the experts may be too long; routing=random or data=checkpoint is closer.",
     "shrunk": "The times are of sizes that were shrunk for a CPU. The memory is of the full sizes.",
-    "emulated": "Some times are of emulated formats, and say nothing of hardware that has them; --minimize memory "
-    "chooses by size and error instead.",
+    "emulated": "Some times are of emulated formats, and say nothing of hardware that has them; "
+    "advise --minimize memory chooses by size and error instead.",
     "synthetic": "The errors are on synthetic data, without a real model's outliers. Use data=checkpoint text=FILE.",
     "data_fit": "One pair of tensors was tiled or cropped over the layers, so the errors are not the model's own.",
     "whole": "The experts' times are those of whole MoE layers, from op=moe on synthetic data, shared out between the "

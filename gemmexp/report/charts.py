@@ -50,12 +50,16 @@ def _roofline(found: PointSet) -> Drawing | None:
         "y": alt.Y("tflops:Q", title="TFLOP/s", scale=alt.Scale(type="log", nice=False, padding=16), axis=TICKS),
     }
     roof = base("roofs").mark_line(strokeDash=[5, 3], strokeWidth=1, color="black").encode(**axes, detail="recipes:N")
-    names = base("ends").mark_text(align="right", dy=-6, fontSize=10, limit=400).encode(**axes, text="recipes:N")
+    names = (
+        base("ridges").mark_text(align="right", dx=-8, dy=-3, fontSize=10, limit=400).encode(**axes, text="recipes:N")
+    )
     dots = base().mark_point(filled=True, size=45).encode(**axes, color=colors(data, "provider", found.points))
     chart = (roof + names + dots.encode(shape="recipe:N", tooltip=TOOLTIP)).properties(**LARGE)
-    ends = [corner for corner in roofs if corner["intensity"] == right * 2]
+    ridges = [
+        {"recipes": ", ".join(peaks[peak]), "intensity": max(peak / tb_per_s, left), "tflops": peak} for peak in peaks
+    ]
     source = "the device's measured ceilings" if measured else "the highest rates in these results"
-    return Drawing(f"Roofline, from {source}", chart, {"points": data, "roofs": roofs, "ends": ends})
+    return Drawing(f"Roofline, from {source}", chart, {"points": data, "roofs": roofs, "ridges": ridges})
 
 
 def _winners(points: Sequence[Row]) -> list[Row]:
@@ -71,7 +75,7 @@ def _heat_map(found: PointSet) -> Drawing | None:
         return None
     reach = max(1, *(abs(point["doublings"]) for point in data)) * 1.8  # The darkest shades would hide the figures.
     shade = alt.Color("doublings:Q", scale=alt.Scale(scheme="redblue", domain=[-reach, reach]), legend=None)
-    width = min(max(44, 8 + 6 * max(len(point["label"]) for point in data)), 120)
+    width = min(max(44, 14 + 6 * max(len(point["label"]) for point in data)), 120)
     x = alt.X("M:O", title=found.m_title, axis=alt.Axis(labelAngle=0))
     cells = alt.Chart().encode(x=x, y=_SHAPES, tooltip=TOOLTIP)
     layers = alt.layer(
