@@ -16,6 +16,7 @@ from gemmexp.measure.gate import CHECKED_STEPS, Gate, start
 from gemmexp.measure.interleaved import Interleaved
 from gemmexp.measure.machine import describe_machine, memory_bytes, open_device
 from gemmexp.measure.sampling import Sampler, cache_bytes
+from gemmexp.measure.switches import Switches
 from gemmexp.measure.telemetry import Telemetry
 from gemmexp.measure.untimed import audit
 from gemmexp.ops.data import PROBE
@@ -28,6 +29,8 @@ _CACHES = {"TRITON_CACHE_DIR": "triton", "DG_JIT_CACHE_DIR": "deep_gemm", "HUMMI
 
 
 class Bench:
+    import_module = staticmethod(Switches.import_module)
+
     def __init__(self, device: str) -> None:
         self.device = open_device(device)
         if self.device.type == "cuda":

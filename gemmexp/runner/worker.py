@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -57,11 +57,11 @@ class _Server:
                 self.send(bench.occupancy())
                 continue
             if isinstance(request, OptionsQuery):
-                self._import(request.provider)
+                self._import(request.provider, bench.import_module)
                 self.send(Measured([Outcome(provider="", status="ok", reason=why_not_taken(request.provider))]))
                 continue
             for provider in request.providers:
-                self._import(provider)
+                self._import(provider, bench.import_module)
             self._watch(None)
             if isinstance(request, Screening):
                 self.send(Measured([bench.screen(each, request.case, self._watch) for each in request.providers]))
@@ -86,17 +86,15 @@ class _Server:
             for number in (1, 2)
         )
 
-    def _import(self, provider: ProviderSpec) -> None:
+    def _import(self, provider: ProviderSpec, import_module: Callable[[str], object]) -> None:
         """Import apart from any case, so that a module that hangs or crashes is tried once a job, not once a case."""
-        from gemmexp.measure.switches import Switches
-
         module = provider.module
         if module not in self._imported:
             self._imported.add(module)
             self.send(Running(provider.label, time.monotonic(), importing=True))
             # The bench meets an ordinary exception again, and knows which status it deserves.
             with contextlib.suppress(Exception):
-                Switches.import_module(module)
+                import_module(module)
 
 
 class _Output(io.FileIO):

@@ -1,6 +1,7 @@
 """Whole commands with real workers, on the CPU."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -134,7 +135,7 @@ def test_an_absent_card_is_bad_input(tmp_path, capsys):
 def test_doctor_lists_the_providers_and_catches_the_planted_faults(capsys):
     main(["doctor", "--device", "cpu"])
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert f"gemmexp {gemmexp.__version__}; takes every recipe" in lines
+    assert any(re.fullmatch(rf"gemmexp {gemmexp.__version__}\+\w{{8}}; takes every recipe", line) for line in lines)
     assert "triton unavailable: needs an NVIDIA GPU" in lines
     for name in ("inductor", "stk", "transformer_engine"):
         assert any(line.startswith(f"{name} unavailable: needs") for line in lines)

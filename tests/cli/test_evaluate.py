@@ -75,7 +75,8 @@ def test_a_plan_of_one_recipe_is_that_recipe(evaluate):
 def test_the_table_and_a_plan_that_converts_nothing(evaluate):
     _, out, _ = evaluate("--plan plan.yaml", plan="{}")
     base, planned = (line.split() for line in out.strip().splitlines()[-2:])
-    assert planned == ["plan.yaml", "0", "100.0%", base[-1]] and "70 tokens" in out and "rounded to nearest" in out
+    assert planned == ["plan.yaml", "0", "100.0%", base[-1]] and "70 tokens" in out
+    assert "rounded to nearest" in " ".join(out.split())
 
 
 @pytest.mark.parametrize(

@@ -183,7 +183,7 @@ def test_bad_input_names_its_cause():
         (lambda: grouped_gemm(x, w, [4]), "each of 2 groups"),
         (lambda: grouped_gemm(x, w[0], [2, 2]), r"\[groups, n, k\]"),
         (lambda: grouped_gemm(x.codes, w, [2, 2]), "must be Quantized"),
-        (lambda: grouped_gemm(quantize(torch.ones(4, 32), Format("bf16")), w, [2, 2]), "do not mix"),
+        (lambda: grouped_gemm(quantize(torch.ones(4, 32), Format("int8", "row")), w, [2, 2]), "cannot be multiplied"),
         (lambda: grouped_gemm(x, w, [2, 2], bias=torch.ones(16)), r"bias must be .* \[2, 16\]"),
         (lambda: grouped_gemm(x, w, [2, 2], out_dtype=torch.int8), "out_dtype"),
         (lambda: grouped_wgrad(x, x, [2, 2], torch.ones(2, 32, 32)), "from quantize_grouped"),

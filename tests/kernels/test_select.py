@@ -139,11 +139,11 @@ def test_a_damaged_or_stale_table_is_ignored_with_a_warning(launches, damage, me
         assert config_of() == predicted
 
 
-@pytest.mark.parametrize("gpu", ["NVIDIA H100 80GB HBM3", "NVIDIA H200"])
-def test_the_shipped_tables_name_configs_that_exist(gpu):
+@pytest.mark.parametrize("file", sorted(tables.SHIPPED.glob("*.json")), ids=lambda file: file.stem)
+def test_the_shipped_tables_name_configs_that_exist(file):
     specs = {spec.kind: spec for spec in every_spec()}
-    table = json.loads((tables.SHIPPED / tables.file_name(gpu)).read_bytes())
-    assert table["gpu"] == gpu and sum(map(len, table["configs"].values())) > 100
+    table = json.loads(file.read_bytes())
+    assert tables.file_name(table["gpu"]) == file.name and sum(map(len, table["configs"].values())) > 100
     for kind, entries in table["configs"].items():
         assert set(entries.values()) <= select.candidates(specs[kind]).keys()
 

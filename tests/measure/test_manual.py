@@ -11,16 +11,23 @@ import gemmexp
 DOCS = Path(__file__).parents[2] / "docs"
 
 
+def examples(page):
+    return re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
 def blocks(page):
-    return dict(re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
+    return dict(examples(page))
 
 
 def test_the_kernel_library():
-    names = {}
-    exec(blocks("kernels.md")["python"], names)
+    first, packed = (code for language, code in examples("kernels.md") if language == "python")
+    exec(first, names := {})
     exact = names["x"].float() @ names["w"].float().T
     assert (names["y"] - exact).norm() < 0.05 * exact.norm()
     assert names["experts"].weight.grad.flatten(1).any(1).tolist() == [True, False, True]
+    exec(packed, names := {})
+    exact = names["x"] @ names["same"].dequantize().T
+    assert (names["y"] - exact).norm() < 0.01 * exact.norm()
 
 
 def test_your_own_kernel(tmp_path, monkeypatch, device):

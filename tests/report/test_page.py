@@ -51,7 +51,7 @@ def test_the_page_draws_every_chart_offline_and_keeps_names_as_text(sweep, brows
     sweep.report("--output", tmp_path / "report.html")
     browser.get((tmp_path / "report.html").as_uri())
     wait, find = WebDriverWait(browser, 60, poll_frequency=0.1), browser.find_elements
-    wait.until(lambda _: len(find("css selector", ".chart .vega-actions")) == len(CHARTS))
+    wait.until(lambda _: len(find("css selector", ".chart .vega-actions")) == len([*CHARTS, "advice"]))
     marks = {name: find("css selector", f"#{name} .role-mark:is(.mark-symbol, .mark-rect) path") for name in CHARTS}
     # Two shapes at three sizes: two providers in each of two recipes, and one baseline.
     assert [len(found) for found in marks.values()] == [12, 24, 30, 30, 30, 6]
@@ -72,7 +72,9 @@ def test_the_page_draws_every_chart_offline_and_keeps_names_as_text(sweep, brows
 
 def test_each_chart_is_also_an_svg_file(sweep, tmp_path):
     listed = sweep.report("--format", "svg", "--output", tmp_path / "charts")
-    assert listed.splitlines() == [str(tmp_path / "charts" / f"{name}.svg") for name in CHARTS]
+    assert sorted(listed.splitlines()) == sorted(
+        str(tmp_path / "charts" / f"{name}.svg") for name in ["advice", *CHARTS]
+    )
     assert all(NAME in "".join(ElementTree.parse(path).getroot().itertext()) for path in listed.splitlines())
 
 

@@ -102,7 +102,7 @@ def test_extra_marks_profiled_rows_and_each_layers_part_in_the_model(lab):
     )
     profiled = {"profiled": True, "nvtx": True}
     rows = [(row["recipe"], json.loads(row["extra"])) for row in lab.rows()]
-    layers = {"hash": "66139d", "count": 4, "names": ["qkv", "o", "gate_up", "down"]}
+    layers = {"hash": "66139d", "count": 4, "names": ["qkv", "o", "gate_up", "down"], "kept": ["lm_head"]}
     assert [extra.pop("model_layers") for _, extra in rows] == [layers] * 2
     assert rows == [
         ("fp8_block", profiled),

@@ -1,5 +1,6 @@
 """A bench that keeps the real one's contract with the supervisor, and asks each provider what its time is."""
 
+import importlib
 import json
 import os
 import pkgutil
@@ -20,6 +21,8 @@ def contexts():
 
 
 class Bench:
+    import_module = staticmethod(importlib.import_module)
+
     def __init__(self, device):
         file = Path("machine.json")
         machine = json.loads(file.read_text()) if file.exists() else {}
