@@ -3,7 +3,7 @@
     python benchmarks/advised_time.py CONFIG [--blocks 2] [--tokens 16 2048] [--recipes fp8_block] [--output-dir DIR]
 
 CONFIG is a Hugging Face config.json. The model is cut to a few blocks and gets random weights. A module's profiled time
-is that of the GPU kernels that it launches, or on a CPU its own.
+is that of the GPU kernels that it launches, or on a CPU its own. Of a router only the GEMM counts, as in the advice.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import tempfile
 from collections import Counter
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import profile, record_function
@@ -62,10 +63,17 @@ def profiled_us(model: torch.nn.Module, ids: torch.Tensor, trace: Path) -> Count
     launches = [event for event in events if event["cat"] in ("cuda_runtime", "cuda_driver")]
     spent = Counter[str]()
     for span in (event for event in events if event["cat"] == "user_annotation" and event["name"].startswith("layer ")):
-        inside = {each["args"]["correlation"] for each in launches if 0 <= each["ts"] - span["ts"] <= span["dur"]}
+        kind = span["name"].removeprefix("layer ")
+        if kind == "router":
+            span = next(each for each in events if each["name"] == "aten::linear" and _within(each, span))
+        inside = {each["args"]["correlation"] for each in launches if _within(each, span)}
         time_us = sum(durations.get(each, 0) for each in inside) if ids.is_cuda else span["dur"]
-        spent[span["name"].removeprefix("layer ")] += time_us
+        spent[kind] += time_us
     return spent
+
+
+def _within(event: dict[str, Any], span: dict[str, Any]) -> bool:
+    return 0 <= event["ts"] - span["ts"] <= span["dur"]
 
 
 def main() -> None:

@@ -31,6 +31,11 @@ from gemmexp_kernels import (
 class Gemmexp(OwnBlockSparse, OwnMoe):
     """The fastest of our kernels for the case."""
 
+    def why_not(self, case: Case) -> str | None:
+        # `GroupedLinear` is built to train where the recipe can, and its input gradient has N as its K.
+        can_train = case.variant == "layer_fwd" and case.recipe.dy is not None
+        return (case.recipe.w.why_not(case.n) if can_train else None) or super().why_not(case)
+
     def gemm_matmul(self, case: Case, inputs: MatmulInputs) -> Prepared:
         options = self._options(case, inputs.bias, inputs.out_dtype)
         w = self._weights(case, inputs.w)

@@ -64,6 +64,11 @@ def test_grouped(measure, recipe, variant):
     assert_sound(outcomes)
 
 
+def test_a_layer_that_could_not_train_is_unsupported(measure):
+    outcome = measure("gemmexp", op="grouped", variant="layer_fwd", recipe="nvfp4", splits=(8, 8), n=33)["gemmexp"]
+    assert outcome.status == "unsupported" and "rows cannot have 33" in outcome.reason
+
+
 @pytest.mark.parametrize("variant", ["fwd", "layer_fwd"])
 @pytest.mark.parametrize("recipe", [*INFERENCE, "fp8_delayed", "fp8_tensor_e5m2", "nvfp4"])
 def test_grouped_inference(measure, recipe, variant):

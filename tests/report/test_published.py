@@ -1,0 +1,41 @@
+"""The README and the performance page say what the published rows say."""
+
+import json
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import gemmexp
+from gemmexp.cli import main
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = runpy.run_path(str(ROOT / "benchmarks/performance.py"))
+
+
+def test_the_pages_have_every_table_as_the_rows_give_it():
+    tables, pages = SCRIPT["tables"](), [page.read_text("utf-8") for page in SCRIPT["PAGES"]]
+    assert [SCRIPT["rewritten"](page, tables) for page in pages] == pages
+    assert sorted(re.findall(r"<!-- (\w+) -->", "".join(pages))) == sorted(tables)
+
+
+def test_the_tables_agree_with_report(capsys):
+    assert main(["report", str(SCRIPT["ROWS"]), "--section", "versus", "--format", "json"]) == 0
+    lines = json.loads(capsys.readouterr().out)["versus"]
+    (dense,) = (line for line in lines if (line["experiment"], line["variant"]) == ("deepseek_dense", "matmul"))
+    assert "| {compared} | {ratio:.2f} | {worst_ratio:.2f} |".format(**dense) in SCRIPT["tables"]()["peers"]
+
+
+def test_the_readme_shows_what_advise_prints(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    example = r"```sh\ngemmexp (advise .*?)\n```\n\n```\n(.*?)```"
+    ((command, shown),) = re.findall(example, (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    assert main(shlex.split(command)) == 0
+    printed = {line.rstrip() for line in capsys.readouterr().out.splitlines()}
+    assert set(shown.splitlines()) - printed == {"..."}
+
+
+def test_the_rows_name_no_machine_and_no_folder():
+    rows = gemmexp.load(SCRIPT["ROWS"]).to_pylist()
+    assert {(row["host"], row["device_uuid"]) for row in rows} == {(None, None)}
+    assert not re.findall(r"""["' =]/\w+/""", str(rows))
