@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,16 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this as each kernel is defined.
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_finish():
+    # Collections need not visit all that torch and transformers have imported.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

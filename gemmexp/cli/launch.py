@@ -1,6 +1,7 @@
 """Give Hydra a command that has been checked, and gather what its jobs did."""
 
 import contextlib
+import functools
 import pickle
 import secrets
 import shutil
@@ -69,7 +70,7 @@ def launch(command: Command) -> Summary:
 def _here(command: Command, lines: list[str], runs: list[Run], task: Task, summary: Summary) -> None:
     capture(run.job for run in runs)  # It draws a bar of its own, so it comes first.
     with showing_progress() as observer, Supervisor(summary, observer) as supervisor, TemporaryDirectory() as scratch:
-        if _names_hydras_folder(command) or _settings(command) != _settings(Composer().command([])):
+        if _names_hydras_folder(command) or _settings(command) != _default_settings():
             _place(command, lines, runs[0])
         else:
             lines += [f"hydra.{kind}.dir={literal(scratch)}" for kind in ("run", "sweep")]
@@ -129,6 +130,11 @@ def _settings(command: Command) -> Any:
     node: Any = OmegaConf.to_container(command.config.hydra)
     node["sweeper"]["params"] = node["job"]["override_dirname"] = node["job"]["config_name"] = None
     return node | dict.fromkeys(("mode", "searchpath", "overrides", "runtime"))
+
+
+@functools.cache
+def _default_settings() -> Any:
+    return _settings(Composer().command([]))
 
 
 def _gather(notes: Path, summary: Summary) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +73,30 @@ def interpreter():
         patch.setattr(
             module.InterpreterBuilder, "create_dot", lambda b, x, y, *rest: dot(b, widened(b, x), widened(b, y), *rest)
         )
+        _skip_needless_work(module, patch)
         yield
+
+
+def _skip_needless_work(module, patch):
+    """Together these are over half of the interpreter's time."""
+    launch, patched = module.GridExecutor.__call__, set()
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    def call(function, *arguments, **options):
+        # It would patch triton.language again in every call of a device function.
+        if (home := function.fn.__module__) not in patched:
+            patched.add(home)
+            module._patch_lang(function.fn)
+        return function.rewrite()(*arguments, **options)
+
+    patch.setattr(module.GridExecutor, "__call__", launch_afresh)
+    patch.setattr(module.InterpretedFunction, "__call__", call)
+    # It computes each integer result again in 64 bits, for an assertion that it makes only under `debug`.
+    builder = module.interpreter_builder
+    patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
 
 
 @dataclass(frozen=True)
