@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from gemmexp.config.compose import Composer
+from gemmexp.planning.plan import checked
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Each core already has a process of tests.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -43,3 +46,17 @@ def test_data():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def compose(tmp_path):
+    """The one validated job of these overrides, with `files` saved in the user's config folder."""
+
+    def compose(*overrides, files=None):
+        for name, content in (files or {}).items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        (job,) = checked(Composer(tmp_path).jobs(overrides))
+        return job
+
+    return compose
