@@ -294,3 +294,11 @@ def test_the_page_has_the_advice_and_its_chart(dense):
         (0.04, 940),
         (0.2, 820),
     ]
+
+
+def test_the_page_advises_on_so_many_settings_and_no_more(results, monkeypatch):
+    monkeypatch.setattr("gemmexp.advice.section.MOST_SETS", 1)
+    routings = (EXPERTS | {"routing": routing} for routing in ("random", "zipf"))
+    results.run("r1", *(_layer(results, "experts_down", FP8, 50, layer_count=2, **each) for each in routings))
+    assert len(json.loads(results.command("advise", results.folder, "--format", "json")[1])) == 2
+    assert results.report("--format", "html").count('advice"></div>') == 1
