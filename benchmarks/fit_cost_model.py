@@ -41,7 +41,7 @@ _UNTIMED_REGRET = 0.1
 """Taken for a config that a case's shortlist left out, so that the fit does not come to favour it."""
 
 
-class Race(NamedTuple):
+class TunedCase(NamedTuple):
     """One case, with all the configs that the cost model chooses from."""
 
     problem: Problem
@@ -58,7 +58,7 @@ class Race(NamedTuple):
         return zlib.crc32(f"{self.problem.n}x{self.problem.k}".encode()) % 4 == 0
 
 
-def read_races(path: Path, gpus: dict[str, tuple[int, float]]) -> dict[str, list[Race]]:
+def read_cases(path: Path, gpus: dict[str, tuple[int, float]]) -> dict[str, list[TunedCase]]:
     """By mainloop. Only forward GEMMs count."""
     forward = (
         layer.forward(recipe, 16, 256, 256, groups, torch.bfloat16, False)[0]
@@ -72,7 +72,7 @@ def read_races(path: Path, gpus: dict[str, tuple[int, float]]) -> dict[str, list
         if (extra := json.loads(row["extra"] or "{}")).get("gemm_kind") in specs:
             case = row["device"], extra["gemm_kind"], extra["gemm_problem"], row["run_id"], row["case_id"]
             times[case][extra["config"]] = row["median_us"]
-    races = defaultdict(list)
+    cases = defaultdict(list)
     for (device, kind, name, *_), measured in times.items():
         if device not in gpus:
             raise SystemExit(f"describe the card with --gpu '{device}' SMS GB_PER_S")
@@ -81,11 +81,11 @@ def read_races(path: Path, gpus: dict[str, tuple[int, float]]) -> dict[str, list
         us = np.array([measured.get(config.id, np.nan) for config in configs])
         if np.isfinite(us).sum() > 1:
             kernels = [config.kernel for config in configs]
-            races[mainloop_of(kernels[0])].append(Race(problem, gpu, kernels, np.log(us / np.nanmin(us))))
-    return races
+            cases[mainloop_of(kernels[0])].append(TunedCase(problem, gpu, kernels, np.log(us / np.nanmin(us))))
+    return cases
 
 
-def fit(races: list[Race], start: Costs) -> Costs:
+def fit(cases: list[TunedCase], start: Costs) -> Costs:
     """Minimises the regret of the predicted best. A constant that is 0 does not apply, and stays so."""
     free = {name: value for name, value in asdict(start).items() if value}
 
@@ -95,16 +95,16 @@ def fit(races: list[Race], start: Costs) -> Costs:
 
     def loss(logs: np.ndarray) -> float:
         costs, total = moved(logs), _PRIOR * logs @ logs
-        for race in races:
-            chances = softmax(-np.log(race.predicted(costs)) / _SOFTNESS)
-            total += chances @ np.nan_to_num(race.regrets, nan=_UNTIMED_REGRET)
+        for case in cases:
+            chances = softmax(-np.log(case.predicted(costs)) / _SOFTNESS)
+            total += chances @ np.nan_to_num(case.regrets, nan=_UNTIMED_REGRET)
         return total
 
     return moved(minimize(loss, np.zeros(len(free)), bounds=[(-2, 2)] * len(free), options={"maxiter": 20}).x)
 
 
-def regret(races: list[Race], costs: Costs) -> str:
-    chosen = np.exp([race.regrets[race.predicted(costs).argmin()] for race in races])
+def regret(cases: list[TunedCase], costs: Costs) -> str:
+    chosen = np.exp([case.regrets[case.predicted(costs).argmin()] for case in cases])
     if not len(timed := chosen[np.isfinite(chosen)]):
         return "no cases"
     return f"mean {geometric_mean(timed):.3f}, worst {timed.max():.2f}, {len(chosen) - len(timed)} choices not timed"
@@ -118,14 +118,14 @@ def main() -> None:
     options = parser.parse_args()
     gpus = _GPUS | ({options.gpu[0]: (int(options.gpu[1]), float(options.gpu[2]))} if options.gpu else {})
     fitted = dict(COSTS)
-    for mainloop, races in read_races(options.rows, gpus).items():
-        now, unseen = COSTS[mainloop], [race for race in races if race.held_out]
-        print(f"{mainloop}: {len(races)} cases, {len(unseen)} held out")
+    for mainloop, cases in read_cases(options.rows, gpus).items():
+        now, unseen = COSTS[mainloop], [case for case in cases if case.held_out]
+        print(f"{mainloop}: {len(cases)} cases, {len(unseen)} held out")
         print(f"  held out, now:    {regret(unseen, now)}")
-        print(f"  held out, fitted: {regret(unseen, fit([race for race in races if not race.held_out], now))}")
-        fitted[mainloop] = fit(races, now)
-        print(f"  all, now:         {regret(races, now)}")
-        print(f"  all, fitted:      {regret(races, fitted[mainloop])}", flush=True)
+        print(f"  held out, fitted: {regret(unseen, fit([case for case in cases if not case.held_out], now))}")
+        fitted[mainloop] = fit(cases, now)
+        print(f"  all, now:         {regret(cases, now)}")
+        print(f"  all, fitted:      {regret(cases, fitted[mainloop])}", flush=True)
     if options.write:
         rounded = {
             mainloop: {name: float(f"{value:.3g}") for name, value in asdict(costs).items()}

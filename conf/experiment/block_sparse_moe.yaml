@@ -1,5 +1,5 @@
 # @package _global_
-# A dropless mixture of experts as MegaBlocks trains it: the six products of its two layers, and the routing.
+# A dropless mixture of experts as MegaBlocks trains it: the six GEMMs of its two layers, and the routing.
 defaults:
   - override /model: megablocks_shapes
   - override /recipe: fp16

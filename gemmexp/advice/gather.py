@@ -1,4 +1,4 @@
-"""From the standings to a study of each model in each setting."""
+"""From the ranking to a study of each model in each setting."""
 
 import glob
 import math
@@ -43,25 +43,25 @@ _USUAL_MODULES = {
 
 
 def studies(
-    standings: pl.DataFrame, best: pl.DataFrame, most: int | None = None, most_tokens: int | None = None
+    ranking: pl.DataFrame, best: pl.DataFrame, most: int | None = None, most_tokens: int | None = None
 ) -> Iterator[Study]:
-    """From `best_providers` of the standings. Those may have the column `command`.
+    """From `best_providers` of the ranking. Those may have the column `command`.
 
     `most_tokens` keeps that many token counts of each study, evenly spread.
     """
-    lines, captions = _lines(standings, best), Captions(standings)
+    lines, captions = _lines(ranking, best), Captions(ranking)
     if most:
         lines = lines.filter(col("question").rank("dense") <= most)
-    records = catalog_records(standings)
-    commands = _provider_commands(standings)
+    records = catalog_records(ranking)
+    commands = _provider_commands(ranking)
     whole_lines = best.filter(op=WHOLE_OP).with_columns(routed=True, listed=True, bare=False)
-    wholes = list(map(captions.named, _with_details(whole_lines, standings).sort("timestamp").to_dicts()))
+    wholes = list(map(captions.named, _with_details(whole_lines, ranking).sort("timestamp").to_dicts()))
     for question in lines.partition_by("question"):
         counts = question["tokens"].unique().sort()
         if most_tokens and len(counts) > most_tokens:
             kept = counts[[round(step * (len(counts) - 1) / (most_tokens - 1)) for step in range(most_tokens)]]
             question = question.filter(col("tokens").is_in(kept.implode()))
-        rows = [row | {"own_name": row["recipe"]} for row in _with_details(question, standings).to_dicts()]
+        rows = [row | {"own_name": row["recipe"]} for row in _with_details(question, ranking).to_dicts()]
         for part in _by_routing([captions.named(row) for row in rows]):
             setting = {name: part[0][name] for name in _QUESTION} | _experts(part)
             caption = captions.caption(setting, (*_QUESTION[len(SETTING) :], *EXPERTS))
@@ -85,14 +85,14 @@ def _absent(record: Record | None, rows: Sequence[Row]) -> list[str]:
     return [*(kind for kind in record.kept if kind not in kinds), *record.absent(summed)]
 
 
-def _provider_commands(standings: pl.DataFrame) -> list[str]:
-    if "command" not in standings.columns:
+def _provider_commands(ranking: pl.DataFrame) -> list[str]:
+    if "command" not in ranking.columns:
         return []
-    tried = standings.filter(~col("is_baseline"), ~among("status", "unavailable")).sort("timestamp")
+    tried = ranking.filter(~col("is_baseline"), ~among("status", "unavailable")).sort("timestamp")
     return tried.unique("provider", keep="last", maintain_order=True)["command"].drop_nulls().to_list()
 
 
-def _lines(standings: pl.DataFrame, best: pl.DataFrame) -> pl.DataFrame:
+def _lines(ranking: pl.DataFrame, best: pl.DataFrame) -> pl.DataFrame:
     """Times without the activations' quantization would flatter a recipe, so such rows only say what the layers are."""
     lines = with_experts(best.filter(IN_A_SUM, col("tokens").is_not_null() | col("m").is_not_null()))
     lines = lines.with_columns(bare=~FROM_16_BITS, listed=col("layer_count").is_not_null())
@@ -106,12 +106,12 @@ def _lines(standings: pl.DataFrame, best: pl.DataFrame) -> pl.DataFrame:
     return lines.with_columns(question=first_of(*_QUESTION))
 
 
-def _with_details(lines: pl.DataFrame, standings: pl.DataFrame) -> pl.DataFrame:
-    own = standings.select("contest", "timestamp", "shrinking", "extra", pl.selectors.matches("^command$"))
-    lines = lines.hstack(own[lines["row"]]).with_columns(errors=standings["extra"][lines["judged"]])
-    baselines = standings.select("contest", "is_baseline", "standing", "row", baseline_us="usable_us")
-    baselines = baselines.filter("is_baseline", col("standing") == ROW).unique("contest")
-    return looked_up(lines, baselines.select("contest", "baseline_us"), "contest")
+def _with_details(lines: pl.DataFrame, ranking: pl.DataFrame) -> pl.DataFrame:
+    own = ranking.select("comparison", "timestamp", "shrinking", "extra", pl.selectors.matches("^command$"))
+    lines = lines.hstack(own[lines["row"]]).with_columns(errors=ranking["extra"][lines["judged"]])
+    baselines = ranking.select("comparison", "is_baseline", "standing", "row", baseline_us="usable_us")
+    baselines = baselines.filter("is_baseline", col("standing") == ROW).unique("comparison")
+    return looked_up(lines, baselines.select("comparison", "baseline_us"), "comparison")
 
 
 def _by_routing(rows: Sequence[Row]) -> list[list[Row]]:
@@ -139,9 +139,9 @@ def _study(setting: Row, caption: str, rows: Sequence[Row], record: Record | Non
         # A model's layer has one shape. If it ran both shrunk and whole, the later stands.
         if not row["listed"] or all(row[size] == latest[row["layer"]][size] for size in ("n", "k")):
             shapes[row["layer"], row["n"], row["k"]].append(row)
-    namesakes = Counter(name for (name, _, _), found in shapes.items() if found)
+    shapes_of_name = Counter(name for (name, _, _), found in shapes.items() if found)
     layers = [
-        _layer(f"{name} {n}x{k}" if namesakes[name] > 1 else str(name), found)
+        _layer(f"{name} {n}x{k}" if shapes_of_name[name] > 1 else str(name), found)
         for (name, n, k), found in shapes.items()
         if found
     ]

@@ -31,9 +31,9 @@ def execute(options: Namespace) -> int:
     files = find(options.runs or ["last"], options.output_dir)
     if output:
         check_destination(output, files, is_folder=False)
-    standings = ranked(files, options, (*COLUMNS, "command"))
+    ranking = ranked(files, options, (*COLUMNS, "command"))
     goal = Goal(options.max_error, options.minimize)
-    found = _chosen(list(studies(standings, best_providers(standings))), options)
+    found = _chosen(list(studies(ranking, best_providers(ranking))), options)
     advices = {number: Advice(study, goal) for number, study in found.items()}
     written = [_write_plan(advices[_one_to_plan(found)], output)] if output else []
     if options.format == "json":

@@ -16,13 +16,13 @@ from gemmexp.report.document import chapters, preface
 from gemmexp.report.exports import write_csv, write_json
 from gemmexp.report.markdown import markdown
 from gemmexp.report.sections import Report
-from gemmexp.report.table import print_standings
+from gemmexp.report.table import print_ranking
 from gemmexp.report.terminal import print_chapters, print_summaries
 from gemmexp.report.text import make_console, plain
 from gemmexp.results.filters import filtered
 from gemmexp.results.frames import annotated
 from gemmexp.results.layout import unfinished
-from gemmexp.results.ranking import COLUMNS, standings
+from gemmexp.results.ranking import COLUMNS, ranking
 from gemmexp.results.store import find, read_frame
 from gemmexp.spec.errors import InputError
 
@@ -52,13 +52,13 @@ def execute(options: Namespace) -> int:
 
 
 def ranked(files: Sequence[Path], options: Namespace, columns: Sequence[str]) -> pl.DataFrame:
-    """The standings of the rows that pass the filters."""
+    """The ranking of the rows that pass the filters."""
     named = [Path(run).expanduser() for run in options.runs]
     frame = read_frame(files, columns, needed=files if len(files) == 1 else named)
     if frame.is_empty():
         raise InputError(f"there are no results in {' or '.join(options.runs or ['last'])}")
     wanted = {kind: names for kind in FILTERS if (names := getattr(options, f"{kind}s", None))}
-    return standings(filtered(annotated(frame), wanted))
+    return ranking(filtered(annotated(frame), wanted))
 
 
 def name_unfinished(files: Sequence[Path]) -> None:
@@ -104,13 +104,13 @@ def _write(report: Report, kind: str, section: str | None, output: Path | None, 
 
 def _print_table(report: Report, section: str | None, console: Console) -> None:
     if section == "rows":
-        print_standings(report.standings, console, whole=True)
+        print_ranking(report.ranking, console, whole=True)
     elif section:
         console.print("\n".join(preface(report)))
         print_chapters(chapters(report, [section], whole=True), console)
     else:
-        if len(report.standings) <= MOST_ROWS_LISTED:
-            print_standings(report.standings, console)
+        if len(report.ranking) <= MOST_ROWS_LISTED:
+            print_ranking(report.ranking, console)
         else:
             console.print("\n".join([*preface(report), "That is too many to list; --format csv has every row."]))
             print_chapters(chapters(report, ["notes"], whole=False), console)

@@ -66,7 +66,7 @@ class Captions:
 
 
 def preface(report: Report) -> list[str]:
-    table = report.standings
+    table = report.ranking
     runs = table["run_id"].unique(maintain_order=True).drop_nulls()
     named = ", ".join(runs[:_MOST_RUNS_NAMED]) + (" and more" if len(runs) > _MOST_RUNS_NAMED else "")
     statuses = table.group_by("status", maintain_order=True).len().drop_nulls()
@@ -77,7 +77,7 @@ def preface(report: Report) -> list[str]:
 
 def chapters(report: Report, names: Sequence[str], whole: bool) -> list[Chapter]:
     """`whole` keeps long sections uncut, and empty ones in."""
-    captions, found = Captions(report.standings), []
+    captions, found = Captions(report.ranking), []
     for name in names:
         table, layout = report.section(name), LAYOUTS[name]
         if not len(table) and not whole:

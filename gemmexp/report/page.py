@@ -77,7 +77,7 @@ def page(report: Report, sections: Sequence[str], whole: bool, advice: Sequence[
 
 
 def _charts(report: Report) -> tuple[list[Chart], list[str]]:
-    sets, remarks = point_sets(report.standings)
+    sets, remarks = point_sets(report.ranking)
     return [chart for found in sets for chart in charts(found)], remarks
 
 

@@ -44,17 +44,19 @@ class PointSet:
     quantizes: bool
 
 
-def point_sets(standings: pl.DataFrame) -> tuple[list[PointSet], list[str]]:
+def point_sets(ranking: pl.DataFrame) -> tuple[list[PointSet], list[str]]:
     """The sets, and a sentence if some measurements were left out to keep the charts legible."""
-    usable, captions = _measurements(standings), Captions(standings)
-    places = standings.select(
-        *(*SETTING, *CASE, "formats", "keeps_16_bits", "layer_kind", "by_block", "contest"),
+    usable, captions = _measurements(ranking), Captions(ranking)
+    places = ranking.select(
+        *(*SETTING, *CASE, "formats", "keeps_16_bits", "layer_kind", "by_block", "comparison"),
         row="place",
         format_rel_l2=at("judged", "format_rel_l2"),
     )
-    places = places.filter(standings["is_place"]).join(usable, "contest", "semi").sort("row")
+    places = places.filter(ranking["is_place"]).join(usable, "comparison", "semi").sort("row")
     places = by_tokens(places).with_columns(set=first_of(*SETTING, *_CAPTIONED).rank("dense"), quantizes=QUANTIZES)
-    dropped = len(places.filter(col("set") > MOST_SETS).select("contest").join(usable.select("contest"), "contest"))
+    dropped = len(
+        places.filter(col("set") > MOST_SETS).select("comparison").join(usable.select("comparison"), "comparison")
+    )
     sets: list[list[Row]] = []
     for labels in places.filter(col("set") <= MOST_SETS).partition_by("set"):
         chosen = _one_for_each_shape(labels, usable)
@@ -70,16 +72,16 @@ def point_sets(standings: pl.DataFrame) -> tuple[list[PointSet], list[str]]:
     return found, [left_out] if dropped else []
 
 
-def _measurements(standings: pl.DataFrame) -> pl.DataFrame:
+def _measurements(ranking: pl.DataFrame) -> pl.DataFrame:
     """`options` is null where a provider's fastest options stand for them all."""
-    usable = standings.select(
-        *("row", "contest", *_MEASURED, *_FIGURES), best="leads", share=at("leader", "time_us") / col("time_us")
-    ).filter(standings.select((col("standing") == ROW) & col("usable_us").is_not_null()).to_series())
+    usable = ranking.select(
+        *("row", "comparison", *_MEASURED, *_FIGURES), best="leads", share=at("leader", "time_us") / col("time_us")
+    ).filter(ranking.select((col("standing") == ROW) & col("usable_us").is_not_null()).to_series())
     few = col("provider_options").n_unique().over("provider") <= MOST_OPTIONS
     usable = usable.with_columns(options=pl.when(few).then(col("provider_options").fill_null("{}")))
     if usable["options"].has_nulls():
-        usable = usable.filter(lowest(col("median_us"), "contest", "provider", "options") == ROW)
-    return usable.with_columns(col("tied").any().over("contest")).drop("row")
+        usable = usable.filter(lowest(col("median_us"), "comparison", "provider", "options") == ROW)
+    return usable.with_columns(col("tied").any().over("comparison")).drop("row")
 
 
 def _one_for_each_shape(labels: pl.DataFrame, usable: pl.DataFrame) -> pl.DataFrame:
@@ -89,9 +91,9 @@ def _one_for_each_shape(labels: pl.DataFrame, usable: pl.DataFrame) -> pl.DataFr
         col("format_rel_l2").max().over(*_SHAPE, "tokens", "recipe", "formats"),
         layers=name.unique(maintain_order=True).over(_SHAPE, mapping_strategy="join"),
         shape=first_of(*_SHAPE).rank("dense"),
-    ).unique(["shape", "tokens", "recipe", "contest"], keep="first", maintain_order=True)
+    ).unique(["shape", "tokens", "recipe", "comparison"], keep="first", maintain_order=True)
     # Each place gets each measurement of its case, under whichever labels that was made.
-    rows = labels.drop("row").join(usable, "contest", maintain_order="left_right").with_row_index("row")
+    rows = labels.drop("row").join(usable, "comparison", maintain_order="left_right").with_row_index("row")
     # Each recipe has a baseline of its own, and one line stands for them all.
     rows = rows.with_columns(series=pl.when(~col("is_baseline")).then(first_of(*_SERIES, "is_baseline")))
     return rows.filter(lowest(AGE, "tokens", "shape", "series") == ROW).sort("shape", "row")

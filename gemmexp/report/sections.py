@@ -17,10 +17,10 @@ _OWN_PROVIDER = "gemmexp"
 class Report:
     """The properties are the sections that `--section` names."""
 
-    def __init__(self, standings: pl.DataFrame, provider: str | None = None) -> None:
-        self.standings, self.provider = standings, _OWN_PROVIDER
+    def __init__(self, ranking: pl.DataFrame, provider: str | None = None) -> None:
+        self.ranking, self.provider = ranking, _OWN_PROVIDER
         if provider is not None:
-            names = standings["provider"].filter(standings["competes"]).unique(maintain_order=True).drop_nulls()
+            names = ranking["provider"].filter(ranking["competes"]).unique(maintain_order=True).drop_nulls()
             self.provider = choose("provider", provider, names)
 
     def section(self, name: str) -> pl.DataFrame:
@@ -28,7 +28,7 @@ class Report:
 
     @cached_property
     def models(self) -> pl.DataFrame:
-        return model_totals(self.best, self.standings)
+        return model_totals(self.best, self.ranking)
 
     @cached_property
     def kept_16_bit(self) -> pl.DataFrame:
@@ -40,7 +40,7 @@ class Report:
 
     @cached_property
     def providers(self) -> pl.DataFrame:
-        return provider_summary(self.standings)
+        return provider_summary(self.ranking)
 
     @cached_property
     def versus(self) -> pl.DataFrame:
@@ -48,16 +48,16 @@ class Report:
 
     @cached_property
     def versus_cases(self) -> pl.DataFrame:
-        return versus_cases(self.standings, self.provider)
+        return versus_cases(self.ranking, self.provider)
 
     @cached_property
     def best(self) -> pl.DataFrame:
-        return best_providers(self.standings)
+        return best_providers(self.ranking)
 
     @cached_property
     def notes(self) -> pl.DataFrame:
-        return gathered(self.standings)
+        return gathered(self.ranking)
 
     @cached_property
     def rows(self) -> pl.DataFrame:
-        return judged_rows(self.standings)
+        return judged_rows(self.ranking)

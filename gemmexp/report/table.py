@@ -23,7 +23,7 @@ from gemmexp.report.terminal import print_summaries
 from gemmexp.report.text import DETAILS, OptionNames, amount, error, plain, ratio, setting, work
 from gemmexp.results.frames import KIND, among, annotated, first_of, in_extra
 from gemmexp.results.models import QUANTIZES
-from gemmexp.results.ranking import CANDIDATE, COLUMNS, FORMAT_ERRORS, LABELS, OWN_VERDICT, standings
+from gemmexp.results.ranking import CANDIDATE, COLUMNS, FORMAT_ERRORS, LABELS, OWN_VERDICT, ranking
 from gemmexp.results.schema import FAILURES, Row
 from gemmexp.results.store import frame_of
 
@@ -64,12 +64,12 @@ _QUANTIZER_LEGEND = (
 
 
 def print_results(table: pa.Table, console: Console) -> None:
-    report = Report(standings(annotated(frame_of(table, COLUMNS))))
-    print_standings(report.standings, console)
+    report = Report(ranking(annotated(frame_of(table, COLUMNS))))
+    print_ranking(report.ranking, console)
     print_summaries(report, console)
 
 
-def print_standings(table: pl.DataFrame, console: Console, whole: bool = False) -> None:
+def print_ranking(table: pl.DataFrame, console: Console, whole: bool = False) -> None:
     """Device models and timing policies are never compared, so each gets a section of its own."""
     table = table.with_columns(
         quantizes=QUANTIZES,
@@ -93,12 +93,12 @@ def print_standings(table: pl.DataFrame, console: Console, whole: bool = False) 
 
 def _without_repeats(table: pl.DataFrame) -> pl.DataFrame:
     """Blocks that share a timing become one, with the worst of their errors."""
-    keys = ("contest", *LABELS, "run_id", *CANDIDATE, "is_baseline")
-    blocks = col("name").n_unique().over("contest", *LABELS)
+    keys = ("comparison", *LABELS, "run_id", *CANDIDATE, "is_baseline")
+    blocks = col("name").n_unique().over("comparison", *LABELS)
     table = table.with_columns(name="layer", layer=KIND)
     shown = table.with_columns(
         col(FORMAT_ERRORS).max().over(keys),
-        place=col("place").min().over("contest", *LABELS),
+        place=col("place").min().over("comparison", *LABELS),
         layer=pl.when(blocks > 1).then(pl.format("{} (worst of {})", "layer", blocks)).otherwise("name"),
     )
     return shown.filter(table.select(pl.struct(keys).is_first_distinct()).to_series())

@@ -1,4 +1,4 @@
-"""The standings as tables: every row with its verdict, and the best provider of each case and layer."""
+"""The ranking as tables: every row with its verdict, and the best provider of each case and layer."""
 
 import polars as pl
 from polars import col
@@ -15,29 +15,31 @@ WORKING = ("row", "winner", "work_id", "formats", "job_recipe", "layer_kind", "b
 """Columns that summaries pass on to each other, and that no report shows."""
 
 
-def judged_rows(standings: pl.DataFrame) -> pl.DataFrame:
-    return standings.select(
+def judged_rows(ranking: pl.DataFrame) -> pl.DataFrame:
+    return ranking.select(
         *("run_id", *SETTING, *CASE, *CANDIDATE, "is_baseline", "emulated", "status", col("leads").alias("best")),
         *(OWN_VERDICT, "paired", *FIGURES, "reason", "warnings"),
     )
 
 
-def best_providers(standings: pl.DataFrame) -> pl.DataFrame:
+def best_providers(ranking: pl.DataFrame) -> pl.DataFrame:
     """A line for each case and layer. Where nothing was measured, the provider is null and `status` says why.
 
     A speedup from too few rounds has no interval here, so that no summary takes it for sure.
     """
     labels = (*SETTING, *CASE, "keeps_16_bits", col("shrinking").is_not_null().alias("shrunk"))
-    marks = (*WORKING[:-1], "contest", "verdict", "paired")
-    places = standings.select(*labels, *marks, "place", "is_place").filter("is_place").sort("place")
-    won = standings.select("status", *CANDIDATE, "emulated", *FIGURES, "run_id", "rounds")[places["winner"]]
-    won = won.with_columns(standings.select(FORMAT_ERRORS)[places["judged"]])
-    others = standings.select("contest", "status", "provider", "competes", "tied").filter("competes")
+    marks = (*WORKING[:-1], "comparison", "verdict", "paired")
+    places = ranking.select(*labels, *marks, "place", "is_place").filter("is_place").sort("place")
+    won = ranking.select("status", *CANDIDATE, "emulated", *FIGURES, "run_id", "rounds")[places["winner"]]
+    won = won.with_columns(ranking.select(FORMAT_ERRORS)[places["judged"]])
+    others = ranking.select("comparison", "status", "provider", "competes", "tied").filter("competes")
     nearness = pl.when(among("status", *FAILURES)).then(0).when(status="unsupported").then(1).otherwise(2)
-    excuses = others.filter(~among("status", "ok")).sort(nearness, maintain_order=True).unique("contest", keep="first")
-    tied = others.filter("tied").group_by("contest").agg(tied_with=col("provider").cast(pl.String).fill_null(""))
-    places = looked_up(places.hstack(won), excuses.select("contest", excuse="status"), "contest")
-    places = looked_up(places, tied.with_columns(col("tied_with").list.join(", ")), "contest")
+    excuses = (
+        others.filter(~among("status", "ok")).sort(nearness, maintain_order=True).unique("comparison", keep="first")
+    )
+    tied = others.filter("tied").group_by("comparison").agg(tied_with=col("provider").cast(pl.String).fill_null(""))
+    places = looked_up(places.hstack(won), excuses.select("comparison", excuse="status"), "comparison")
+    places = looked_up(places, tied.with_columns(col("tied_with").list.join(", ")), "comparison")
     return places.with_columns(
         pl.when(col("rounds") >= FEWEST_ROUNDS).then(col("speedup_low", "speedup_high")),
         status=pl.coalesce("status", "excuse"),

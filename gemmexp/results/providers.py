@@ -11,18 +11,18 @@ _SCOPE = (*_SHOWN[:-1], "formats")
 """A mean is taken over the cases that agree in these columns."""
 
 
-def provider_summary(standings: pl.DataFrame) -> pl.DataFrame:
+def provider_summary(ranking: pl.DataFrame) -> pl.DataFrame:
     """A provider that was unavailable throughout has no line."""
     own = [at("standing", name) for name in ("time_us", "speedup", "emulated", "tied", "status")]
-    rows = standings.select(
-        col("row", "contest", *CANDIDATE, "is_baseline", "verdict", "paired"),
+    rows = ranking.select(
+        col("row", "comparison", *CANDIDATE, "is_baseline", "verdict", "paired"),
         *own,
         scope=first_of(*_SCOPE),
         leads=col("standing").eq_missing(col("leader")),
         best_us=at("leader", "time_us"),
     )
-    cases = rows.group_by("scope").agg(cases=col("contest").n_unique())
-    rows = rows.filter(~col("is_baseline"), pl.struct("scope", "contest", *CANDIDATE).is_first_distinct())
+    cases = rows.group_by("scope").agg(cases=col("comparison").n_unique())
+    rows = rows.filter(~col("is_baseline"), pl.struct("scope", "comparison", *CANDIDATE).is_first_distinct())
     timed = col("time_us").is_not_null()
     lines = rows.with_columns(
         measured=timed,
@@ -40,20 +40,20 @@ def provider_summary(standings: pl.DataFrame) -> pl.DataFrame:
     )
     summary = looked_up(summary.filter("available").sort("scope", "row"), cases, "scope")
     figures = ("cases", "measured", "wins", "ties", "speedup", "of_best", "paired", "emulated")
-    return standings.select(_SHOWN)[summary["row"]].hstack(summary.select(*CANDIDATE, *figures))
+    return ranking.select(_SHOWN)[summary["row"]].hstack(summary.select(*CANDIDATE, *figures))
 
 
-def versus_cases(standings: pl.DataFrame, provider: str) -> pl.DataFrame:
+def versus_cases(ranking: pl.DataFrame, provider: str) -> pl.DataFrame:
     """`provider` against the fastest other one, in each case that it was asked. A ratio above 1 is in its favour."""
-    ranked = standings.select("contest", *CANDIDATE, "status", "emulated", "time_us", "run_id", "competes")
+    ranked = ranking.select("comparison", *CANDIDATE, "status", "emulated", "time_us", "run_id", "competes")
     ranked = ranked.filter("competes").sort("time_us", nulls_last=True, maintain_order=True)
     own = among("provider", provider)
-    mine = ranked.filter(own).unique("contest", keep="first")
-    rivals = ranked.filter(~own, col("time_us").is_not_null()).unique("contest", keep="first")
-    rivals = rivals.select("contest", rival="provider", rival_us="time_us", rival_run="run_id")
-    firsts = standings.select(pl.struct(*_SCOPE, "contest").is_first_distinct()).to_series()
-    cases = standings.select(*SETTING, "experiment", *CASE, "formats", "contest").filter(firsts)
-    cases = looked_up(looked_up(cases, mine, "contest").filter("competes"), rivals, "contest")
+    mine = ranked.filter(own).unique("comparison", keep="first")
+    rivals = ranked.filter(~own, col("time_us").is_not_null()).unique("comparison", keep="first")
+    rivals = rivals.select("comparison", rival="provider", rival_us="time_us", rival_run="run_id")
+    firsts = ranking.select(pl.struct(*_SCOPE, "comparison").is_first_distinct()).to_series()
+    cases = ranking.select(*SETTING, "experiment", *CASE, "formats", "comparison").filter(firsts)
+    cases = looked_up(looked_up(cases, mine, "comparison").filter("competes"), rivals, "comparison")
     ratio = col("rival_us") / col("time_us")
     return cases.select(
         *(*SETTING, "experiment", *CASE, *CANDIDATE, "status", "emulated", col("time_us").alias("median_us")),

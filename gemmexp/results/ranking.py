@@ -86,24 +86,25 @@ def _with_own_marks(winner: str | None, own: str | None) -> str | None:
 
 
 def _ranked(frame: pl.DataFrame) -> pl.DataFrame:
-    """A `contest` is a case in one setting, whatever its labels and runs, and a `place` is a contest under its labels.
+    """A `comparison` is a case in one setting, whatever its labels and runs, and a `place` is one under its labels.
 
-    Of a candidate's rows in a contest one is `standing`, and the fastest of those is the `leader`. A place's `winner`
-    is its own row of the leader's measurement, if it has one. On a checkpoint's data each layer has its own format
-    errors, so those come from `judged`: the winner if that is the place's own row, else its latest correct one. All six
-    are row numbers.
+    Of a candidate's rows in a comparison one is `standing`, and the fastest of those is the `leader`. A place's
+    `winner` is its own row of the leader's measurement, if it has one. On a checkpoint's data each layer has its own
+    format errors, so those come from `judged`: the winner if that is the place's own row, else its latest correct one.
+    All six are row numbers.
     """
     frame = frame.with_row_index("row").with_columns(
         model=model_names(frame), routing=pl.coalesce("routing", mapped(frame, ["splits"], _splits_name))
     )
     return (
-        frame.with_columns(contest=first_of("work_id", *SETTING), order=PRECEDENCE, usable_us=USABLE_US)
+        frame.with_columns(comparison=first_of("work_id", *SETTING), order=PRECEDENCE, usable_us=USABLE_US)
         .with_columns(
-            standing=lowest(col("order"), "contest", *CANDIDATE, "is_baseline"), place=first_of("contest", *LABELS)
+            standing=lowest(col("order"), "comparison", *CANDIDATE, "is_baseline"),
+            place=first_of("comparison", *LABELS),
         )
         .with_columns(competes=(col("standing") == ROW) & ~col("is_baseline"))
         .with_columns(time_us=pl.when("competes").then("usable_us"), current=_same_run("standing"))
-        .with_columns(leader=lowest(col("time_us"), "contest"), is_place=lowest(AGE, "place") == ROW)
+        .with_columns(leader=lowest(col("time_us"), "comparison"), is_place=lowest(AGE, "place") == ROW)
         .with_columns(leads=col("current") & col("standing").eq_missing(col("leader")))
         .with_columns(own=pl.when("leads", col("usable_us").is_not_null()).then(ROW))
         .with_columns(col("own").max().over("place"), latest=lowest(pl.when(_CHECKED).then(AGE), "place"))
@@ -112,8 +113,8 @@ def _ranked(frame: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def standings(frame: pl.DataFrame) -> pl.DataFrame:
-    """An `annotated` frame, ranked. Each row has its contest's `verdict` and `paired`, and says if it `tied`."""
+def ranking(frame: pl.DataFrame) -> pl.DataFrame:
+    """An `annotated` frame, ranked. Each row has its comparison's `verdict` and `paired`, and says if it `tied`."""
     samples, frame = frame["samples_us"], _ranked(frame.drop("samples_us"))
     rival = col("time_us").is_not_null() & (col("leader") != ROW)
     pairs = frame.select("row", "leader", paired=rival & _interleaved("leader")).filter("paired")
@@ -130,21 +131,21 @@ def standings(frame: pl.DataFrame) -> pl.DataFrame:
     frame = frame.with_columns(
         rival=rival, same_run=_interleaved("leader"), rounds=samples.list.len().fill_null(0)
     ).with_columns(tied=col("rival") & ~pl.when("same_run").then(clear).otherwise(apart))
-    unopposed = pl.when(col("leader").is_null()).then(0).when(~col("rival").any().over("contest")).then(1)
-    verdict = unopposed.when(col("tied").any().over("contest")).then(2).otherwise(3)
+    unopposed = pl.when(col("leader").is_null()).then(0).when(~col("rival").any().over("comparison")).then(1)
+    verdict = unopposed.when(col("tied").any().over("comparison")).then(2).otherwise(3)
     return frame.with_columns(
         verdict=pl.lit(pl.Series(["none", "only", "tie", "winner"], dtype=pl.Categorical)).gather(verdict),
-        paired=~(col("rival") & ~col("same_run")).any().over("contest"),
+        paired=~(col("rival") & ~col("same_run")).any().over("comparison"),
     ).drop("rival", "same_run")
 
 
 def at(rows: str, name: str) -> pl.Expr:
-    """The column `name` at the row numbers in the column `rows`. Only for the whole standings."""
+    """The column `name` at the row numbers in the column `rows`. Only for the whole ranking."""
     return col(name).gather(col(rows))
 
 
 OWN_VERDICT = pl.when(col("leads") | col("current") & at("standing", "tied")).then("verdict")
-"""The contest's verdict for its leader and those tied with it, and null for the rest."""
+"""The comparison's verdict for its leader and those tied with it, and null for the rest."""
 
 
 def _same_run(rows: str) -> pl.Expr:

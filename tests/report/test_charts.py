@@ -5,12 +5,12 @@ import json
 from gemmexp.report import points
 from gemmexp.report.charts import charts
 from gemmexp.results.frames import annotated
-from gemmexp.results.ranking import COLUMNS, standings
+from gemmexp.results.ranking import COLUMNS, ranking
 from gemmexp.results.store import read_frame
 
 
 def _points(results):
-    sets, _ = points.point_sets(standings(annotated(read_frame(sorted(results.folder.glob("results/*")), COLUMNS))))
+    sets, _ = points.point_sets(ranking(annotated(read_frame(sorted(results.folder.glob("results/*")), COLUMNS))))
     return sets
 
 

@@ -21,8 +21,8 @@ def _row(provider, median_us, **columns):
     return {"case_id": "c1", "provider": provider, "status": "ok", "is_baseline": False} | times | columns
 
 
-def _standings(*rows):
-    return ranking.standings(annotated(frame_of(pa.Table.from_pylist(list(rows), SCHEMA), ranking.COLUMNS)))
+def _ranked(*rows):
+    return ranking.ranking(annotated(frame_of(pa.Table.from_pylist(list(rows), SCHEMA), ranking.COLUMNS)))
 
 
 def _best(*rows):
@@ -40,7 +40,7 @@ def test_one_file_of_data_is_the_same_in_any_folder():
     here, there, other = (_row(name, us, data=data) for name, us, data in DATA_FILES)
     assert _best(here, there, other) == ["there", "other"]
     assert gemmexp.best(pa.Table.from_pylist([here, there], SCHEMA))["data"].to_pylist() == ["/b/x.safetensors#1f"]
-    assert _standings(here, there, other)["contest"].to_list() == [0, 0, 2]
+    assert _ranked(here, there, other)["comparison"].to_list() == [0, 0, 2]
 
 
 def test_best_ranks_across_runs_but_not_across_cases_devices_or_timing():
@@ -63,7 +63,7 @@ def test_best_goes_by_each_providers_latest_attempt(later, names):
 
 
 def _verdicts(*rows):
-    return _standings(*rows).select(ranking.OWN_VERDICT).to_series().to_list()
+    return _ranked(*rows).select(ranking.OWN_VERDICT).to_series().to_list()
 
 
 def test_a_case_has_a_winner_or_a_tie():
@@ -108,8 +108,8 @@ def test_samples_pair_up_however_far_apart_their_rows_lie(monkeypatch):
         for case in range(40)
         for name, us in (("a", 100), ("b", 105 if case % 3 else 100.5), ("c", 200))
     ]
-    standings = _standings(*np.random.default_rng(0).permutation(rows))
-    tied = standings.filter("tied").select("provider", "case_id").rows()
+    ranked = _ranked(*np.random.default_rng(0).permutation(rows))
+    tied = ranked.filter("tied").select("provider", "case_id").rows()
     assert set(tied) == {("b", f"c{case}") for case in range(0, 40, 3)}
 
 
