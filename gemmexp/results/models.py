@@ -38,9 +38,10 @@ def with_experts(lines: pl.DataFrame) -> pl.DataFrame:
 
 
 def model_layers(best: pl.DataFrame) -> pl.DataFrame:
-    """The lines of `best_providers` that are part of a model's step."""
+    """The lines of `best_providers` that are part of a model's step. A training run of one layer is no model."""
     in_model = IN_A_SUM & col("model").is_not_null() & col("layer_count").is_not_null()
-    return with_experts(best.filter(in_model))
+    lines = with_experts(best.filter(in_model))
+    return lines.filter(among("op", _DENSE_OP) | (col("layer").n_unique().over("model") > 1))
 
 
 def model_totals(best: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:

@@ -183,6 +183,12 @@ def test_a_training_run_has_a_total_for_each_variant(results):
     ]
 
 
+def test_a_training_run_of_one_layer_is_not_called_a_whole_model(results):
+    results.run("r1", results.case({"a": 70, "baseline": 90}, **EXPERTS, splits="[8,8]", layer_count=58))
+    assert results.section("models", "time_us") == []
+    assert results.section("crossovers", "layer") == [("expert_up",)]
+
+
 def test_a_layer_keeps_its_own_errors_when_another_measures_its_shape_again(results):
     for name, times, error in (("q.0", {"a": 1, "b": 2}, 0.01), ("q.1", {"a": 3, "b": 2}, 0.2)):
         marks = json.dumps({"format_token_p99": 2 * error, "way": name})
