@@ -42,16 +42,12 @@ _USUAL_MODULES = {
 """For a catalog that was not read from modelling code."""
 
 
-def studies(
-    ranking: pl.DataFrame, best: pl.DataFrame, most: int | None = None, most_tokens: int | None = None
-) -> Iterator[Study]:
+def studies(ranking: pl.DataFrame, best: pl.DataFrame, most_tokens: int | None = None) -> Iterator[Study]:
     """From `best_providers` of the ranking. Those may have the column `command`.
 
     `most_tokens` keeps that many token counts of each study, evenly spread.
     """
     lines, captions = _lines(ranking, best), Captions(ranking)
-    if most:
-        lines = lines.filter(col("question").rank("dense") <= most)
     records = catalog_records(ranking)
     commands = _provider_commands(ranking)
     whole_lines = best.filter(op=WHOLE_OP).with_columns(routed=True, listed=True, bare=False)

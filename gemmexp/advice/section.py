@@ -21,7 +21,7 @@ _CUT = "These tables are cut short; gemmexp advise has all."
 def advice_section(report: Report, max_error: float) -> list[Chapter | Chart]:
     """For each model that ran with its activations' quantization: the answer, its chart, and what it rests on."""
     best = report.best.filter(FROM_16_BITS).drop_nulls("layer_count")
-    found = list(islice(studies(report.ranking, best, MOST_SETS, _MOST_TOKEN_COUNTS), MOST_SETS))
+    found = list(islice(studies(report.ranking, best, _MOST_TOKEN_COUNTS), MOST_SETS))
     parts: list[Chapter | Chart] = []
     for study, prefix in zip(found, file_prefixes([study.setting for study in found]), strict=True):
         advice = Advice(study, Goal(max_error))

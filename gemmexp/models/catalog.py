@@ -1,5 +1,7 @@
 """A model as a catalog of weight shapes."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -148,3 +150,13 @@ class Shape(_Entry):
         if len(parts) != 3:
             raise ValueError(f"{value!r} should be NAME:N:K, as in up:2048:7168")
         return dict(zip(("name", "n", "k"), parts, strict=True))
+
+
+def numbered(names: Sequence[str], separator: str = "_") -> Iterator[str]:
+    """Layers' names, made distinct: a repeat gets the next number that no other name has."""
+    taken, uses = set(names), Counter[str]()
+    for name in names:
+        uses[name] += 1
+        while uses[name] > 1 and f"{name}{separator}{uses[name]}" in taken:
+            uses[name] += 1
+        yield f"{name}{separator}{uses[name]}" if uses[name] > 1 else name

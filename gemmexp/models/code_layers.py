@@ -1,11 +1,10 @@
 """A catalog from the weights that a model's code builds."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
 from typing import Any
 
-from gemmexp.models.catalog import DerivedCatalog, DerivedLayer, Layer, Place
+from gemmexp.models.catalog import DerivedCatalog, DerivedLayer, Layer, Place, numbered
 from gemmexp.models.fusion import fuse
 from gemmexp.models.hf_fields import Fields
 from gemmexp.models.weights import Structure
@@ -26,15 +25,6 @@ def catalog_from_code(structure: Structure, fields: Fields, name: str) -> Derive
         layers[label] = DerivedLayer.model_validate(fields.within_limits(label, entry))
     top_k = structure.top_k if experts else None
     return DerivedCatalog(name=name, experts=experts, top_k=top_k, layers=layers, warnings=tuple(structure.warnings))
-
-
-def numbered(names: Sequence[str]) -> Iterator[str]:
-    taken, uses = set(names), Counter[str]()
-    for name in names:
-        uses[name] += 1
-        while uses[name] > 1 and f"{name}_{uses[name]}" in taken:
-            uses[name] += 1
-        yield f"{name}_{uses[name]}" if uses[name] > 1 else name
 
 
 def _width_field(kind: str, entry: dict[str, Any], fields: Fields) -> str | None:

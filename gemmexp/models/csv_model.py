@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gemmexp.models.catalog import Catalog, Layer
+from gemmexp.models.catalog import Catalog, Layer, numbered
 from gemmexp.models.csv_numbers import grouping_marks, is_comment, whole_number
 from gemmexp.models.tunableop import is_tunableop, read_tunableop
 from gemmexp.spec.errors import InputError, fold
@@ -57,7 +57,7 @@ def read_csv(path: Path, name: str | None) -> Catalog:
         layer, m = (label, sizes["n"], sizes["k"], sizes.get("count", 1), batch, "m" in sizes), sizes.get("m", 0)
         repeats[layer, m] += 1
         found.setdefault((*layer, repeats[layer, m]), []).append(m)
-    names = _distinct([label for label, *_ in found])
+    names = numbered([label for label, *_ in found], " #")
     layers = {
         label: Layer(n=n, k=k, count=count, batch=batch, m=tuple(values) if has_m else None)
         for label, ((_, n, k, count, batch, has_m, _), values) in zip(names, found.items(), strict=True)
@@ -179,12 +179,3 @@ def _sizes(path: Path, record: _Record, grouping: str) -> dict[str, int]:
         elif column in ("n", "k"):
             raise InputError(f"{path}, line {record.line}: {heading} is empty; fill it in, or start the line with #")
     return sizes
-
-
-def _distinct(labels: Sequence[str]) -> Iterator[str]:
-    taken, uses = set(labels), Counter[str]()
-    for label in labels:
-        uses[label] += 1
-        while uses[label] > 1 and f"{label} #{uses[label]}" in taken:
-            uses[label] += 1
-        yield f"{label} #{uses[label]}" if uses[label] > 1 else label

@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-from gemmexp.models.catalog import DerivedCatalog, DerivedLayer, Layer
-from gemmexp.models.code_layers import numbered
+from gemmexp.models.catalog import DerivedCatalog, DerivedLayer, Layer, numbered
 
 
 def by_block(catalog: DerivedCatalog) -> DerivedCatalog:
