@@ -1,5 +1,6 @@
 """Sections as CSV and JSON, written a batch at a time."""
 
+import io
 import json
 from collections.abc import Mapping
 from typing import BinaryIO
@@ -36,6 +37,7 @@ def write_json(sections: Mapping[str, pl.DataFrame], file: BinaryIO) -> None:
         file.write(f"{',' if index else ''}\n{json.dumps(name)}: [".encode())
         for number, batch in enumerate(table.iter_slices(_BATCH_ROWS)):
             file.write(b",\n" if number else b"\n")
-            file.write(batch.write_ndjson().rstrip().replace("\n", ",\n").encode())
+            batch.write_ndjson(lines := io.BytesIO())
+            file.write(memoryview(lines.getvalue().replace(b"\n", b",\n"))[:-2])
         file.write(b"\n]")
     file.write(b"\n}\n")

@@ -157,10 +157,10 @@ def _interleaved(rows: str) -> pl.Expr:
     return _same_run(rows) & col("python").eq_missing(at(rows, "python"))
 
 
-def _gathered(samples: pl.Series, rows: pl.Series) -> pa.Array:
+def _gathered(samples: pl.Series, rows: pl.Series) -> pl.Series:
     """A gather from the whole column would copy all of it."""
     start, end = rows.sort()[[0, -1]]
-    return samples[start : end + 1].gather(rows - start).to_arrow()
+    return samples[start : end + 1].gather(rows - start)
 
 
 def _splits_name(splits: str | None) -> str | None:

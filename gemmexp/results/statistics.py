@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+import polars as pl
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -62,12 +61,12 @@ def median_interval(values: Sequence[float] | Floats) -> Ratio:
     return Ratio(float(np.median(ordered)), float(ordered[outside]), float(ordered[-1 - outside]))
 
 
-def clearly_faster(samples_us: pa.Array, rivals_us: pa.Array) -> NDArray[np.bool_]:
+def clearly_faster(samples_us: pl.Series, rivals_us: pl.Series) -> NDArray[np.bool_]:
     """For each pair of lists, whether the interval of the paired ratios lies above the noise floor."""
-    rounds, rival_rounds = (pc.list_value_length(each).fill_null(0).to_numpy() for each in (samples_us, rivals_us))
+    rounds, rival_rounds = (each.list.len().fill_null(0).cast(pl.Int64).to_numpy() for each in (samples_us, rivals_us))
     clear = (rounds == rival_rounds) & (rounds >= FEWEST_ROUNDS)
     if clear.any():
-        own, rival = (each.filter(clear).flatten().to_numpy(zero_copy_only=False) for each in (samples_us, rivals_us))
+        own, rival = (each.filter(pl.Series(clear)).explode().to_numpy() for each in (samples_us, rivals_us))
         rounds = rounds[clear]
         ahead = (own > 0) & (rival > own * (1 + NOISE_FLOOR))
         leads = np.add.reduceat(ahead, np.cumsum(rounds) - rounds, dtype=np.intp)

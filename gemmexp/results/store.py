@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import polars as pl
@@ -21,7 +22,7 @@ from gemmexp.spec.errors import InputError, choose
 _ROWS_PER_GROUP = 4096
 _BYTES_AT_ONCE = 16 << 20
 _ESSENTIAL = ("schema_version", "run_id", "case_id", "provider", "status")
-_TYPES = pl.DataFrame(SCHEMA.empty_table()).schema
+_EMPTY = pl.DataFrame(pa.Table.from_batches([], SCHEMA))
 
 
 def publish(rows: Iterable[Row], path: Path, draft: Path) -> None:
@@ -56,22 +57,22 @@ def find(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.PathLike[s
     """The files that `load` reads, each once."""
     output = Path(output_dir).expanduser()
     files = [file for run in runs or [output] for file in _files(run, output)]
-    return list({file.resolve(): file for file in files}.values())
+    return list({os.path.realpath(file): file for file in files}.values())
 
 
 def read_frame(files: Sequence[Path], columns: Sequence[str], needed: Collection[Path] = ()) -> pl.DataFrame:
     """A file that cannot be read is named on stderr and left out, unless it is `needed`."""
-    parts = (_compact(part.select(columns)) for part in _scanned(files, ["schema_version", *columns], needed))
-    return _joined([frame_of(SCHEMA.empty_table(), columns), *parts])
+    parts = _scanned(files, ["schema_version", *columns], needed)
+    return _joined([part.select(columns) for part in (_compact(_EMPTY), *parts)])
 
 
 def frame_of(table: pa.Table, columns: Sequence[str]) -> pl.DataFrame:
-    return _joined([_compact(pl.DataFrame(_conformed(table, columns, "the table")).rechunk())])
+    return _joined([_compact(pl.DataFrame(_conformed(table, columns, "the table")))])
 
 
 def _compact(frame: pl.DataFrame) -> pl.DataFrame:
     """Samples can outweigh all else, and a report only asks which of two is larger by a percent."""
-    return frame.with_columns(
+    return frame.rechunk().with_columns(
         col(pl.String).cast(pl.Categorical),
         col(pl.Datetime("us", "UTC")).cast(pl.Int64),
         col(pl.List(pl.Float64)).cast(pl.List(pl.Float32)),
@@ -80,7 +81,7 @@ def _compact(frame: pl.DataFrame) -> pl.DataFrame:
 
 def _joined(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
     frame = pl.concat(parts, rechunk=False)
-    frame = frame.with_columns(column.rechunk() for column in frame if column.name != "samples_us")
+    frame = frame.with_columns(frame.drop("samples_us", strict=False).rechunk())
     for name in OPTIONS_COLUMNS.keys() & frame.columns:
         today = {text: stored_options_text(name, text) for text in frame[name].unique().drop_nulls()}
         if changed := {text: new for text, new in today.items() if new != text}:
@@ -89,30 +90,37 @@ def _joined(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
 
 
 def _scanned(files: Sequence[Path], columns: Sequence[str], needed: Collection[Path]) -> Iterator[pl.DataFrame]:
-    """With the column `file`. Polars reads many files at once, if all are sound and as this release writes them."""
+    """Compact, and with the column `file`. Two batches are read at once, since each has steps that use one core."""
     starts = itertools.accumulate((file.stat().st_size if file.exists() else 0 for file in files), initial=0)
-    for _, group in itertools.groupby(zip(files, starts, strict=False), lambda pair: pair[1] // _BYTES_AT_ONCE):
-        batch = [file for file, _ in group]
-        try:
-            paths = [file.absolute() for file in batch]
-            scan = pl.scan_parquet(
-                paths, glob=False, hive_partitioning=False, use_statistics=False, include_file_paths="file"
-            )
-            frame = scan.select(*columns, "file").collect().rechunk()
-            later = "schema_version" in columns and (frame["schema_version"].cast(pl.Int64) > SCHEMA_VERSION).any()
-            usual = not later and all(frame.schema[name] == _TYPES[name] for name in columns)
-        except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
-            usual = False
-        if usual:
+    groups = itertools.groupby(zip(files, starts, strict=False), lambda pair: pair[1] // _BYTES_AT_ONCE)
+    batches = [[file for file, _ in group] for _, group in groups]
+    with ThreadPoolExecutor(2) as threads:
+        frames = list(threads.map(lambda batch: _at_once(batch, columns), batches))
+    for batch, frame in zip(batches, frames, strict=True):
+        if frame is not None:
             yield frame
             continue
         for file in batch:
             try:
-                yield pl.DataFrame(_read(file, columns)).with_columns(file=pl.lit(str(file.absolute())))
+                yield _compact(pl.DataFrame(_read(file, columns)).with_columns(file=pl.lit(str(file.absolute()))))
             except InputError as error:
                 if file in needed:
                     raise
                 print(f"gemmexp: left out: {error}", file=sys.stderr)
+
+
+def _at_once(files: Sequence[Path], columns: Sequence[str]) -> pl.DataFrame | None:
+    """None unless all the files are sound, and as this release writes them."""
+    paths = [file.absolute() for file in files]
+    try:
+        scan = pl.scan_parquet(
+            paths, glob=False, hive_partitioning=False, use_statistics=False, include_file_paths="file"
+        )
+        frame = scan.select(*columns, "file").collect()
+        later = "schema_version" in columns and (frame["schema_version"].cast(pl.Int64) > SCHEMA_VERSION).any()
+    except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
+        return None
+    return _compact(frame) if not later and frame.dtypes[:-1] == _EMPTY.select(columns).dtypes else None
 
 
 def _files(run: str | os.PathLike[str], output: Path) -> list[Path]:
@@ -127,7 +135,7 @@ def _files(run: str | os.PathLike[str], output: Path) -> list[Path]:
     named = [file for file in files.values() if file.stem == run]
     for part in _scanned(list(files.values()), ("run_id", "sweep_id", "timestamp"), named):
         ends = part.group_by("file", "sweep_id", "run_id", maintain_order=True).agg(col("timestamp").max())
-        for file, sweep_id, run_id, newest in ends.with_columns(col("timestamp").cast(pl.Int64)).iter_rows():
+        for file, sweep_id, run_id, newest in ends.iter_rows():
             for found in filter(None, (sweep_id, run_id)):
                 ids.setdefault(found, {})[files[file]] = None
             latest += [(newest, sweep_id or run_id)] if newest else []
@@ -145,7 +153,7 @@ def _folder(folder: Path) -> list[Path]:
     """An output folder stands for the results inside it."""
     if (folder / "results").is_dir():
         folder /= "results"
-    return sorted(folder.glob("[!._]*.parquet"))
+    return sorted(folder.glob("[!._]*.parquet"), key=str)
 
 
 def _read(path: Path, columns: Sequence[str]) -> pa.Table:

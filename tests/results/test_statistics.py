@@ -1,5 +1,5 @@
 import numpy as np
-import pyarrow as pa
+import polars as pl
 import pytest
 
 from gemmexp.results import statistics
@@ -7,7 +7,7 @@ from gemmexp.results.statistics import NOISE_FLOOR, Ratio, speedup, summarize
 
 
 def clearly_faster(samples, rival):
-    return statistics.clearly_faster(pa.array([samples]), pa.array([rival]))[0]
+    return statistics.clearly_faster(pl.Series([samples]), pl.Series([rival]))[0]
 
 
 def test_the_time_columns():
@@ -49,7 +49,7 @@ def test_many_pairs_at_once_are_judged_by_their_intervals():
     random = np.random.default_rng(1)
     pairs = [(random.lognormal(5, 0.03, rounds), random.lognormal(5.04, 0.03, rounds)) for rounds in range(8, 120)]
     expected = [speedup(list(own), list(rival)).low > 1 + NOISE_FLOOR for own, rival in pairs]
-    own, rivals = ([*side, None, [1.0] * 9] for side in zip(*pairs, strict=True))
-    found = statistics.clearly_faster(pa.array(own), pa.array([*rivals[:-1], [2.0] * 10]))
+    own, rivals = ([*map(list, side), None, [1.0] * 9] for side in zip(*pairs, strict=True))
+    found = statistics.clearly_faster(pl.Series(own), pl.Series([*rivals[:-1], [2.0] * 10]))
     assert list(found) == [*expected, False, False]
     assert 0 < sum(expected) < len(expected)
