@@ -22,7 +22,7 @@ from gemmexp.config.compose import Composer
 from gemmexp.models.catalog import Catalog, Layer
 from gemmexp.results.catalogs import catalog_mark
 from gemmexp.results.schema import SCHEMA
-from gemmexp.spec.identity import canonical_json, recipe_options
+from gemmexp.spec.canonical import canonical_json, options_text
 
 RECIPES = ("bf16", "fp8_tensor", "fp8_rowwise", "fp8_block", "s8s8", "s8s4")
 PROVIDERS = np.array(["gemmexp", "torch", "deepgemm", "baseline"])
@@ -76,7 +76,7 @@ def write_results(folder: Path, rows: int, rows_per_file: int, rounds: int) -> N
     jobs = list(Composer(None).jobs([f"recipe={','.join(RECIPES)}"], True))
     for number, start in enumerate(range(0, rows, rows_per_file)):
         settings = jobs[number % len(jobs)].settings
-        named = {"recipe": settings.recipe.name, "recipe_options": recipe_options(settings.recipe), "timing": "cold"}
+        named = {"recipe": settings.recipe.name, "recipe_options": options_text(settings.recipe), "timing": "cold"}
         named["timing_options"] = canonical_json(settings.timing.model_dump(mode="json", exclude={"name"}))
         table = job_rows(number, min(rows_per_file, rows - start), rounds, named)
         pq.write_table(table, folder / f"r{number:05}.parquet", compression="zstd", row_group_size=4096)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import io
 import os
 import sys
@@ -22,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = parse(sys.argv[1:] if arguments is None else arguments)
         module = import_module(f"{__name__}.{options.command}")
+        if arguments is None:
+            gc.freeze()  # The process is ours, and its modules need not be searched for garbage again and again.
         status: int = module.doctor(options.device) if options.command == "doctor" else module.execute(options)
         sys.stdout.flush()
         return status

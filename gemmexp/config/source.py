@@ -1,6 +1,8 @@
 """The config source through which Hydra sees a `Library`, each file put in the form that Hydra expects."""
 
 import contextlib
+import functools
+import pickle
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -73,7 +75,7 @@ class LibrarySource(ConfigSource):
                 content, package = {"name": path.stem} | fold_keys(_unwrapped(content, group, package)), None
             elif group == "hydra/launcher" and "hydra" not in content:
                 content, package = _launcher(content), None
-            config = OmegaConf.create(content)
+            config = pickle.loads(_as_config(pickle.dumps(content)))
         except (ValueError, OmegaConfBaseException) as error:
             raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
         return ConfigResult(config=config, path=self.full_path(), provider=self.provider, header={"package": package})
@@ -85,6 +87,12 @@ class LibrarySource(ConfigSource):
             Path(config_path, path.name) for folder in self.library.own for path in (folder / config_path).glob("*")
         )
         return [path.name for path in inside if self.is_group(str(path))]
+
+
+@functools.lru_cache(64)
+def _as_config(content: bytes) -> bytes:
+    """Each job of a sweep loads the same files, and Hydra changes what it is given. Unpickling is the quickest copy."""
+    return pickle.dumps(OmegaConf.create(pickle.loads(content)))
 
 
 def _listed(entries: Any) -> list[Any]:

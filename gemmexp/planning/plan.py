@@ -17,8 +17,9 @@ from gemmexp.planning.recipes import out_dtype_of, recipe_of
 from gemmexp.planning.routing import capped, replayed, route
 from gemmexp.planning.sharding import Shard
 from gemmexp.planning.sizes import SHRUNK, Sizes, shrink, shrink_m, typed_sizes
+from gemmexp.spec.canonical import canonical_json, options_text
 from gemmexp.spec.case import Case
-from gemmexp.spec.identity import canonical_json, case_id, recipe_options
+from gemmexp.spec.identity import case_id
 from gemmexp.spec.values import CHECKPOINT
 
 
@@ -89,7 +90,7 @@ class PlannedCase:
             "data": label.data or case.data,
             "seed": case.seed,
             "recipe": case.recipe.name,
-            "recipe_options": recipe_options(case.recipe),
+            "recipe_options": options_text(case.recipe),
         }
 
 

@@ -36,8 +36,7 @@ _SHIPPED_PROVIDERS = "gemmexp.providers."
 OPTIONS_COLUMNS: Mapping[str, type[BaseModel]] = {"recipe_options": RecipeConfig, "timing_options": TimingPolicy}
 
 
-def canonical_json(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode
 
 
 def canonical(kind: Any, stored: Any, complete: bool = False) -> Any:

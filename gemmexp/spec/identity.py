@@ -5,9 +5,11 @@ import functools
 import hashlib
 from typing import Any
 
-from gemmexp.spec.canonical import canonical_json, options_text
+from gemmexp.spec.canonical import canonical_json
 from gemmexp.spec.case import Case
 from gemmexp.spec.recipe import RELEASED_LIMITS, RecipeConfig
+
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Case)}
 
 
 def digest(value: Any) -> str:
@@ -24,13 +26,8 @@ def work_id(case: Case) -> str:
     return _id(case, work_of(case.recipe, with_limits=False))
 
 
-def recipe_options(recipe: RecipeConfig) -> str:
-    return options_text(recipe)
-
-
 def _id(case: Case, recipe: dict[str, Any]) -> str:
-    values = ((field, getattr(case, field.name)) for field in dataclasses.fields(case))
-    work = {field.name: value for field, value in values if value != field.default}
+    work = {name: value for name, value in vars(case).items() if value != _DEFAULTS[name]}
     if "#" in case.data:  # A file counts by its contents, wherever it is kept.
         work["data"] = case.data[case.data.rindex("#") :]
     return "c" + digest(work | {"recipe": recipe})

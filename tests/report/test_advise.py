@@ -11,7 +11,7 @@ from pytest import approx
 
 from gemmexp.cli import main
 from gemmexp.planning.recipes import named_recipe
-from gemmexp.spec.identity import recipe_options
+from gemmexp.spec.canonical import options_text
 from gemmexp_kernels import Format, Recipe
 
 FP8, INT8 = "fp8_block", "s8s8"
@@ -23,7 +23,7 @@ COMMAND = "python -m gemmexp model=mixtral_8x7b recipe={} seed=0 op=gemm variant
 def _layer(results, name, recipe, times, p99=0.03, baseline=100, marks=(), **columns):
     times = times if isinstance(times, dict) else {"gemmexp": times}
     errors = {} if p99 == "old" else {"format_token_median": p99 and p99 / 2, "format_token_p99": p99}
-    columns = {"n": SIZES.get(name.partition(".")[0]), "recipe_options": recipe_options(named_recipe(recipe))} | columns
+    columns = {"n": SIZES.get(name.partition(".")[0]), "recipe_options": options_text(named_recipe(recipe))} | columns
     times |= {"baseline": baseline} if baseline else {}
     rows = results.case(times, layer=name, recipe=recipe, extra=json.dumps(errors | dict(marks)), **columns)
     return [row | {"command": COMMAND.format(recipe, "" if row["is_baseline"] else row["provider"])} for row in rows]
@@ -226,7 +226,7 @@ def test_the_command_plans_just_the_missing_cases(results, capsys):
 
 def test_a_changed_recipe_is_spelled_out_in_the_plan(results):
     changed = named_recipe("fp8_rowwise").model_copy(update={"fast_accumulation": True})
-    results.run("r1", _layer(results, "o", "fp8_rowwise", 50, recipe_options=recipe_options(changed)))
+    results.run("r1", _layer(results, "o", "fp8_rowwise", 50, recipe_options=options_text(changed)))
     fields = _advise(results)["plan"]["*.o_proj"]
     formats = {name: Format(**fields.pop(name)) for name in ("x", "w", "dy")}
     assert Recipe(**formats, **fields) == changed.formats
