@@ -1,9 +1,6 @@
 import re
 from pathlib import Path
 
-import pytest
-
-from gemmexp.config.compose import Composer
 from gemmexp.config.job import Settings
 from gemmexp.planning.plan import plan
 
@@ -20,17 +17,6 @@ def test_the_manuals_files_plan_what_they_say(compose):
     assert job.settings.provider["mine"].options == {"tile": 64}
     sizes = [(planned.case.m, planned.case.n, planned.case.groups) for planned in plan(job)]
     assert sizes == [(512, 1024, 4), (4096, 1024, 4), (512, 512, 4), (4096, 512, 4)]
-
-
-def test_the_manuals_sweep_and_search_compose(tmp_path):
-    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
-    page = (Path(__file__).parents[2] / "docs/hydra.md").read_text(encoding="utf-8")
-    for name, text in re.findall(r"```yaml\n# my/([\w/]+\.yaml)[^\n]*\n(.*?)```", page, re.DOTALL):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert len(Composer(tmp_path).jobs(["+experiment=recipes"])) == 4
-    search = Composer(tmp_path).command(["+experiment=tiles"])
-    assert search.searching and search.jobs[0].settings.provider["mine"].options == {"tile": 16}
 
 
 def test_the_manuals_catalog_and_list_of_shapes_plan_what_they_say(compose, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -11,16 +10,16 @@ import yaml
 from gemmexp.cli import main
 from gemmexp.models.checkpoint import on_hub
 from gemmexp.spec.errors import InputError
+from gemmexp_kernels import Linear
+from tests.manual.pages import examples
 
-MANUAL = Path(__file__).parents[2] / "docs/advice.md"
 TEXT = """A river begins as rain on high ground. It gathers in gullies, cuts a valley, and carries the stones that it
 has loosened down to the plain, where it slows and lets them fall. Towns grow where it can be crossed."""
 
 
 def test_the_manuals_commands_lead_to_a_plan_that_keeps_the_predictions(captured_here, tmp_path, monkeypatch, capsys):
-    script = re.findall(r"```sh\n(.*?)```", MANUAL.read_text(encoding="utf-8"), re.DOTALL)[0]
-    script = script.replace(re.findall(r"text=(\S+)", script)[0], "text.txt").replace("\\\n", " ")
-    measure, advise, evaluate = (shlex.split(line)[1:] for line in script.splitlines())
+    first, *later = examples("docs/guides/choose_formats.md")
+    measure, advise, evaluate = ([re.sub(r"/usr/\S+", "text.txt", word) for word in each] for each in first.commands)
     try:
         on_hub(evaluate[1]).shards()
     except InputError as error:
@@ -39,3 +38,10 @@ def test_the_manuals_commands_lead_to_a_plan_that_keeps_the_predictions(captured
     (result,) = json.loads(capsys.readouterr().out)
     assert 0 < result["kl"] < 0.1
     assert result["top1"] > 0.8
+    (converting,) = (each.code for each in later if each.language == "python")
+    exec(converting, names := {})
+    converted = {name for name, module in names["model"].named_modules() if isinstance(module, Linear)}
+    assert converted == set(plan)
+    (saving,) = (each.code for each in examples("docs/converting.md") if each.language == "python")
+    exec(saving, names := {})
+    assert sum(isinstance(module, Linear) for module in names["model"].modules()) == 30 * 7

@@ -1,18 +1,15 @@
-"""The manual's examples, run as they are written."""
+"""The sections have the columns that the manual promises."""
 
 import json
 import re
-import shlex
-import shutil
 from pathlib import Path
 
 import pytest
 
-from gemmexp.cli import main
 from gemmexp.cli.arguments import REPORT_SECTIONS
 from gemmexp.results.schema import SCHEMA
 
-RESULTS, REPORTS = ((Path(__file__).parents[2] / "docs" / name).read_text() for name in ("results.md", "reports.md"))
+REPORTS = (Path(__file__).parents[2] / "docs/reports.md").read_text()
 
 
 @pytest.fixture
@@ -22,24 +19,8 @@ def outputs(results, tmp_path, monkeypatch):
     results.run("r1", results.case({"a": 1, "baseline": 100}), extra='{"profiled":true}')
     times = {16: {"gemmexp": 20, "b": 40, "baseline": 10}, 256: {"gemmexp": 10, "b": 5, "baseline": 10}}
     cases = [results.case(each, m=m) for m, each in times.items()]
-    shutil.move(results.run("r2", *cases), "before.parquet")
     results.run("r3", *cases)
     return results
-
-
-@pytest.mark.parametrize("library", ["pandas", "polars", "duckdb"])
-def test_other_libraries_read_the_folder(outputs, library):
-    (example,) = re.findall(rf"```python\n(import {library}\n.*?)```", RESULTS, re.DOTALL)
-    names = {}
-    exec(example, names)
-    found = zip(*(names["speedups"][column] for column in ("recipe", "m", "speedup")), strict=True)
-    assert list(found) == [("fp8", 16, 0.5), ("fp8", 256, 2)]
-
-
-@pytest.mark.parametrize("line", re.findall(r"^gemmexp (.*)", REPORTS, re.MULTILINE))
-def test_the_commands_work(outputs, capsys, line):
-    assert main(shlex.split(line, comments=True)) == 0
-    assert capsys.readouterr().out or "gemmexp" in Path("report.html").read_text()
 
 
 @pytest.mark.parametrize("section", [name for name in REPORT_SECTIONS if name != "kept_16_bit"])
