@@ -108,6 +108,8 @@ def chapters(report: Report, names: Sequence[str], whole: bool) -> list[Chapter]
 def _grid(layout: Layout, rows: Sequence[Row], captions: Captions) -> Grid:
     if all(row.get("tokens") == row["m"] for row in rows if "m" in row) and "m" in rows[0]:
         rows = [row | {"tokens": None} for row in rows]
+    if len({row.get("op") for row in rows}) == 1:
+        rows = [row | {"op": None} for row in rows]
     cells = {column: [plain(column.write(row)) for row in rows] for column in layout.columns}
     cells = {column: texts for column, texts in cells.items() if any(texts)}
     caption = captions.caption(rows[0], layout.captioned)

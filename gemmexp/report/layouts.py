@@ -65,7 +65,7 @@ def _share(part: str) -> Column:
     return Column(part, lambda row: f"{row[part]}/{row['cases']}", numeric=True)
 
 
-_REMARKS = Column("remarks", _remarks)
+_REMARKS, _OP = Column("remarks", _remarks), _text("op")
 _TIME, _SPEEDUP = _number("median_us", "time (us)", amount), _number("speedup", write=ratio)
 _FORMAT_ERROR = _number("format_rel_l2", "format err", error)
 _EP = _number("ep", write=lambda ep: "" if ep == 1 else str(ep))
@@ -111,7 +111,7 @@ LAYOUTS: Mapping[str, Layout] = {
         "a share of the fastest provider's. Means over different cases are not comparable.",
         ("experiment", "recipe", "routing"),
         (
-            *(_text("variant"), _text("provider"), _share("measured"), _number("wins"), _number("ties"), _SPEEDUP),
+            *(_OP, _text("variant"), _text("provider"), _share("measured"), _number("wins"), _number("ties"), _SPEEDUP),
             *(_number("of_best", "of best", lambda share: f"{share:.0%}"), _REMARKS),
         ),
     ),
@@ -120,7 +120,7 @@ LAYOUTS: Mapping[str, Layout] = {
         "The ratio is the rival's time over its own, so above 1 it is faster. The mean is geometric.",
         (),
         (
-            *(_text("experiment"), _text("recipe"), _text("variant"), _text("routing"), _share("compared")),
+            *(_text("experiment"), _text("recipe"), _OP, _text("variant"), _text("routing"), _share("compared")),
             *(_number("ratio", "mean", ratio), _number("worst_ratio", "worst", ratio)),
             *(Column("worst case", _worst_case), _REMARKS),
         ),

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -64,7 +64,10 @@ def without_hash(model: str | None) -> str | None:
 def never_run(results: pl.DataFrame, layers: pl.DataFrame) -> dict[str, str]:
     """For each model, the layers that `results` say it has, and that are not among `layers` at all."""
     measured = dict(distinct(layers, "model", "layer").group_by("model").agg("layer").iter_rows())
-    absent = {model: record.absent(measured.get(model, ())) for model, record in catalog_records(results).items()}
+    # Where each block has layers of its own, the first names would all be of one kind.
+    by_block = set(results["model"].filter(results["by_block"]).unique())
+    records = (replace(each, names=[]) if name in by_block else each for name, each in catalog_records(results).items())
+    absent = {record.model: record.absent(measured.get(record.model, ())) for record in records}
     return {model: ", ".join(f"{name} (not measured)" for name in names) for model, names in absent.items() if names}
 
 

@@ -198,3 +198,9 @@ def test_a_layer_keeps_its_own_errors_when_another_measures_its_shape_again(resu
     rows = gemmexp.best(gemmexp.load(results.folder)).to_pylist()
     assert [(row["layer"], row["provider"], row["format_rel_l2"]) for row in rows] == expected
     assert json.loads(rows[0]["extra"]) == {"format_token_p99": 0.02, "way": "q.1"}
+
+
+def test_the_absent_layers_of_a_checkpoints_blocks_are_counted_and_not_listed(results):
+    mark = json.dumps({"model_layers": {"hash": "a1", "count": 60, "names": [f"qkv.{block}" for block in range(20)]}})
+    results.run("r1", results.case({"a": 10}, layer="o.0", data="checkpoint#1"), extra=mark)
+    assert results.section("models", "missing") == [("59 of its layers (not measured)",)]

@@ -129,3 +129,15 @@ def test_rows_under_other_limits_of_the_gate_are_ranked_and_summed_with_the_rest
     results.run("r2", limited(0.03, results.case({"b": 5})))
     assert results.section("best", "layer provider verdict") == [("qkv", "b", "winner"), ("o", "a", "only")]
     assert results.section("models", "time_us") == [(6,)]
+
+
+@pytest.mark.parametrize("section", ["providers", "versus"])
+def test_lines_name_their_op_only_where_it_tells_them_apart(results, section):
+    def run(op):
+        results.run(op, results.case({"gemmexp": 10, "b": 20}, op=op, variant="layer_fwd"))
+        return results.report("--format", "markdown", "--section", section)
+
+    assert "| op |" not in run("grouped")
+    both = run("moe")
+    assert "| grouped | layer_fwd |" in both
+    assert "| moe | layer_fwd |" in both
