@@ -58,7 +58,7 @@ def test_freezing_keeps_the_results_and_only_the_codes(device, assert_near, name
         assert_near(*(torch.autograd.grad(each(x), x, dy)[0][0] for each in (frozen, layer)))
     else:
         y = frozen(x.requires_grad_())
-        with pytest.raises(ValueError, match="has no backward pass"):
+        with pytest.raises(ValueError, match=f"w in {layer.recipe.w.name}\\) has no backward pass"):
             y.backward(dy)
 
 

@@ -186,7 +186,8 @@ def check_trainable(recipe: Recipe, *inputs: Tensor | None) -> None:
 
 
 def backward_error(recipe: Recipe) -> ValueError:
-    return ValueError(f"this recipe ({recipe.x.name}) has no backward pass: use torch.no_grad()")
+    formats = f"x in {recipe.x.name}, w in {recipe.w.name}"
+    return ValueError(f"this recipe ({formats}) has no backward pass, since it has no dy: use torch.no_grad()")
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:
