@@ -87,7 +87,7 @@ def _store(gpu: str, found: list[Winner], path: Path) -> None:
     try:
         tables.write(path, gpu, table)
     except OSError as error:
-        again = "`gemmexp tune resume=latest --output FOLDER` stores it elsewhere"
+        again = "`gemmexp tune resume=last --output FOLDER` stores it elsewhere"
         raise InputError(f"cannot write {path}: {error.strerror}. {again}") from None
 
 

@@ -80,3 +80,12 @@ def test_analysis(follow):
     assert "gemmexp" in Path("best.csv").read_text()
     assert "<svg" in Path("charts/share.svg").read_text()
     assert "qwen3_30b_a3b" in Path("report.html").read_text()
+
+
+def test_the_fp8_provider_of_the_reference(follow):
+    (example,) = (each for each in examples("docs/providers.md") if each.file)
+    save(example)
+    Path("my/provider").mkdir()
+    Path("my/provider/mine.yaml").write_text("_target_: my_fp8.RowMajor")
+    rows = gemmexp.run("--config-dir", "my", "provider=mine", "shapes=[a:128:256]", "m=64", "baseline=false", *BRIEF)
+    assert rows["status"].to_pylist() == ["ok"]
