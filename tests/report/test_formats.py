@@ -175,3 +175,10 @@ def test_files_with_few_columns_or_no_rows_are_reported(results, kind):
     assert "oom" in results.report("--format", kind)
     results.run("r1", results.case({"new": 1, "rival": 2}))
     assert all(word in results.report("--format", kind) for word in ("oom", "winner"))
+
+
+def test_results_under_another_suffix_are_not_written_over_by_any_spelling(results, tmp_path):
+    source = results.run("r1", results.case({"a": 1})).replace(tmp_path / "rows.pq")
+    before = source.read_bytes()
+    status, _, err = results.command("report", source, "--output", tmp_path / "absent/../rows.pq")
+    assert (status, "names Parquet results" in err, source.read_bytes()) == (2, True, before)
