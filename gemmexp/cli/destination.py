@@ -14,13 +14,12 @@ from gemmexp.spec.errors import InputError
 def check_destination(path: Path, sources: Sequence[Path], is_folder: bool) -> None:
     """Refuse `path` before any work is done."""
     target = Path(os.path.realpath(path))
-    exists = os.path.exists(target)  # noqa: PTH110 (`Path.exists` raises on a name too long)
-    if path.suffix.lower() == ".parquet" or (exists and any(map(target.samefile, filter(Path.exists, sources)))):
+    if path.suffix.lower() == ".parquet" or any(target == source.resolve() for source in sources):
         raise InputError(f"--output {path} names Parquet results; choose another file")
     folders = {source.parent for source in sources}
     if any(folder.name == "results" and target.is_relative_to(folder.resolve()) for folder in folders):
         raise InputError(f"--output {path} is in the results folder, which other readers need to hold Parquet alone")
-    if exists and target.is_dir() != is_folder:
+    if os.path.exists(path) and path.is_dir() != is_folder:  # noqa: PTH110 (`Path.exists` raises on a name too long)
         raise InputError(f"--output {path} is {'not ' if is_folder else ''}a folder")
 
 

@@ -22,7 +22,7 @@ from gemmexp.spec.errors import InputError, choose
 _ROWS_PER_GROUP = 4096
 _BYTES_AT_ONCE = 16 << 20
 _ESSENTIAL = ("schema_version", "run_id", "case_id", "provider", "status")
-_EMPTY = pl.DataFrame(pa.Table.from_batches([], SCHEMA))
+_EMPTY = pl.DataFrame(pa.Table.from_batches([], SCHEMA))  # `SCHEMA.empty_table()` would import pandas.
 
 
 def publish(rows: Iterable[Row], path: Path, draft: Path) -> None:
