@@ -1,13 +1,11 @@
 """Routing, against lists that plain Python makes."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 
 from gemmexp_kernels import sparse
 from gemmexp_kernels.sparse import Topology
+from tests.manual.pages import examples
 
 
 def some_ids(target, tokens, top_k, experts):
@@ -84,8 +82,7 @@ def test_gather_and_scatter(target, top_k, dtype, weighted):
 
 
 def test_the_manuals_example_is_a_mixture_of_experts():
-    page, names = (Path(__file__).parents[2] / "docs/block_sparse.md").read_text(encoding="utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    exec(examples("docs/block_sparse.md")[0].code, names := {})
     x, up, down, weights, ids = (names[name] for name in ("x", "up", "down", "weights", "ids"))
     by_expert = (x.float() @ up.float().view(4, 256, 64).mT).relu() @ down.float().view(4, 256, 64)
     exact = (by_expert[ids, torch.arange(300, device=x.device)[:, None]] * weights[..., None]).sum(1)

@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import gemmexp
 from gemmexp.cli import main
+from gemmexp.config.compose import Composer
 from tests.manual.pages import ROOT, examples, save
 
 BRIEF = ["timing.min_samples=2", "timing.max_samples=2"]
@@ -42,16 +44,38 @@ def follow(tmp_path, monkeypatch, capsys):
     return follow
 
 
-def test_your_kernel(follow):
+def _need_triton(on_cpu):
     triton = pytest.importorskip("triton")
-    if triton.knobs.runtime.interpret and triton.__version__.startswith("3.6"):
+    if on_cpu and (not triton.knobs.runtime.interpret or triton.__version__.startswith("3.6")):
         pytest.skip("needs an interpreter that can loop to a run-time bound")
+
+
+def _save_files(page):
+    for example in examples(page):
+        if example.file:
+            save(example)
+
+
+def test_your_kernel(follow):
+    _need_triton(on_cpu=not torch.cuda.is_available())
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     follow("your_kernel")
+    search = Composer(Path("my")).command(["+experiment=tiles"])
+    assert search.searching and search.jobs[0].settings.provider["mine"].options == {"tile": 32}
     (best,) = csv.DictReader(Path("tiles.csv").read_text().splitlines())
     assert json.loads(best["provider_options"])["tile"] in (64, 128)
     assert "provider.mine.tile" in Path("search/optimization_results.yaml").read_text()
     rows = gemmexp.load("before", "outputs", "after").to_pylist()
     assert [row["status"] for row in rows if row["provider"] == "mine"] == ["ok"] * (1 + 2 + 4 * 2 + 1)
+
+
+def test_your_kernel_is_right_in_both_tiles_where_they_overhang(follow, device):
+    _need_triton(on_cpu=device.type == "cpu")
+    _save_files("docs/guides/your_kernel.md")
+    mine = ("--config-dir", "my", "recipe=fp16", "provider=mine", "+provider.mine._sweep_={tile:[64,128]}")
+    rows = gemmexp.run(*mine, "m=40", "shapes=[small:96:128]", f"device={device.type}", "baseline=false", *BRIEF)
+    found = [(row["provider_options"], row["status"]) for row in rows.to_pylist()]
+    assert found == [('{"tile":64}', "ok"), ('{"tile":128}', "ok")]
 
 
 def test_pytorch(follow):
@@ -63,6 +87,7 @@ def test_pytorch(follow):
 
 def test_sweeps(follow):
     follow("sweeps")
+    assert len(Composer(Path("my")).jobs(["+experiment=recipes"])) == 4
     jobs = {(row["run_id"], row["recipe"], row["seed"]) for row in gemmexp.load("outputs").to_pylist()}
     assert sorted(job[1:] for job in jobs) == [("bf16", 0), ("fp8_block", 0), ("fp8_rowwise", 0), ("fp8_tensor", 0)]
 
@@ -83,8 +108,7 @@ def test_analysis(follow):
 
 
 def test_the_fp8_provider_of_the_reference(follow):
-    (example,) = (each for each in examples("docs/providers.md") if each.file)
-    save(example)
+    _save_files("docs/providers.md")
     Path("my/provider").mkdir()
     Path("my/provider/mine.yaml").write_text("_target_: my_fp8.RowMajor")
     rows = gemmexp.run("--config-dir", "my", "provider=mine", "shapes=[a:128:256]", "m=64", "baseline=false", *BRIEF)
