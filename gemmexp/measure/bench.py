@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import statistics
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 
@@ -26,6 +27,7 @@ from gemmexp.spec.messages import BASELINE, Occupancy, Outcome, ProviderSpec, Re
 from gemmexp_kernels.disk_cache import cache_dir
 
 _CACHES = {"TRITON_CACHE_DIR": "triton", "DG_JIT_CACHE_DIR": "deep_gemm", "HUMMING_CACHE_DIR": "humming"}
+_CACHED_SHARE = 1 / 8
 
 
 class Bench:
@@ -39,8 +41,8 @@ class Bench:
         self.machine = describe_machine(self.device, telemetry)
         self._memory_bytes = memory_bytes(self.device)
         self._sampler = Sampler(self.device, telemetry)
-        # Each case ends with a collection, which need not visit all that torch has imported.
-        gc.freeze()
+        self._modules = 0
+        self._freeze_imports()
 
     @functools.cached_property
     def ceilings(self) -> Ceilings | None:
@@ -48,13 +50,17 @@ class Bench:
 
     def measure(self, request: Request, watch: Watch) -> list[Outcome]:
         """One outcome for each provider, then the baseline's. `watch` hears whose code is running, or None."""
+        self._freeze_imports()
         candidates = [Candidate(spec, request.case, self.device, watch) for spec in request.candidates]
         self._sampler.telemetry.own_processes = request.workers
         # Before any provider has heated the card, and not under a profiler, where wrong ones would be cached.
         if not request.profile:
             _ = self.ceilings
+        if least_memory(request.case) > _CACHED_SHARE * self._memory_bytes:
+            self._free_memory()  # What is cached could fragment the memory that this case needs.
         self._load(candidates, request.case)
         self._allocating_for(candidates, lambda: self._probe(candidates), lambda: self._time(candidates, request))
+        self._free_memory(keep_some=request.workers == 1)
         return [candidate.outcome for candidate in candidates]
 
     def compile(self, request: Request, watch: Watch) -> list[Outcome]:
@@ -64,6 +70,7 @@ class Bench:
         # On a GPU that is shared, a provider that picks its kernel by timing would store a bad choice.
         if willing := [candidate for candidate in candidates if candidate.alive and not candidate.tunes_by_timing]:
             self._allocating_for(willing, lambda: self._call(willing, request.case))
+            self._free_memory()
         return [candidate.outcome for candidate in candidates]
 
     def screen(self, provider: ProviderSpec, case: Case, watch: Watch) -> Outcome:
@@ -74,6 +81,7 @@ class Bench:
         return candidate.outcome
 
     def occupancy(self) -> Occupancy:
+        self._free_memory()
         free_bytes = torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else None
         return Occupancy(free_bytes, self._sampler.telemetry.processes())
 
@@ -96,8 +104,6 @@ class Bench:
             for candidate in candidates:
                 if candidate.alive and not candidate.outcome.samples_us:
                     candidate.fail("oom", f"the case's operands and reference results do not fit: {error}")
-        finally:
-            self._free_memory()
 
     def _call(self, candidates: list[Candidate], case: Case) -> None:
         workload = candidates[0].workload(case, "normal", self.device)
@@ -157,11 +163,21 @@ class Bench:
                 gate = Gate(candidate.workload(case, data, self.device))
             yield candidate, gate
 
-    def _free_memory(self) -> None:
+    def _freeze_imports(self) -> None:
+        """Each case ends with a collection, which need not visit all that torch and the providers have imported."""
+        if len(sys.modules) != self._modules:
+            if self._modules:
+                gc.collect()
+            self._modules = len(sys.modules)
+            gc.freeze()
+
+    def _free_memory(self, keep_some: bool = False) -> None:
+        """The driver is slow to take memory back and to hand it out, so some may stay cached for the next case."""
         gc.collect()
         if self.device.type == "cuda":
             with contextlib.suppress(RuntimeError):
-                torch.cuda.empty_cache()
+                if not keep_some or torch.cuda.memory_reserved(self.device) > _CACHED_SHARE * self._memory_bytes:
+                    torch.cuda.empty_cache()
 
 
 def _share_the_cache() -> None:

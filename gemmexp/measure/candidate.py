@@ -130,7 +130,10 @@ class Candidate:
         built = {key: options.pop(key) for key in self.spec.options if _is_for_hydra(key, options[key])}
         try:
             config = {"_target_": self.spec.target, "_convert_": "all", **built}
-            provider = instantiate(config, _partial_=True)(**options)
+            # Hydra takes a millisecond to find a class, which every case would spend on every provider.
+            imported = getattr(sys.modules.get(self.spec.module), self.spec.target.rpartition(".")[2], None)
+            factory = imported if callable(imported) and not built else instantiate(config, _partial_=True)
+            provider = factory(**options)
         except (InstantiationException, ModuleNotFoundError) as wrapped:
             error: BaseException = wrapped
             while error.__cause__ and not isinstance(error, ModuleNotFoundError):

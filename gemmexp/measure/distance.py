@@ -1,7 +1,9 @@
 """How far a result is from the exact one."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -51,44 +53,55 @@ class Magnitudes:
         self._rows = torch.maximum(rows, overall * min(1, _FEW_COLUMNS / width)).clamp_(min=least)
         self._columns = (torch.maximum(columns, near[..., :width]) / overall).nan_to_num_(1, 1).clamp_(min=1)
         matrices = exact.reshape(-1, height, width)
-        self.tile_squares = torch.cat([_tile_squares(matrices[:, some]) for some in _chunks(matrices)], 1)
+        self.tile_squares = _joined([_tile_squares(matrices[:, some]) for some in _chunks(matrices)])
         tiles = (self.tile_squares / math.prod(TILE)).sqrt().float()
         self._tiles = tiles.view(*exact.shape[:-2], *tiles.shape[1:])
         self._tile_of_row = torch.arange(height, device=exact.device) // TILE[0]
+        self._kept: dict[range, torch.Tensor] = {}
 
     def of(self, rows: slice) -> torch.Tensor:
-        terms = self._rows[..., rows, :] * self._columns
-        tiles = self._tiles.index_select(-2, self._tile_of_row[rows]).repeat_interleave(TILE[1], -1)
-        torch.maximum(terms, tiles[..., : terms.shape[-1]], out=terms)
-        return terms.add_(self._exact[..., rows, :].abs(), alpha=0.5)
+        """Not to be written to: the last one is kept, and for most results that is all the rows."""
+        if (key := range(self._exact.shape[-2])[rows]) not in self._kept:
+            self._kept.clear()
+            terms = self._rows[..., rows, :] * self._columns
+            tiles = self._tiles.index_select(-2, self._tile_of_row[rows]).repeat_interleave(TILE[1], -1)
+            torch.maximum(terms, tiles[..., : terms.shape[-1]], out=terms)
+            self._kept[key] = terms.add_(self._exact[..., rows, :].abs(), alpha=0.5)
+        return self._kept[key]
 
 
-def distance(actual: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype = torch.float32) -> Distance:
-    """Of two tensors [..., rows, columns], the first of which was rounded to `dtype`."""
+def distance(actual: torch.Tensor, exact: torch.Tensor, magnitudes: Magnitudes | None = None) -> Distance:
+    """Of two tensors [..., rows, columns]. The magnitudes are those of `exact`, by default for a result in fp32."""
     *batch, rows, columns = exact.shape
+    magnitudes = magnitudes or Magnitudes(exact, torch.float32)
     actual, exact = actual.reshape(-1, rows, columns), exact.reshape(-1, rows, columns)
-    magnitudes = Magnitudes(exact, dtype)
     errors, largest, by_row = [], [], []
     for some in _chunks(exact):
         difference = (actual[:, some].float() - exact[:, some]).nan_to_num_(math.inf, math.inf, math.inf).abs_()
         largest.append(difference.max())
         errors.append(_tile_squares(difference))
-        difference.div_(magnitudes.of(some))
+        difference.div_(magnitudes.of(some).reshape(difference.shape))
         by_row.append((*difference.max(-1), torch.linalg.vector_norm(difference, dim=-1)))
-    error, size = torch.cat(errors, 1), magnitudes.tile_squares
+    error, size = _joined(errors), magnitudes.tile_squares
     floor = size.sum((1, 2), keepdim=True) * (_TILE_FLOOR**2 * math.prod(TILE) / (rows * columns))
     ratios = _ratio(error, torch.maximum(size, floor))
-    elements, places, norms = (torch.cat(parts, 1) for parts in zip(*by_row, strict=True))
-    (matrix, down, across), element, row = _argmax(ratios), _argmax(elements), _argmax(norms)
+    elements, places, norms = map(_joined, zip(*by_row, strict=True))
+    tile, element, row = (each.flatten().max(0) for each in (ratios, elements, norms))
+    overall = torch.stack(largest).max(), _ratio(error.sum(), size.sum())
+    max_abs, rel_l2, worst_tile, worst_element, worst_row = _read(*overall, tile.values, element.values, row.values)
+    tile_at, element_at, column, row_at = _read(
+        tile.indices, element.indices, places.take(element.indices), row.indices
+    )
+    matrix, down, across = _unravel(tile_at, ratios.shape)
     return Distance(
-        max_abs=float(torch.stack(largest).max()),
-        rel_l2=float(_ratio(error.sum(), size.sum())),
-        worst_tile=float(ratios.max()),
+        max_abs=max_abs,
+        rel_l2=rel_l2,
+        worst_tile=worst_tile,
         worst_at=(matrix, down * TILE[0], across * TILE[1])[not batch :],
-        worst_element=float(elements[element]),
-        element_at=(*element, int(places[element]))[not batch :],
-        worst_row=float(norms[row]) / math.sqrt(columns),
-        row_at=row[not batch :],
+        worst_element=worst_element,
+        element_at=(*_unravel(element_at, elements.shape), column)[not batch :],
+        worst_row=worst_row / math.sqrt(columns),
+        row_at=_unravel(row_at, norms.shape)[not batch :],
     )
 
 
@@ -98,9 +111,17 @@ def _chunks(x: torch.Tensor) -> list[slice]:
     return [slice(first, first + height) for first in range(0, x.shape[1], height)]
 
 
-def _argmax(x: torch.Tensor) -> tuple[int, ...]:
-    flat = int(x.argmax())
-    return tuple(flat // math.prod(x.shape[axis + 1 :]) % length for axis, length in enumerate(x.shape))
+def _joined(chunks: Sequence[torch.Tensor]) -> torch.Tensor:
+    return chunks[0] if len(chunks) == 1 else torch.cat(list(chunks), 1)
+
+
+def _read(*scalars: torch.Tensor) -> list[Any]:
+    """With one wait for the device."""
+    return torch.stack(scalars).tolist()
+
+
+def _unravel(flat: int, shape: torch.Size) -> tuple[int, ...]:
+    return tuple(flat // math.prod(shape[axis + 1 :]) % length for axis, length in enumerate(shape))
 
 
 def _tile_squares(x: torch.Tensor) -> torch.Tensor:

@@ -4,15 +4,17 @@ Rows of the activations are negated at random. That changes no scale and no kern
 follow from those that the gate has, with no new reference GEMM. Nothing here waits for the device until the end.
 """
 
+import functools
 import math
 import random
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gemmexp.measure.distance import Magnitudes
 from gemmexp.measure.gate import Gate
 from gemmexp.measure.launcher import Launcher
+from gemmexp.measure.timers import Reading, Timer
 from gemmexp.ops.workload import Signs, Wrong
 from gemmexp.providers.base import Prepared
 from gemmexp_kernels.quantized import Quantized, describe
@@ -32,8 +34,6 @@ class Fresh:
         self._workload, self._random = gate.workload, random.Random(gate.workload.case.seed)
         self._pools: dict[int, tuple[torch.Tensor, list[int]]] = {}
         self._biases = gate.workload.biases()
-        self._magnitudes: dict[str, Magnitudes] = {}
-        self._of_rows: dict[str, torch.Tensor] = {}
         self._wanted: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self.signs = Signs()
 
@@ -59,11 +59,7 @@ class Fresh:
         """The exact values in `rows`, and their magnitudes."""
         if name not in self._wanted:
             rows, whole = self.rows(name), self.gate.expected[name]
-            if name not in self._magnitudes:
-                self._magnitudes[name] = Magnitudes(whole, dtype)
-            if name not in self._of_rows or rows.step > 1:
-                self._of_rows[name] = self._magnitudes[name].of(rows)
-            exact, magnitudes = whole[..., rows, :], self._of_rows[name]
+            exact, magnitudes = whole[..., rows, :], self.gate.magnitudes(name, dtype).of(rows)
             if (signs := self.signs.results.get(name)) is not None:
                 signs = signs.expand_as(whole)[..., rows, :]
                 exact = exact * signs
@@ -97,26 +93,27 @@ class Checker:
         self._steps = fresh.gate.workload.case.microbatches or 1
         self._errors: list[tuple[str, torch.Tensor, float]] = []
         self._fault: str | None = None
+        self.hook_readings: dict[str, list[Reading]] = {}
 
-    def before(self) -> None:
+    def before(self, timer: Timer | None = None) -> None:
         if self._round == self._fresh.round:
             self._fresh.advance()
         self._round, self._first_launch = self._fresh.round, self._launcher.launches
-        self._reload()
+        if self._way.reload is not None:
+            self._run_hook("reload", self._reload, timer)
         for name, total in self._gate.workload.totals(self._gate.operands.inputs).items():
             total[..., self._fresh.rows(name), :].zero_()
 
-    def after(self, returned: Any) -> None:
+    def after(self, returned: Any, timer: Timer | None = None) -> None:
         launches, gate = self._launcher.launches - self._first_launch, self._gate
         adds = bool(gate.workload.totals(gate.operands.inputs))
         self._unchecked += max(0, launches - _MOST_ADDITIONS)
         if adds and launches > _MOST_ADDITIONS:
             return
         if self._way.unpack is not None:
-            returned = self._way.unpack(returned)
+            returned = self._run_hook("unpack", functools.partial(self._way.unpack, returned), timer)
         try:
-            with torch.no_grad():
-                self._compare(returned, launches if adds else 1)
+            self._compare(returned, launches if adds else 1)
         except Wrong as wrong:
             self._fault = self._fault or str(wrong)
 
@@ -137,11 +134,17 @@ class Checker:
             often = f"{sum(check[0] == name for check in bad)} of {names.count(name)} calls on new activations"
             raise Wrong(f"{name} was wrong in {often}: {how if math.isfinite(error) else 'it was NaN or infinite'}")
 
+    def _run_hook(self, name: str, hook: Callable[[], Any], timer: Timer | None) -> Any:
+        """Its first run is timed aside: a kernel can be too short for the host's clock, and still be the whole GEMM."""
+        if timer is None or name in self.hook_readings:
+            return hook()
+        return timer.aside(hook, self.hook_readings.setdefault(name, []))
+
     def _compare(self, returned: Any, launches: int) -> None:
         gate, fresh = self._gate, self._fresh
         results = gate.workload.some_rows(gate.operands.inputs, returned, self._steps, gate.expected, fresh.rows)
         for name, result in results.items():
-            (wanted, magnitudes), actual = fresh.wanted(name, result.dtype), result.actual
+            (wanted, magnitudes), actual = fresh.wanted(name, result.dtype), result.actual.detach()
             if actual.shape != wanted.shape:
                 raise Wrong(f"{name} changed its shape: some of its rows are {describe(actual)}")
             additions = result.additions * launches

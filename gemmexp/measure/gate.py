@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from gemmexp.measure.distance import Distance, distance
+from gemmexp.measure.distance import Distance, Magnitudes, distance
 from gemmexp.measure.operands import Operands
 from gemmexp.measure.token_errors import token_errors
+from gemmexp.ops.data import PROBE
 from gemmexp.ops.workload import Result, Tensors, Workload, Wrong, decoded, unquantized
 from gemmexp.planning.ops import OPS
 from gemmexp.providers.base import Prepared
@@ -50,9 +51,18 @@ class Gate:
         self.workload, self.operands = workload, Operands(workload)
         self.steps = min(workload.case.microbatches or 1, CHECKED_STEPS)
         self.expected = self._exact(decoded)
-        ideal = self._exact(unquantized)
+        ideal = self.expected if workload.is_lossless else self._exact(unquantized)
+        workload.forget()
+        self._magnitudes: dict[tuple[str, torch.dtype], Magnitudes] = {}
         self._format_errors = {name: distance(_matrices(name, self.expected), _matrices(name, ideal)) for name in ideal}
-        self._notes = {**token_errors(self.expected, ideal), **workload.source.notes}
+        # No row reports on the probe.
+        tokens = {} if workload.source.data == PROBE else token_errors(self.expected, ideal)
+        self._notes = {**tokens, **workload.source.notes}
+
+    def magnitudes(self, name: str, dtype: torch.dtype) -> Magnitudes:
+        if (name, dtype) not in self._magnitudes:
+            self._magnitudes[name, dtype] = Magnitudes(_matrices(name, self.expected), dtype)
+        return self._magnitudes[name, dtype]
 
     def admit(self, prepare: Prepare) -> Admitted:
         """Prepares on perturbed activations and checks on the real ones, which exposes work done while preparing."""
@@ -152,12 +162,13 @@ class Gate:
             actual = actual.float() / result.additions
         rounding = _rounding(result)
         limit, tile_limit = recipe.max_rel_l2 + rounding, recipe.max_tile_rel_l2 + rounding
-        errors = judged = distance(_matrices(name, {name: actual}), _matrices(name, self.expected), result.dtype)
+        actual = _matrices(name, {name: actual})
+        errors = judged = distance(actual, _matrices(name, self.expected), self.magnitudes(name, result.dtype))
         element_limit = self._element_limit(name, limit, errors.worst_tile)
         row_limit = _ROW_MARGIN * limit + self._ties(name) / 2
         if own_quantizer:
-            reference = self._format_errors[name]
-            judged = distance(_matrices(name, {name: actual}), _matrices(name, self._ideal), result.dtype)
+            reference, ideal = self._format_errors[name], _matrices(name, self._ideal)
+            judged = distance(actual, ideal, Magnitudes(ideal, result.dtype))
             element_limit += self._format_limit(name)
             row_limit += _OWN_QUANTIZER_TILE_MARGIN * reference.worst_row
             limit = max(limit, math.hypot(_OWN_QUANTIZER_MARGIN * reference.rel_l2, rounding))
@@ -191,7 +202,9 @@ class Gate:
 
     @functools.cached_property
     def _ideal(self) -> Tensors:
-        return self._exact(unquantized)
+        ideal = self._exact(unquantized)
+        self.workload.forget()
+        return ideal
 
     def _exact(self, decode: Any) -> Tensors:
         # A provider may have allowed TF32.

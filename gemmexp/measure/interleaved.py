@@ -20,7 +20,7 @@ from gemmexp.measure.gate import Admitted, Gate, start
 from gemmexp.measure.launcher import Launcher, NotCapturable
 from gemmexp.measure.sampling import Sampler, Samples, Timed, cache_bytes
 from gemmexp.measure.timers import TIMERS, TimerFailed, synchronize
-from gemmexp.measure.untimed import hooks
+from gemmexp.measure.untimed import hook_of
 from gemmexp.ops.workload import Wrong
 from gemmexp.planning.ops import OPS
 from gemmexp.providers.base import Prepared
@@ -118,49 +118,33 @@ class Interleaved:
         """Completes the outcome of every candidate."""
         self._keep_fastest_ways()
         timed = self._sample(lambda lane: True, self._policy, checked=True)
+        trusted = True
         if self._clobbered(timed):
             # Checking after each turn names a provider that does it again, but disturbs the caches.
             self._sample(lambda lane: True, self._preselection, suspicious=True)
             suspects, timed = len(timed), self._sample(lambda lane: True, self._policy, checked=True)
             if self._clobbered(timed):
                 self._warnings.append("a provider modified the inputs during the timing")
-                self._checkers.clear()  # Any of the timed calls may have been given clobbered inputs.
+                trusted = False  # Any of the timed calls may have been given clobbered inputs.
                 self._restore()
             elif len(timed) == suspects:
                 self._warnings.append("timed again, since a provider modified the inputs the first time")
         for lane, samples in timed:
             with contextlib.suppress(Dropped), lane.candidate.turn():
-                if checker := self._checkers.get(lane.candidate):
+                checker = self._checkers[lane.candidate]
+                if trusted:
                     checker.require_right()
                 if not all(samples.times_us):
                     raise Wrong("a call launched no kernel on the current stream")
+                for name, readings in checker.hook_readings.items():
+                    kernels_us = sum(reading.custom_us for reading in readings)
+                    hook_of(lane.gate, name).require_cheap_kernels(kernels_us, statistics.median(samples.times_us))
                 lane.candidate.stage = "after timing: "
                 lane.reload()
                 lane.gate.check(lane.way, lane.launcher, [lane.launcher()], lane.candidate.case.microbatches or 1)
                 self._record(lane, samples)
             if not lane.candidate.alive:
                 self._restore()
-        if self._timer == "cupti":
-            self._time_hooks([lane for lane, _ in timed if lane.way.reload or lane.way.unpack])
-
-    def _time_hooks(self, lanes: list[_Lane]) -> None:
-        """A hook's kernel can be too short for the host's clock, and still be the whole GEMM."""
-        if not (lanes := [lane for lane in lanes if lane.candidate.alive]):
-            return
-        timer, timed = TIMERS[self._timer](self._device), []
-        try:
-            with timer.window() as readings:
-                for lane in lanes:
-                    with contextlib.suppress(Dropped), lane.candidate.turn():
-                        for hook in hooks(lane.gate, lane.way, lane.launcher):
-                            timer.time(hook.run)
-                            timed.append((lane.candidate, hook))
-        except TimerFailed:
-            return  # As when no hook launches anything.
-        for (candidate, hook), reading in zip(timed, readings, strict=True):
-            if reading.custom_us and candidate.alive:
-                with contextlib.suppress(Dropped), candidate.turn():
-                    hook.require_cheap_kernels(reading.custom_us, statistics.median(candidate.outcome.samples_us))
 
     @staticmethod
     def _clobbered(timed: list[tuple[_Lane, Samples]]) -> bool:
@@ -176,6 +160,7 @@ class Interleaved:
             if copies > _MOST_COPIES:
                 self._warnings.append(f"{_MOST_COPIES} copies of such small operands may stay in the cache")
             self._copies[gate] = [gate.workload.make_inputs() for _ in range(min(copies, _MOST_COPIES) - 1)]
+            gate.workload.forget()
         return self._copies.get(gate, [])
 
     def _keep_fastest_ways(self) -> None:

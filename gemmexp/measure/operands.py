@@ -86,7 +86,12 @@ def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Bit for bit, so that NaN equals itself."""
-    return a.shape == b.shape and torch.equal(_bits(a), _bits(b))
+    if a.shape != b.shape:
+        return False
+    if all(x.is_contiguous() and x.numel() % 8 == x.storage_offset() % 8 == 0 < x.numel() for x in (a, b)):
+        # Long words are compared several times as fast as bytes.
+        a, b = (x.detach().view(-1).view(torch.int64) for x in (a, b))
+    return torch.equal(_bits(a), _bits(b))
 
 
 def _bits(x: torch.Tensor) -> torch.Tensor:

@@ -28,8 +28,8 @@ class Timed:
     launcher: Launcher
     turn: Callable[[], AbstractContextManager[None]]
     """Surrounds all that runs on the candidate's behalf."""
-    before: Callable[[], object] = lambda: None
-    after: Callable[[Any], object] = lambda returned: None
+    before: Callable[[Timer], object] = lambda timer: None
+    after: Callable[[Any, Timer], object] = lambda returned, timer: None
     """These begin and end a turn, untimed. The second gets what the last launch returned."""
 
 
@@ -94,7 +94,7 @@ class Sampler:
     ) -> None:
         last: list[Any] = []
         with who.turn():
-            who.before()
+            who.before(timer)
             for _ in range(count):
                 last.clear()
                 self._set_caches(who, policy)
@@ -103,7 +103,7 @@ class Sampler:
                 record.throttles |= self.telemetry.throttles()
                 if (clock := self.telemetry.sm_mhz()) is not None:
                     record.sm_mhz.append(clock)
-            who.after(last.pop())
+            who.after(last.pop(), timer)
             synchronize(self.device)
 
     def _set_caches(self, who: Timed, policy: TimingPolicy) -> None:

@@ -8,6 +8,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -42,6 +43,10 @@ class Timer(ABC):
     @abstractmethod
     def time(self, work: Callable[[], object]) -> None:
         """May return before the device has finished."""
+
+    def aside(self, work: Callable[[], Any], into: list[Reading]) -> Any:
+        """Does work that is no sample. A timer that sees kernels gives it a reading when the window closes."""
+        return work()
 
 
 class WallClock(Timer):
@@ -91,22 +96,28 @@ class Cupti(Timer):
 
     @contextlib.contextmanager
     def window(self) -> Iterator[list[Reading]]:
-        self._count = 0
         readings: list[Reading] = []
+        self._readings = readings
+        self._destinations: list[list[Reading]] = []
         with warnings.catch_warnings(action="ignore"):
             profile = torch.autograd.profiler.profile(use_cpu=False, use_device="cuda", use_kineto=True)
             with profile:
                 yield readings
         assert profile.kineto_results is not None
-        on_gpu = [e for e in profile.kineto_results.events() if e.device_type().name == "CUDA"]
+        on_gpu = [e for e in profile.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA]
         records = [(e.start_ns(), e.end_ns(), e.name()) for e in on_gpu if not e.is_user_annotation()]
-        readings.extend(spans(records, self._MARK, self._count))
+        for into, reading in zip(self._destinations, spans(records, self._MARK, len(self._destinations)), strict=True):
+            into.append(reading)
 
     def time(self, work: Callable[[], object]) -> None:
-        self._count += 1
+        self.aside(work, self._readings)
+
+    def aside(self, work: Callable[[], Any], into: list[Reading]) -> Any:
+        self._destinations.append(into)
         self._mark()
-        work()
+        returned = work()
         self._mark()
+        return returned
 
     def _mark(self) -> None:
         self._one.heaviside_(self._one)
@@ -135,6 +146,7 @@ def _is_custom(kernel: str) -> bool:
     return not _PYTORCHS_OWN.search(kernel)
 
 
+@functools.cache
 def _short(kernel: str) -> str:
     """Template arguments can run to thousands of characters."""
     return re.sub(r"^void ", "", kernel)[:200]

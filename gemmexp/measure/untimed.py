@@ -3,7 +3,7 @@
 import functools
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,7 +30,6 @@ _SLOW_COPY_BYTES_PER_US = {"cpu": 500.0, "cuda": 250e3}
 @dataclass(frozen=True)
 class Hook:
     name: str
-    run: Callable[[], object]
     nbytes: int
     """Of what it has to lay out."""
     device: torch.device
@@ -63,19 +62,18 @@ def with_timed_hooks(way: Prepared, case: Case) -> Prepared:
     return replace(way, call=call, reload=None, unpack=way.unpack if unpack is None else None)
 
 
-def hooks(gate: Gate, way: Prepared, run: Callable[[], Any]) -> Iterator[Hook]:
-    if way.reload is not None:
-        yield Hook("reload", way.reload, gate.operands.activation_bytes, gate.workload.device)
-    if way.unpack is not None:
-        nbytes = sum(2 * exact.numel() for exact in gate.expected.values())
-        yield Hook("unpack", functools.partial(way.unpack, run()), nbytes, gate.workload.device)
+def hook_of(gate: Gate, name: str) -> Hook:
+    results_bytes = sum(2 * exact.numel() for exact in gate.expected.values())
+    return Hook(name, gate.operands.activation_bytes if name == "reload" else results_bytes, gate.workload.device)
 
 
 def audit(gate: Gate, way: Prepared) -> None:
     """Raises Wrong. Leaves the operands as they were, but not the provider's copies of them."""
     run = functools.partial(gate.workload.run, way.call, gate.steps)
-    for hook in hooks(gate, way, run):
-        _require_only_copies(hook)
+    if way.reload is not None:
+        _require_only_copies(hook_of(gate, "reload"), way.reload)
+    if way.unpack is not None:
+        _require_only_copies(hook_of(gate, "unpack"), functools.partial(way.unpack, run()))
     try:
         if all(_does_less_again(gate, way, run, repeats) for repeats in _REPEATS_BEFORE):
             raise Wrong("it does less when the activations have not changed: a result that depends on them is cached")
@@ -104,13 +102,13 @@ def _calls_made(run: Callable[[], Any]) -> int:
     return counter.cache_info().misses
 
 
-def _require_only_copies(hook: Hook) -> None:
+def _require_only_copies(hook: Hook, run: Callable[[], object]) -> None:
     """The least of several times counts, since a busy host can delay any one."""
     for attempts_left in reversed(range(_ATTEMPTS)):
         synchronize(hook.device)
         with _Operators(hook.device) as operators:
             started = time.perf_counter()
-            hook.run()
+            run()
             synchronize(hook.device)
             spent_us = (time.perf_counter() - started - operators.seconds) * 1e6
         if operators.matmul:

@@ -1,12 +1,25 @@
 """The gemm op: y[m, n] = x[m, k] w[n, k]^T + bias[n]."""
 
+import copy
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gemmexp.ops.workload import Decode, Draw, Result, Signs, Tensors, Workload, is_lopsided, quantized, with_margin
+from gemmexp.ops.workload import (
+    Decode,
+    Draw,
+    Result,
+    Signs,
+    Tensors,
+    Workload,
+    decoded,
+    is_lopsided,
+    quantized,
+    with_margin,
+)
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, Recipe
 from gemmexp_kernels.spec import LONGEST_INTEGER_K
@@ -50,17 +63,34 @@ class Matmul(Workload):
     def why_not(cls, case: Case) -> str | None:
         return why_not_summed(case, case.k)
 
+    @property
+    def is_lossless(self) -> bool:
+        return self.formats.x == self.formats.w == Format(self.case.out_dtype) and not self.formats.margin
+
+    def forget(self) -> None:
+        for name in ("_tensors", "_quantized_w"):
+            vars(self).pop(name, None)
+
+    @functools.cached_property
     def _tensors(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         draw, m, n, k = self.source.draw, self.case.m, self.case.n, self.case.k
         return draw("x", m, k), draw("w", n, k, size=k**-0.5), draw("bias", 1, n)[0] if self.case.bias else None
 
+    @functools.cached_property
+    def _quantized_w(self) -> Quantized:
+        return quantized(self._tensors[1], self.formats.w)
+
+    def _parameters(self) -> tuple[Quantized, torch.Tensor | None]:
+        """The weights and the bias, in memory of their own. The format is shared, since plans are looked up by it."""
+        return copy.deepcopy((self._quantized_w, self._tensors[2]), {id(self.formats.w): self.formats.w})
+
     def make_inputs(self, factor: float = 1.0) -> Any:
-        x, w, bias = self._tensors()
-        return MatmulInputs(quantized(x * factor, self.formats.x), quantized(w, self.formats.w), bias, self.out_dtype)
+        return MatmulInputs(quantized(self._tensors[0] * factor, self.formats.x), *self._parameters(), self.out_dtype)
 
     def exact(self, decode: Decode) -> Tensors:
-        x, w, bias = self._tensors()
-        y = self._activations(x, decode) @ decode(w, self.formats.w).T
+        x, w, bias = self._tensors
+        w = self._quantized_w.dequantize() if decode is decoded else decode(w, self.formats.w)
+        y = self._activations(x, decode) @ w.T
         return {"y": y if bias is None else y + bias}
 
     def _activations(self, x: torch.Tensor, decode: Decode) -> torch.Tensor:
@@ -81,8 +111,7 @@ class Layer(Matmul):
         return with_margin(decode, self.formats.margin)(x, self.formats.x)
 
     def make_inputs(self, factor: float = 1.0) -> LayerInputs:
-        x, w, bias = self._tensors()
-        return LayerInputs(x * factor, quantized(w, self.formats.w), bias, self.formats)
+        return LayerInputs(self._tensors[0] * factor, *self._parameters(), self.formats)
 
 
 WORKLOADS: Mapping[str, type[Workload]] = {"matmul": Matmul, "layer": Layer}

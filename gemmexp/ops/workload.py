@@ -80,6 +80,15 @@ class Workload(ABC):
         """Two right calls then differ: a last bit in one GEMM's result moves codes of the next by a whole step."""
         return self.chained_gemms > 1 and self.formats.x.bits < 16
 
+    @property
+    def is_lossless(self) -> bool:
+        """Known to have the same exact results whether or not its operands are quantized."""
+        return False
+
+    def forget(self) -> None:
+        """Frees what `make_inputs` and `exact` have kept for each other."""
+        return
+
     @classmethod
     def why_not(cls, case: Case) -> str | None:
         """Why the case cannot be posed to any provider."""

@@ -74,7 +74,8 @@ class _Server:
         self._connection.send_bytes(encode(reply))
 
     def _watch(self, provider: str | None) -> None:
-        self._reopen_output()
+        if provider is None:
+            self._reopen_output()
         self.send(Running(provider, time.monotonic()))
 
     def _reopen_output(self) -> None:

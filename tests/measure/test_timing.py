@@ -1,6 +1,8 @@
 import contextlib
 import itertools
 import statistics
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from gemmexp import Provider
 from gemmexp.measure.launcher import Launcher
 from gemmexp.measure.sampling import Sampler, Timed
 from gemmexp.measure.telemetry import Telemetry
-from gemmexp.measure.timers import Reading, TimerFailed, WallClock, spans
+from gemmexp.measure.timers import Cupti, Reading, TimerFailed, WallClock, spans
 from gemmexp.spec.timing import TimingPolicy
 from gemmexp_kernels import gemm
 
@@ -107,3 +109,20 @@ def test_a_call_that_cannot_be_captured_makes_only_its_own_row_eager(measure, de
         assert outcome.timer == ("cupti" + "_eager" * eager if on_gpu else "wall_clock")
         assert any("Waits cannot be captured" in warning for warning in outcome.warnings) == eager
     assert measure("gemmexp")["gemmexp"].timer == ("cupti" if on_gpu else "wall_clock")
+
+
+def test_work_that_is_timed_aside_is_no_sample(monkeypatch):
+    marks = [(0, 1, "heaviside"), (10, 11, "heaviside"), (20, 21, "heaviside"), (40, 41, "heaviside")]
+    records = [*marks, (2, 5, "hook"), (22, 29, "gemm")]
+    gpu = {"device_type": lambda: torch.autograd.DeviceType.CUDA, "is_user_annotation": lambda: False}
+    events = [
+        SimpleNamespace(start_ns=start.__int__, end_ns=end.__int__, name=name.__str__, **gpu)
+        for start, end, name in records
+    ]
+    profile = MagicMock(**{"kineto_results.events.return_value": events, "__exit__.return_value": False})
+    monkeypatch.setattr(torch.autograd.profiler, "profile", lambda **_: profile)
+    timer, aside = Cupti(torch.device("cpu")), []
+    with timer.window() as readings:
+        assert timer.aside(lambda: "unpacked", aside) == "unpacked"
+        timer.time(lambda: None)
+    assert [each.kernels for each in (*aside, *readings)] == [("hook",), ("gemm",)] and len(readings) == 1
