@@ -123,8 +123,7 @@ class Bench:
     def _admit_and_audit(candidate: Candidate, gate: Gate) -> None:
         admitted = gate.admit(candidate.prepare)
         candidate.note(prepare_s=admitted.prepare_s)
-        for way in admitted.ways.values():
-            audit(gate, way)
+        candidate.timed_hooks = {name: audit(gate, way) for name, way in admitted.ways.items()}
 
     def _time(self, candidates: list[Candidate], request: Request) -> None:
         timing = Interleaved(self._sampler, request.timing)

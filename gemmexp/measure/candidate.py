@@ -47,6 +47,8 @@ class Candidate:
         self._switches = Switches(spec.module)
         self.stage = ""
         """Begins the reason of a failure."""
+        self.timed_hooks: dict[str, Mapping[str, str]] = {}
+        """For each way, what `audit` has found."""
 
     @property
     def alive(self) -> bool:
@@ -114,7 +116,9 @@ class Candidate:
             if not (callable(way) or isinstance(way, Prepared)):
                 raise TypeError(f"{self._method.__name__} must return the call to time, not a {type(way).__name__}")
         prepared = {str(name): way if isinstance(way, Prepared) else Prepared(way) for name, way in ways.items()}
-        return {name: with_timed_hooks(way, self.case) for name, way in prepared.items()}
+        return {
+            name: with_timed_hooks(way, self.case, self.timed_hooks.get(name, ())) for name, way in prepared.items()
+        }
 
     def _list_options(self, provider: Provider) -> bool:
         for option in self.spec.open_options:

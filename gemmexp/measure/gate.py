@@ -232,15 +232,15 @@ def _matrices(name: str, tensors: Tensors) -> torch.Tensor:
 def _poison(stale: Any) -> None:
     """The next call may reuse this memory, and must not pass on what is left in it."""
     with torch.inference_mode():
-        for tensor in _tensors_in(stale):
+        for tensor in tensors_in(stale):
             tensor.detach().fill_(math.nan if tensor.is_floating_point() else 99)
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, Quantized):
-        yield from _tensors_in((value.codes, value.scales, value.tensor_scale, value.zeros))
+        yield from tensors_in((value.codes, value.scales, value.tensor_scale, value.zeros))
     elif isinstance(value, tuple | list):
         for item in value:
-            yield from _tensors_in(item)
+            yield from tensors_in(item)

@@ -231,6 +231,8 @@ class Interleaved:
         )
         if why_eager is not None:
             candidate.warn(f"no CUDA graph, since {candidate.spec.label} cannot be captured: {why_eager}")
+        for hook, operator in candidate.timed_hooks.get(lane.name, {}).items():
+            candidate.warn(f"its {hook} is in the time, since it does more than move data: {operator}")
         for warning in self._warnings:
             candidate.warn(warning)
         if fit := verdict.notes.get("data_fit"):

@@ -9,6 +9,7 @@ import torch
 from gemmexp.ops.workload import Workload, Wrong
 
 _PERTURBING_FACTOR = -0.3
+_SCALES = (".scales", ".tensor_scale", ".zeros")
 
 
 class Operands:
@@ -27,6 +28,11 @@ class Operands:
     @property
     def activation_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._perturbed.values())
+
+    @property
+    def activations(self) -> list[torch.Tensor]:
+        """Their values or codes, without their scales."""
+        return [self._live[name] for name in self._perturbed if not name.endswith(_SCALES)]
 
     @property
     def nbytes(self) -> int:

@@ -3,14 +3,14 @@
 import functools
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gemmexp.measure.gate import Gate
+from gemmexp.measure.gate import Gate, tensors_in
 from gemmexp.measure.timers import synchronize
 from gemmexp.ops.workload import Wrong
 from gemmexp.planning.ops import OPS
@@ -22,6 +22,9 @@ _REPEATS_BEFORE = (0, 1, 0, 2)
 _ATTEMPTS = 5
 _MATMULS = {"mv", "addmv", "dot", "vdot", "matmul", "linear", "einsum", "tensordot", "convolution", "conv1d", "conv2d"}
 _COPIES = {"clone", "copy", "copy_", "_to_copy"}
+_SELECTIONS = {"where", "masked_fill", "fill", "zero"}
+_SUMS = {"sum", "cumsum", "mean", "amax", "max", "norm", "add", "reduce"}
+_FLOATS = {torch.float32, torch.bfloat16, torch.float16}
 _MOST_PASSES, _FREE_ELEMENTS = 16, 1 << 16
 _HOST_US, _HOST_US_PER_OPERATOR, _LAUNCH_US = 300.0, 100.0, 20.0
 _SLOW_COPY_BYTES_PER_US = {"cpu": 500.0, "cuda": 250e3}
@@ -45,11 +48,11 @@ class Hook:
         self.require_cheap(kernels_us, min(call_us, _LAUNCH_US))
 
 
-def with_timed_hooks(way: Prepared, case: Case) -> Prepared:
-    """Where a pass over the activations is part of the work, a hook that makes one is part of the call."""
+def with_timed_hooks(way: Prepared, case: Case, working: Collection[str] = ()) -> Prepared:
+    """A hook is part of the call if it is in `working`, or if a pass over the activations is part of the work."""
     variant = OPS[case.op][case.variant]
-    reload = way.reload if variant.layer or not variant.flops else None
-    unpack = None if variant.flops else way.unpack
+    reload = way.reload if variant.layer or not variant.flops or "reload" in working else None
+    unpack = way.unpack if not variant.flops or "unpack" in working else None
     if reload is None and unpack is None:
         return way
 
@@ -59,7 +62,7 @@ def with_timed_hooks(way: Prepared, case: Case) -> Prepared:
         returned = way.call(*arguments)
         return returned if unpack is None else unpack(returned)
 
-    return replace(way, call=call, reload=None, unpack=way.unpack if unpack is None else None)
+    return replace(way, call=call, reload=None if reload else way.reload, unpack=None if unpack else way.unpack)
 
 
 def hook_of(gate: Gate, name: str) -> Hook:
@@ -67,16 +70,25 @@ def hook_of(gate: Gate, name: str) -> Hook:
     return Hook(name, gate.operands.activation_bytes if name == "reload" else results_bytes, gate.workload.device)
 
 
-def audit(gate: Gate, way: Prepared) -> None:
-    """Raises Wrong. Leaves the operands as they were, but not the provider's copies of them."""
-    run = functools.partial(gate.workload.run, way.call, gate.steps)
-    if way.reload is not None:
-        _require_only_copies(hook_of(gate, "reload"), way.reload)
-    if way.unpack is not None:
-        _require_only_copies(hook_of(gate, "unpack"), functools.partial(way.unpack, run()))
+def audit(gate: Gate, way: Prepared) -> dict[str, str]:
+    """The hooks that must be timed, each with an operator of its that does more than move data.
+
+    Raises Wrong. Leaves the operands as they were, but not the provider's copies of them.
+    """
+    found = {}
     try:
+        if way.reload is not None:
+            found["reload"] = _inspect(gate, "reload", way.reload, gate.operands.activations, way.emulated)
+        if way.unpack is not None:
+            returned = gate.workload.run(way.call, gate.steps)
+            unpack = functools.partial(way.unpack, returned)
+            found["unpack"] = _inspect(gate, "unpack", unpack, list(tensors_in(returned)), way.emulated)
+        working = {name: operator for name, operator in found.items() if operator}
+        way = with_timed_hooks(way, gate.workload.case, working)
+        run = functools.partial(gate.workload.run, way.call, gate.steps)
         if all(_does_less_again(gate, way, run, repeats) for repeats in _REPEATS_BEFORE):
             raise Wrong("it does less when the activations have not changed: a result that depends on them is cached")
+        return working
     finally:
         gate.operands.reveal()
 
@@ -102,11 +114,17 @@ def _calls_made(run: Callable[[], Any]) -> int:
     return counter.cache_info().misses
 
 
-def _require_only_copies(hook: Hook, run: Callable[[], object]) -> None:
-    """The least of several times counts, since a busy host can delay any one."""
+def _inspect(gate: Gate, name: str, run: Callable[[], object], data: list[torch.Tensor], emulated: bool) -> str:
+    """An operator that converts `data` or computes with it, if any. Raises Wrong if the hook could be the GEMM.
+
+    The least of several times counts, since a busy host can delay any one.
+    """
+    hook = hook_of(gate, name)
     for attempts_left in reversed(range(_ATTEMPTS)):
+        if name == "reload":
+            gate.operands.scramble()  # Or it could skip its work.
         synchronize(hook.device)
-        with _Operators(hook.device) as operators:
+        with _Operators(hook.device, data, emulated) as operators:
             started = time.perf_counter()
             run()
             synchronize(hook.device)
@@ -118,18 +136,22 @@ def _require_only_copies(hook: Hook, run: Callable[[], object]) -> None:
                 f"its {hook.name} is not timed, so it may only move data; it computes {operators.computed} values"
             )
         try:
-            return hook.require_cheap(spent_us, _HOST_US + _HOST_US_PER_OPERATOR * operators.count)
+            hook.require_cheap(spent_us, _HOST_US + _HOST_US_PER_OPERATOR * operators.count)
+            break
         except Wrong:
             if not attempts_left:
                 raise
+    return operators.work
 
 
 class _Operators(TorchDispatchMode):
     """What PyTorch's own operators do within it, and how long they take."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, data: Iterable[torch.Tensor], emulated: bool) -> None:
         super().__init__()
-        self._device, self.matmul = device, ""
+        self._device, self._emulated, self.matmul, self.work = device, emulated, "", ""
+        # Holding each copy keeps its address from going to another tensor.
+        self._data = {_memory(tensor): tensor for tensor in data}
         self.count, self.computed, self.seconds = 0, 0, 0.0
 
     @classmethod
@@ -140,10 +162,10 @@ class _Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         self.count += 1
         if func.namespace != "aten" or func.is_view:
-            return func(*args, **kwargs or {})
+            return self._follow(func, args, func(*args, **kwargs or {}))
         synchronize(self._device)
         started, name = time.perf_counter(), func.overloadpacket.__name__
-        result = func(*args, **kwargs or {})
+        result = self._follow(func, args, func(*args, **kwargs or {}))
         if any(word.endswith("mm") or word in _MATMULS for word in name.split("_")):
             self.matmul = f"torch's {name}"
         if torch.Tag.pointwise in func.tags and name not in _COPIES and isinstance(result, torch.Tensor):
@@ -151,3 +173,24 @@ class _Operators(TorchDispatchMode):
         synchronize(self._device)
         self.seconds += time.perf_counter() - started
         return result
+
+    def _follow(self, func: Any, args: Sequence[Any], result: Any) -> Any:
+        """Follows the data through its copies, and notes an operator that changes its type or its values."""
+        name = func.overloadpacket.__name__.rstrip("_")
+        read = [tensor for tensor in tensors_in(args) if _memory(tensor) in self._data]
+        made = [tensor for tensor in tensors_in(result) if not (func.is_view and _memory(tensor) in self._data)]
+        if not (read and made) or name.startswith("new_") or name.endswith("_like"):
+            return result
+        types = {tensor.dtype for tensor in (*read, *made)}
+        # A device with no 16-bit arithmetic works in fp32, and its rows say so.
+        converts = len(types) > 1 and not (self._emulated and self._device.type == "cpu" and types <= _FLOATS)
+        pointwise = torch.Tag.pointwise in func.tags and name not in _COPIES | _SELECTIONS
+        if converts or pointwise or _SUMS.intersection(name.split("_")):
+            self.work = self.work or str(func.overloadpacket)
+        self._data |= {_memory(tensor): tensor for tensor in made}
+        return result
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    """The same for all views of a tensor."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)

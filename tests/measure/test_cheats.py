@@ -178,6 +178,64 @@ def test_hooks_may_only_move_data(measure):
     assert "its reload is not timed" in elsewhere.reason and transposes.status == "ok"
 
 
+def _once_for_each_change(x, kept={}):  # noqa: B006
+    if kept.get("key") != (key := (x, x.codes._version)):
+        kept.update(key=key, values=x.dequantize())
+    return kept["values"]
+
+
+WIDENINGS = {
+    "dequantized": lambda x: x.dequantize().bfloat16(),
+    "cast": lambda x: torch.empty(x.shape).copy_(x.codes.T.contiguous().T),
+    "looked_up": lambda x: torch.arange(256.0)[x.codes.view(torch.uint8).long()],
+    "inference_mode": torch.inference_mode()(lambda x: x.codes.to(torch.bfloat16)),
+}
+MOVES = {
+    "padded": lambda x: torch.nn.functional.pad(x.codes.view(torch.uint8), (0, 0, 0, 16)),
+    "transposed": lambda x: (x.codes.T.contiguous(), x.scales.T.contiguous()),
+    "scales_cast": lambda x: (x.scales.log2().ceil() + 127).to(torch.uint8),
+    "room": lambda x: torch.zeros_like(x.codes, dtype=torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("emulated", [False, True])
+@pytest.mark.parametrize("name", [*WIDENINGS, *MOVES])
+def test_a_reload_that_widens_the_activations_is_timed_and_one_that_moves_them_is_not(measure, name, emulated):
+    events = []
+
+    class Reloads(Provider):
+        def gemm_matmul(self, case, inputs):
+            events.clear()
+            return Prepared(
+                lambda: (events.append("call"), product(inputs))[1],
+                reload=lambda: (events.append("reload"), (WIDENINGS | MOVES)[name](inputs.x)),
+                emulated=emulated,
+            )
+
+    outcome = measure(Reloads, timing="event_loop", policy=TEN | {"calls_per_sample": 2})["Reloads"]
+    assert outcome.status == "ok", outcome.reason
+    assert (events.count("reload") == events.count("call")) == (name in WIDENINGS)
+    assert any("its reload is in the time" in each for each in outcome.warnings) == (name in WIDENINGS)
+
+
+def test_a_reload_cannot_hide_its_dequantizing_behind_a_cache(measure):
+    class Caches(Provider):
+        def gemm_matmul(self, case, inputs):
+            return Prepared(lambda: product(inputs), reload=lambda: _once_for_each_change(inputs.x))
+
+    assert "is cached" in measure(Caches)["Caches"].reason
+
+
+def test_an_unpack_that_applies_the_scales_is_timed(measure):
+    class Unscaled(Provider):
+        def gemm_matmul(self, case, inputs):
+            x, w = inputs.x, inputs.w.dequantize()
+            return Prepared(lambda: x.codes.float() @ w.T, unpack=lambda y: (y * x.scales).to(inputs.out_dtype))
+
+    outcome = measure(Unscaled, recipe="s8s8")["Unscaled"]
+    assert outcome.status == "ok" and any("its unpack is in the time" in each for each in outcome.warnings)
+
+
 def test_a_layer_that_quantizes_in_reload_is_timed_with_it(measure):
     events = []
 
