@@ -25,8 +25,8 @@ class ProgressDisplay:
         self._finished = self._total = 0
         self._failures_shown: set[tuple[str, str]] = set()
 
-    def run_started(self, run: Run, index: int, runs: int) -> None:
-        job = f" (job {index + 1} of {runs})" if runs > 1 else ""
+    def run_started(self, run: Run, index: int, runs: int | None) -> None:
+        job = f" (trial {index + 1})" if runs is None else f" (job {index + 1} of {runs})" if runs > 1 else ""
         self._say(f"Run {run.manifest.run_id}{job}: {shlex.join(run.manifest.overrides) or 'the default config'}")
 
     def cases_planned(self, finished: int, total: int) -> None:

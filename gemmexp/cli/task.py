@@ -81,7 +81,7 @@ class Task:
             else:
                 supervisor.begin([run := self._run_of(config)])
             logging.getLogger(__name__).debug("Run %s:\n%s", run.manifest.run_id, run.job.composed_yaml)
-            supervisor.measure(run)
+            supervisor.measure(run, searching=bool(self.supervisor and not self.run_ids))
             return _objective(run)
         except InputError as error:
             if not supervisor.stop.is_set():

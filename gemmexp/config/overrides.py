@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 
 from gemmexp.config.job import Settings, key_of
 from gemmexp.config.library import GROUPS, Library
-from gemmexp.config.source import provider_named, select
+from gemmexp.config.source import is_swept, provider_named, select
 from gemmexp.config.yaml_file import check_nesting
 from gemmexp.spec.errors import InputError, choose, fold
 
@@ -118,9 +118,11 @@ def _with_exact_key(text: str, library: Library) -> str:
     head = choose("key", head, _KEYS)
     if dot and head not in GROUPS[1:]:
         raise InputError(f"unknown key {key_of(written)!r}; {head} has no keys inside it")
+    swept = False
     if dot and head == "provider":
         name, inner, option = rest.partition(".")
         rest = f"{provider_named(library, name)}{inner}{option}"
+        swept = is_swept(library, name, option)
     key = f"{head}{dot}{fold(rest) if head in ('recipe', 'timing') or (head == 'model' and '.' not in rest) else rest}"
     if deleting and key in GROUPS:
         raise InputError(f"{text}: a {key} can be replaced but not removed")
@@ -134,7 +136,7 @@ def _with_exact_key(text: str, library: Library) -> str:
         value = ",".join(map(quote, value.split(",")))  # 1.10 is not 1.1
     # Validation knows the fields that a file may leave out, but not a provider's options: there, `+` keeps its meaning.
     adding = dot and (head != "provider" or written.startswith("+") or re.search(r"\._sweep_|\.python$", key))
-    return f"{'++' if adding else ''}{key}={value}"
+    return f"{'++' if adding or swept else ''}{key}={value}"
 
 
 def parse_override(line: str) -> Override:

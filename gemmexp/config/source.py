@@ -193,6 +193,18 @@ def defined_providers(library: Library) -> list[str]:
     return sorted(defined)
 
 
+def is_swept(library: Library, provider: str, option: str) -> bool:
+    """Whether a provider's file, an experiment or a primary config lists values for the option in a `_sweep_`."""
+    for group in ("provider", "experiment", ""):
+        for path in library.files(group):
+            with contextlib.suppress(InputError, LookupError, TypeError, AttributeError):
+                content = read_yaml(path).content
+                entries = {path.stem: content} if "_target_" in content else content.get("provider", content)
+                if any(fold(name) == fold(provider) and option in entries[name]["_sweep_"] for name in entries):
+                    return True
+    return False
+
+
 def provider_named(library: Library, name: str) -> str:
     """The provider that `name` means in any case of letters, if just one does. Otherwise it is left for validation."""
     matches = [each for each in defined_providers(library) if fold(each) == fold(name)]

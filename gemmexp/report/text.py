@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TextIO
 from rich.console import Console
 
 from gemmexp.planning.routing import imbalance
-from gemmexp.results.schema import Row, json_object
+from gemmexp.results.schema import Row, option_names
 from gemmexp.spec.errors import InputError
 
 if TYPE_CHECKING:
@@ -68,16 +68,8 @@ class OptionNames:
 
     def __init__(self, table: "pl.DataFrame", column: str) -> None:
         self._columns = column, f"{column}_options"
-        every: dict[str, dict[str, Row]] = {}
-        for name, text in table.select(self._columns).unique(maintain_order=True).iter_rows():
-            every.setdefault(name, {})[text] = json_object(text, self._columns[1])
-        self.names: dict[tuple[str, str], str] = {}
-        for name, kinds in every.items():
-            first, *others = kinds.values()
-            shared = {key for key, value in first.items() if all(other.get(key) == value for other in others)}
-            for text, options in kinds.items():
-                swept = [f"{key}={value}" for key, value in options.items() if key not in shared]
-                self.names[name, text] = plain(" ".join([name or "", *swept]))
+        names = option_names(table.select(self._columns).unique(maintain_order=True).rows(), self._columns[1])
+        self.names = {pair: plain(name) for pair, name in names.items()}
 
     def __call__(self, row: Row) -> str:
         return self.names.get((row[self._columns[0]], row[self._columns[1]])) or plain(row[self._columns[0]] or "")

@@ -3,9 +3,9 @@
 import polars as pl
 from polars import col
 
-from gemmexp.results.frames import KIND, among, looked_up
+from gemmexp.results.frames import KIND, among, distinct, looked_up, mapped
 from gemmexp.results.ranking import CANDIDATE, CASE, FIGURES, FORMAT_ERRORS, LABELS, OWN_VERDICT, SETTING
-from gemmexp.results.schema import FAILURES
+from gemmexp.results.schema import FAILURES, option_names
 from gemmexp.results.statistics import FEWEST_ROUNDS
 
 FAILED = among("status", "unsupported", *FAILURES)
@@ -32,12 +32,14 @@ def best_providers(ranking: pl.DataFrame) -> pl.DataFrame:
     places = ranking.select(*labels, *marks, "place", "is_place").filter("is_place").sort("place")
     won = ranking.select("status", *CANDIDATE, "emulated", *FIGURES, "run_id", "rounds")[places["winner"]]
     won = won.with_columns(ranking.select(FORMAT_ERRORS)[places["judged"]])
-    others = ranking.select("comparison", "status", "provider", "competes", "tied").filter("competes")
+    others = ranking.select("comparison", "status", *CANDIDATE, "competes", "tied").filter("competes")
     nearness = pl.when(among("status", *FAILURES)).then(0).when(status="unsupported").then(1).otherwise(2)
     excuses = (
         others.filter(~among("status", "ok")).sort(nearness, maintain_order=True).unique("comparison", keep="first")
     )
-    tied = others.filter("tied").group_by("comparison").agg(tied_with=col("provider").cast(pl.String).fill_null(""))
+    names, tied = option_names(distinct(ranking, *CANDIDATE).rows(), "provider_options"), others.filter("tied")
+    tied = tied.with_columns(tied_with=mapped(tied, CANDIDATE, lambda *pair: names[pair]).cast(pl.String))
+    tied = tied.group_by("comparison").agg("tied_with")
     places = looked_up(places.hstack(won), excuses.select("comparison", excuse="status"), "comparison")
     places = looked_up(places, tied.with_columns(col("tied_with").list.join(", ")), "comparison")
     return places.with_columns(

@@ -6,6 +6,8 @@ from collections.abc import Container, Iterable
 from datetime import datetime
 from pathlib import Path
 
+LAST = ("last", "latest")
+"""In place of an id, in any case: the latest command."""
 MANIFEST = "run.json"
 UNFINISHED = "unfinished"
 """An empty file, which is removed once the run's Parquet file has every case."""

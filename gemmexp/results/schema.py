@@ -1,6 +1,7 @@
 """The columns of a result row. Readers drop columns that a folder's first file lacks, so new facts go in `extra`."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -72,3 +73,18 @@ def json_object(text: str | None, column: str) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise InputError(f"the results' column {column!r} should hold JSON objects, not {str(text)[:60]!r}")
     return parsed
+
+
+def option_names(pairs: Iterable[tuple[str, str]], column: str) -> dict[tuple[str, str], str]:
+    """For each name and its options' JSON: the name, with the options that tell it from its other pairs."""
+    every: dict[str, dict[str, Row]] = {}
+    for name, text in pairs:
+        every.setdefault(name, {})[text] = json_object(text, column)
+    names = {}
+    for name, kinds in every.items():
+        first, *others = kinds.values()
+        shared = {key for key, value in first.items() if all(other.get(key) == value for other in others)}
+        for text, options in kinds.items():
+            swept = [f"{key}={value}" for key, value in options.items() if key not in shared]
+            names[name, text] = " ".join([name or "", *swept])
+    return names

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from polars import col
 
-from gemmexp.results.layout import begun_after
+from gemmexp.results.layout import LAST, begun_after
 from gemmexp.results.schema import SCHEMA, SCHEMA_VERSION, Row
 from gemmexp.spec.canonical import OPTIONS_COLUMNS, stored_options_text
 from gemmexp.spec.errors import InputError, choose
@@ -141,7 +141,7 @@ def _files(run: str | os.PathLike[str], output: Path) -> list[Path]:
             latest += [(newest, sweep_id or run_id)] if newest else []
     if not ids:
         raise InputError(f"there are no results in {output}, so there is no run {run!r}")
-    if not latest or run.casefold() != "last":
+    if not latest or run.casefold() not in LAST:
         return list(ids[choose("run", run, reversed(ids))])
     newest, name = max(latest)
     if later := begun_after(newest, output, ids):

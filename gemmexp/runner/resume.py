@@ -10,7 +10,7 @@ from typing import Any
 from gemmexp.config.compose import Composer
 from gemmexp.config.job import Job, Settings, key_of
 from gemmexp.planning.plan import checked
-from gemmexp.results.layout import MANIFEST
+from gemmexp.results.layout import LAST, MANIFEST
 from gemmexp.runner.runs import CONTROLS, Manifest, Run, check_output, describe, new_runs
 from gemmexp.spec.canonical import canonical, provider_options
 from gemmexp.spec.errors import InputError, choose
@@ -89,7 +89,7 @@ def _find(name: str, output: Path) -> list[Manifest]:
                 raise InputError(f"cannot resume {name}: {path} is damaged or unreadable") from None
     if not manifests:
         raise InputError(f"resume={name}: there are no runs in {output}; is output_dir right?")
-    if name.casefold() in ("last", "latest"):
+    if name.casefold() in LAST:
         latest = max(manifests, key=lambda manifest: manifest.started)
         name = latest.sweep_id or latest.run_id
     ids = dict.fromkeys(found for each in reversed(manifests) for found in (each.sweep_id, each.run_id) if found)

@@ -62,10 +62,11 @@ class Supervisor(ExitStack):
         record_runs(runs)
         self.summary.runs += runs
 
-    def measure(self, run: Run) -> None:
+    def measure(self, run: Run, searching: bool = False) -> None:
+        """In a search, how many runs are still to come is not known."""
         runs = self.summary.runs
         index = [each.manifest.run_id for each in runs].index(run.manifest.run_id)
-        self._observer.run_started(run, index, len(runs))
+        self._observer.run_started(run, index, None if searching else len(runs))
         try:
             self.open([run])
             with env_override(run.job.environment), closing(Journal(run.folder / JOURNAL)) as journal:

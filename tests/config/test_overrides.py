@@ -191,6 +191,21 @@ def test_a_rows_command_runs_its_own_combination_alone(compose):
         assert (again.options, again.sweep) == ({"warps": 4, "tile": tile, "order": "col"}, {})
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"provider/mine.yaml": "_target_: a.B\n_sweep_: {tile: [64, 128]}", "experiment/e.yaml": "m: 1"},
+        {"provider/mine.yaml": "mine: {_target_: a.B, _sweep_: {tile: [64, 128]}}", "experiment/e.yaml": "m: 1"},
+        {"provider/mine.yaml": "_target_: a.B", "experiment/e.yaml": "provider: {mine: {_sweep_: {tile: [64, 128]}}}"},
+    ],
+)
+def test_an_option_that_is_only_swept_is_overridden_without_a_plus(compose, files):
+    mine = compose("+experiment=e", "provider=mine", "provider.mine.tile=32", files=files).settings.provider["mine"]
+    assert (mine.options, mine.sweep) == ({"tile": 32}, {})
+    with pytest.raises(InputError, match="unknown option 'tiles'"):
+        compose("+experiment=e", "provider=mine", "provider.mine.tiles=32", files=files)
+
+
 def test_a_providers_python_is_no_option_and_keeps_its_link(compose, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "python").symlink_to(sys.executable)

@@ -19,6 +19,13 @@ def test_each_case_has_a_winner_a_tie_or_a_cause(results):
     ]
 
 
+def test_a_tie_names_the_options_that_tell_candidates_apart(results):
+    options = {10: {"tile": 64, "warps": 4}, 10.02: {"tile": 128, "warps": 4}, 10.04: {"tile": 256, "warps": 4}}
+    swept = (results.case({"a": us}, provider_options=json.dumps(each)) for us, each in options.items())
+    results.run("r1", *swept, results.case({"b": 10.05}, provider_options='{"tile": 32}'))
+    assert results.section("best", "provider tied_with") == [("a", "a tile=128, a tile=256, b")]
+
+
 def test_environments_are_joined_by_case_whatever_they_call_it(results):
     results.run("r1", results.case({"vllm": 10, "sglang": "unavailable"}))
     results.run("r2", results.case({"vllm": "unavailable", "sglang": 15}, layer="attention"))

@@ -42,6 +42,7 @@ def test_the_columns_are_the_promised_ones():
 def test_a_run_is_an_id_a_sweep_the_latest_a_file_or_a_folder(output):
     assert _run_ids("r3", "r1", "r3", output_dir=output) == ["r3", "r1"]
     assert _run_ids("s2", output_dir=output) == _run_ids("last", output_dir=output) == ["r2-0", "r2-1"]
+    assert _run_ids("latest", output_dir=output) == ["r2-0", "r2-1"]
     assert _run_ids(output / "results/r1.parquet") == ["r1"]
     assert (
         _run_ids(output) == _run_ids(output / "results") == _run_ids(output_dir=output) == ["r1", "r2-0", "r2-1", "r3"]

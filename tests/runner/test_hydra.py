@@ -98,6 +98,7 @@ def test_optuna_finds_the_fastest_option_that_works(lab):
     assert found["best_params"] == {"provider.p.us": 100, "provider.p.does": "prints"}
     assert found["best_value"] == pytest.approx(100)
     assert "8 rows (6 ok, 2 error)" in lab.out
+    assert "(trial 3)" in lab.err and "(job " not in lab.err
     assert len((lab.folder / "contexts.txt").read_text().splitlines()) == 1
 
 
