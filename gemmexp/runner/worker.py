@@ -38,6 +38,7 @@ class _Server:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._imported: set[str] = set()
+        self._watched: str | None = None
         self._output = os.dup(1)
         self._reopen_output()
 
@@ -74,8 +75,9 @@ class _Server:
         self._connection.send_bytes(encode(reply))
 
     def _watch(self, provider: str | None) -> None:
-        if provider is None:
+        if provider is None or self._watched is not None:
             self._reopen_output()
+        self._watched = provider
         self.send(Running(provider, time.monotonic()))
 
     def _reopen_output(self) -> None:
