@@ -3,7 +3,7 @@
 defaults:
   - override /model: moe_shapes
   - override /recipe: fp8_block
-  - override /provider: [gemmexp, torch, deepgemm, vllm, transformers]
+  - override /provider: [gemmexp, torch, deepgemm, vllm, sglang_triton, transformers]
 
 op: moe
 variant: layer_fwd

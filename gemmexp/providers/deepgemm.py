@@ -8,11 +8,10 @@ import torch
 
 from gemmexp.ops.moe import LayerFwdInputs
 from gemmexp.planning.ops import OPS
-from gemmexp.providers.deepgemm_moe import mega_moe
+from gemmexp.providers.deepgemm_moe import moe_layers
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.peer_layer import PeerLayer, Products
 from gemmexp.providers.peer_moe import why_not_served
-from gemmexp.providers.pytorch import add_bias
 from gemmexp.providers.requirements import needs, why_not_alike
 from gemmexp.providers.staging import Staged
 from gemmexp.spec.case import Case
@@ -42,7 +41,7 @@ class DeepGemm(PeerLayer, DensePeer):
     def why_not(self, case: Case) -> str | None:
         if reason := why_not_alike(case, "DeepGEMM"):
             return reason
-        if OPS[case.op].whole_layers and (reason := why_not_served(case, "DeepGEMM", in_16_bits=False)):
+        if OPS[case.op].whole_layers and (reason := why_not_served(case, "DeepGEMM")):
             return reason
         formats = [format for format in (case.recipe.x, case.recipe.w, case.recipe.dy) if format is not None]
         elements = {format.element for format in formats}
@@ -57,8 +56,8 @@ class DeepGemm(PeerLayer, DensePeer):
             f"DeepGEMM needs N and K to be multiples of {multiple}" if case.n % multiple or case.k % multiple else None
         )
 
-    def moe_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> Callable[[bool], torch.Tensor]:
-        return mega_moe(_launching_early(), case, inputs)
+    def moe_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> dict[str, Callable[[bool], torch.Tensor]]:
+        return moe_layers(_launching_early(), case, inputs)
 
     def dense_products(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
@@ -112,7 +111,7 @@ class _Contiguous(Products):
         self.padded = [rows + -rows % BLOCK for rows in splits]
         self.padded_on_device = torch.tensor(self.padded, dtype=torch.int32, device=device)
         self.slots = row_ranges(self.padded)
-        self.real = [slice(slot.start, slot.start + rows) for slot, rows in zip(self.slots, splits, strict=True)]
+        self.real = self.first_rows(self.slots)
         self.group_of_row = torch.full((sum(self.padded),), -1, dtype=torch.int32, device=device)
         for group, rows in enumerate(self.real):
             self.group_of_row[rows] = group
@@ -148,7 +147,7 @@ class _Contiguous(Products):
             self.library.m_grouped_bf16_gemm_nn_contiguous(
                 x.codes, w.codes.mT, y, self.group_of_row, compiled_dims="nk"
             )
-        return add_bias(y, bias, self.real)
+        return self.add_bias(y, bias)
 
     def wgrad(self, dy: Any, x: Any, grad: torch.Tensor, accumulate: bool) -> None:
         """DeepGEMM only adds, and only into fp32."""
@@ -174,7 +173,7 @@ class _Masked(Products):
         super().__init__(splits, device)
         self.library, self.capacity = _launching_early(), _capacity(splits)
         self.counts = torch.tensor(splits, dtype=torch.int32, device=device)
-        self.real = [slice(g * self.capacity, g * self.capacity + rows) for g, rows in enumerate(splits)]
+        self.real = self.first_rows(row_ranges([self.capacity] * len(splits)))
         # This only chooses the tile. A larger number would choose that of the contiguous layout, which is tried anyway.
         self.expected_m = min(-(-sum(splits) // len(splits)), _SHORT_TILE)
 
@@ -196,7 +195,7 @@ class _Masked(Products):
         else:
             product = self.library.m_grouped_bf16_gemm_nt_masked
             product(x.codes, w.codes, y, self.counts, self.expected_m, compiled_dims="nk")
-        return add_bias(y.flatten(0, 1), bias, self.real)
+        return self.add_bias(y.flatten(0, 1), bias)
 
     def unpack(self, product: torch.Tensor) -> torch.Tensor:
         return torch.cat([product[rows] for rows in self.real])

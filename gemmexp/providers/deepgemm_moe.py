@@ -1,5 +1,6 @@
-"""DeepGEMM's MoE layer in one kernel, `fp8_mega_moe`, on a single rank."""
+"""DeepGEMM's MoE layer on a single rank: in one kernel, `fp8_mega_moe`, or as two grouped GEMMs with our glue."""
 
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -11,8 +12,49 @@ from gemmexp.providers.peer_moe import with_weights
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized
 
+_TILE_ROWS = (128, 64)
+_MOST_MEAN_ROWS = 256
+"""Of an expert. Beyond this the shorter tile saves too little padding to make up for its slower main loop."""
 
-def mega_moe(library: Any, case: Case, inputs: LayerFwdInputs) -> Callable[[bool], torch.Tensor]:
+
+def moe_layers(library: Any, case: Case, inputs: LayerFwdInputs) -> dict[str, Callable[[bool], torch.Tensor]]:
+    ways = {"mega_moe": _mega_moe(library, case, inputs)} if case.recipe.w.bits == 8 else {}
+    mean_rows = max(-(-sum(case.splits) // case.groups), 1)
+    for tile_rows in _TILE_ROWS[: 1 + (mean_rows <= _MOST_MEAN_ROWS)]:
+        ways[f"grouped_{tile_rows}"] = _grouped(library, inputs, tile_rows, mean_rows)
+    return ways
+
+
+def _grouped(library: Any, inputs: LayerFwdInputs, tile_rows: int, mean_rows: int) -> Callable[[bool], torch.Tensor]:
+    """The contiguous layout's prefix-sum form. The plain form would load weights for the unused rows too."""
+    from gemmexp.providers.moe_glue import sorted_layer
+    from gemmexp.providers.moe_layouts import aligned
+
+    layout = functools.partial(aligned, tile_rows=tile_rows)
+    options = {"compiled_dims": "nk", "use_psum_layout": True, "expected_m_for_psum_layout": mean_rows}
+
+    def multiply(w: Quantized, x: Quantized, ends: torch.Tensor) -> torch.Tensor:
+        y = inputs.x.new_empty(x.shape[0], w.shape[1])
+        if w.scales is None:
+            library.m_grouped_bf16_gemm_nt_contiguous(x.codes, w.codes, y, ends, **options)
+        else:
+            a, b = (x.codes, x.scales), (w.codes, w.scales)
+            library.m_grouped_fp8_gemm_nt_contiguous(a, b, y, ends, **options)
+        return y
+
+    def layer(weights: tuple[Quantized, Quantized]) -> torch.Tensor:
+        # The alignment is global, and is also the tile's height.
+        before = library._C.get_mk_alignment_for_contiguous_layout()
+        library._C.set_mk_alignment_for_contiguous_layout(tile_rows)
+        try:
+            return sorted_layer(inputs, layout, *(functools.partial(multiply, w) for w in weights))
+        finally:
+            library._C.set_mk_alignment_for_contiguous_layout(before)
+
+    return with_weights(inputs, lambda up, down: (up, down), layer)
+
+
+def _mega_moe(library: Any, case: Case, inputs: LayerFwdInputs) -> Callable[[bool], torch.Tensor]:
     buffer, staged = _buffer(library, case, inputs.x.device)
 
     def lay_out(up: Quantized, down: Quantized) -> Any:

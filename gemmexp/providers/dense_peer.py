@@ -24,6 +24,10 @@ class Product:
     room: Quantized | None = None
     """Where the activations must be, if their strides or padding matter: m rows or more. `multiply` gets all of it."""
     emulated: bool = False
+    own_quantizer: bool = False
+
+    def prepared(self, call: Callable[[], Any], m: int) -> Prepared:
+        return Prepared(call, unpack=lambda y: y[:m], emulated=self.emulated, own_quantizer=self.own_quantizer)
 
 
 class DensePeer(Provider, ABC):
@@ -52,7 +56,7 @@ def activation_quantizer(recipe: Recipe, device: torch.device, backend: Any = "a
 def prepare_matmul(product: Product, x: Quantized) -> Prepared:
     room, m = product.room, x.shape[0]
     operand = x if room is None else room
-    prepared = Prepared(lambda: product.multiply(operand), unpack=lambda y: y[:m], emulated=product.emulated)
+    prepared = product.prepared(lambda: product.multiply(operand), m)
     return prepared if room is None else replace(prepared, reload=lambda: copy_into(x, room[:m]))
 
 
@@ -69,4 +73,4 @@ def prepare_layer(product: Product, x: torch.Tensor, recipe: Recipe) -> Prepared
             quantize_into(x, real, None)
         return product.multiply(room)
 
-    return Prepared(call, unpack=lambda y: y[: len(x)], emulated=product.emulated)
+    return product.prepared(call, len(x))

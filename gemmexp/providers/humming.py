@@ -1,16 +1,19 @@
-"""Humming's dense and grouped forward products on Hopper, given our codes and scales."""
+"""Humming's dense and grouped forward GEMMs on Hopper, given our codes and scales, and the MoE layer on them."""
 
 import importlib.util
-import json
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import torch
 
+from gemmexp.ops import moe
 from gemmexp.ops.grouped import FwdInputs, LayerFwdInputs
+from gemmexp.planning.ops import OPS
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.dense_peer import DensePeer, Product, prepare_layer, prepare_matmul
+from gemmexp.providers.humming_tuning import options, tuning
 from gemmexp.providers.humming_weights import load_layer
 from gemmexp.providers.requirements import needs, why_not_alike
 from gemmexp.spec.case import Case
@@ -36,6 +39,8 @@ class Humming(DensePeer):
             return "Humming loads its weights once, for inference, so layer_fwd needs microbatches=null"
         if case.variant == "layer_fwd" and x.scheme == "tensor":
             return "the Humming adapter does not give each expert's activations a scale of their own"
+        if OPS[case.op].whole_layers and not is_mixed(x, w):
+            return "the MoE layer on Humming is for the weight-only recipes"
         if is_mixed(x, w):
             return _why_not_mixed(case)
         if reason := why_not_alike(case, "Humming"):
@@ -67,6 +72,11 @@ class Humming(DensePeer):
         products = _grouped_products(case, quantize(inputs.w, inputs.recipe.w), inputs.bias, inputs.x.dtype)
         return {name: _step(prepare_layer(product, inputs.x, inputs.recipe)) for name, product in products.items()}
 
+    def moe_layer_fwd(self, case: Case, inputs: moe.LayerFwdInputs) -> dict[str, Callable[[bool], torch.Tensor]]:
+        from gemmexp.providers.humming_moe import humming_layers
+
+        return humming_layers(case, inputs)
+
 
 def _why_not_mixed(case: Case) -> str | None:
     w = case.recipe.w
@@ -75,8 +85,10 @@ def _why_not_mixed(case: Case) -> str | None:
         return f"the Humming adapter does not pass weights in {w.name}"
     if w.scheme == "group" and w.scale != case.out_dtype:
         return "Humming's 16-bit scales have the output's type"
-    if case.n % max(8, height) or case.k % width:
-        return f"Humming needs N to be a multiple of {max(8, height)}, and K of {width}"
+    # In the MoE layer, N is the down-projection's K.
+    n_multiple = width if OPS[case.op].whole_layers else max(8, height)
+    if case.n % n_multiple or case.k % width:
+        return f"Humming needs N to be a multiple of {n_multiple}, and K of {width}"
     return None
 
 
@@ -93,8 +105,8 @@ def _grouped_products(
     offsets = torch.tensor([0, *accumulate(case.splits)], device=w.device)
     ways = _products(layer, case, w, contiguous, {"expert_layout": offsets})
     # The indexed form gathers rows that are in order already, and without TMA. It can win only by having another tile.
-    tile = _tuning(layer, case.m, indexed)["block_shape"]
-    if tile != _tuning(layer, case.m, contiguous)["block_shape"]:
+    tile = tuning(layer, case.m, indexed)["block_shape"]
+    if tile != tuning(layer, case.m, contiguous)["block_shape"]:
         ways["indexed"] = _products(layer, case, w, indexed, _indices(case.splits, tile[0], w.device))["row_major"]
     return ways
 
@@ -115,7 +127,7 @@ def _products(
 ) -> dict[str, Product]:
     """One for each layout of the activations' scales."""
     format, m = case.recipe.x, case.m
-    by_row = _options(layer, m, {"use_m_major_input_scale": False, **form}) | routing
+    by_row = options(layer, m, {"use_m_major_input_scale": False, **form}) | routing
     shape = (1,) if format.scheme == "tensor" and not routing else (m, -1)
 
     def multiply(x: Any) -> torch.Tensor:
@@ -129,22 +141,8 @@ def _products(
     if form.get("gemm_type") != "indexed":
         # Column-major scales are loaded by TMA. Only they are padded, not the codes.
         columns = torch.ones(case.k // BLOCK, m + -m % 4, device=w.device)
-        by_column = _options(layer, m, {"use_m_major_input_scale": True, **form}) | routing
+        by_column = options(layer, m, {"use_m_major_input_scale": True, **form}) | routing
         ways["m_major"] = Product(
             lambda x: layer(x.codes, input_scale=columns, **by_column), Quantized(codes.clone(), columns.T[:m], format)
         )
     return ways
-
-
-def _options(layer: Any, m: int, compute: dict[str, Any]) -> dict[str, Any]:
-    """Selects the kernel that Humming would for m rows. Left to itself, it first compiles those for every other m."""
-    tuning = _tuning(layer, m, compute)
-    return {"compute_config": json.dumps(compute), "tuning_config": json.dumps([[0, 1 << 30, tuning]])}
-
-
-def _tuning(layer: Any, m: int, compute: dict[str, Any]) -> dict[str, Any]:
-    heuristics = importlib.import_module("humming.tune").get_heuristics_config
-    if "gemm_type" in compute:
-        # The whole table for experts takes seconds to make.
-        return heuristics(layer.humming_config, shape_m=m, **compute)
-    return next(tuning for _, most_rows, tuning in heuristics(layer.humming_config, **compute) if m <= most_rows)

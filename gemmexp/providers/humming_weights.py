@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
+from gemmexp.providers.packing import offset_binary_words, packed_words
 from gemmexp_kernels import Format, Quantized
 from gemmexp_kernels.formats import BLOCK
 
 _ELEMENTS = {"e4m3": "float8e4m3", "e5m2": "float8e5m2", "e2m1": "float4e2m1", "int8": "int8", "int4": "int4"}
-_SIGN_BITS = {"int8": 0x80, "int4": 0x88}
-"""Flipping these turns two's complement into the offset binary that Humming loads."""
 
 
-def load_layer(x: Format, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Any:
-    """w is one matrix, or one for each expert."""
+def load_layer(
+    x: Format, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype, n_multiple: int = BLOCK
+) -> Any:
+    """w is one matrix, or one for each expert. N is padded to `n_multiple`."""
     assert w.scales is not None
     experts = w.shape[0] if w.codes.ndim == 3 else None
-    words = w.codes.contiguous().view(torch.uint8) ^ _SIGN_BITS.get(w.format.element, 0)
-    tensors = {"weight": words.view(torch.int32), "weight_scale": w.scales}
+    tensors = {"weight": offset_binary_words(w), "weight_scale": w.scales}
     weights: dict[str, Any] = {"dtype": _ELEMENTS[w.format.element]}
     activations: dict[str, Any] = {} if x.bits == 16 else {"dtype": _ELEMENTS[x.element]}
     if x.scheme == "block":
@@ -27,7 +27,7 @@ def load_layer(x: Format, w: Quantized, bias: torch.Tensor | None, out_dtype: to
         # All experts would share a static scale, so theirs are passed for each row.
         activations["quant_mode"] = "static_tensor"
     if w.zeros is not None:
-        weights["has_zero_point"], tensors["zero_point"] = True, _zero_points(w.zeros, w.format.bits)
+        weights["has_zero_point"], tensors["zero_point"] = True, packed_words(w.zeros.mT, w.format.bits).mT.contiguous()
     if w.tensor_scale is not None:
         weights["scale_2_type"], tensors["weight_scale_2"] = "tensor", w.tensor_scale.reshape(-1)
     if w.format.scheme == "block":
@@ -56,7 +56,7 @@ def load_layer(x: Format, w: Quantized, bias: torch.Tensor | None, out_dtype: to
             shape_k=w.shape[-1],
             weight_config=weights,
             input_config=activations or None,
-            pad_n_to_multiple=BLOCK,
+            pad_n_to_multiple=n_multiple,
             pad_k_to_multiple=BLOCK,
             num_experts=experts,
             has_bias=bias is not None,
@@ -66,10 +66,3 @@ def load_layer(x: Format, w: Quantized, bias: torch.Tensor | None, out_dtype: to
     layer.load_from_tensors(tensors)
     layer.transform()
     return layer
-
-
-def _zero_points(zeros: torch.Tensor, bits: int) -> torch.Tensor:
-    """In offset binary, packed into words along N."""
-    along_n = (zeros.mT.int() + 2 ** (bits - 1)).to(torch.uint8).contiguous()
-    packed = along_n if bits == 8 else along_n[..., ::2] | along_n[..., 1::2] << 4
-    return packed.view(torch.int32).mT.contiguous()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gemmexp.ops.moe import LayerFwdInputs, LayerStepInputs
 from gemmexp.providers.base import Provider
+from gemmexp.providers.peer_moe import drops_choices
 from gemmexp.providers.pytorch_moe import autograd_step
 from gemmexp.providers.requirements import needs
 from gemmexp.spec.case import Case
@@ -31,7 +32,7 @@ class Liger(Provider):
     def why_not(self, case: Case) -> str | None:
         if case.recipe.w.bits < 16 or case.activation != "swiglu" or case.bias:
             return "Liger's MoE layer is 16-bit, with swiglu and no bias"
-        return "Liger takes no choices of other ranks" if sum(case.splits) < case.m * (case.top_k or 1) else None
+        return "Liger takes no choices of other ranks" if drops_choices(case) else None
 
     def moe_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> Callable[[bool], Tensor]:
         layer = _layer(inputs, inputs.w_up, inputs.w_down)

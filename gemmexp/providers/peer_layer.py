@@ -15,6 +15,7 @@ from gemmexp.providers.base import Prepared, Provider
 from gemmexp.providers.staging import BlockQuantizer, Staged
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, quantize, quantize_dual, split_columnwise
+from gemmexp_kernels.gradients import bias_gradient
 from gemmexp_kernels.quantized import copy_into
 from gemmexp_kernels.splits import row_ranges
 
@@ -24,6 +25,26 @@ class Products(ABC):
 
     def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
         self.splits, self.device, self.ranges = splits, device, row_ranges(splits)
+        self.real = self.ranges
+        """Where each group's rows are in a result."""
+        self._bias_tiles: torch.Tensor | None = None
+
+    def first_rows(self, slots: list[slice]) -> list[slice]:
+        """Of each group's slot, those that are not padding."""
+        return [slice(slot.start, slot.start + rows) for slot, rows in zip(slots, self.splits, strict=True)]
+
+    def add_bias(self, y: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """In place, for a GEMM that takes no bias. On a GPU it is one launch for all groups."""
+        if bias is not None and y.is_cuda:
+            from gemmexp.providers import bias_kernel
+
+            if self._bias_tiles is None:
+                self._bias_tiles = bias_kernel.tiles_of(self.real, y.device)
+            bias_kernel.launch(y, bias, self._bias_tiles)
+        elif bias is not None:
+            for own, rows in zip(bias, self.real, strict=True):
+                y[rows] += own
+        return y
 
     def stage_rows(self, columns: int, format: Format) -> Staged | None:
         """Room for [m, columns], in parts [rows, columns]. None if a `Quantized` [m, columns] will do as it is."""
@@ -139,6 +160,7 @@ def _layer_step(products: Products, inputs: LayerStepInputs) -> Prepared:
         _Activation(products, inputs.x, recipe.x, True),
         _Activation(products, inputs.dy, recipe.dy or recipe.x, True),
     )
+    counts = torch.tensor(products.splits, dtype=torch.int32, device=inputs.x.device)
     dw = torch.empty_like(inputs.w, dtype=inputs.grad_dtype)
     db = None if inputs.bias is None else torch.empty_like(inputs.bias, dtype=inputs.grad_dtype)
 
@@ -151,7 +173,7 @@ def _layer_step(products: Products, inputs: LayerStepInputs) -> Prepared:
         dx = products.gemm(dy_rows, weights[1], None, dtype)
         products.wgrad(dy_columns, x_columns, dw, not is_first)
         if db is not None:
-            sums = torch.stack([inputs.dy[rows].sum(0, dtype=torch.float32) for rows in products.ranges])
+            sums = bias_gradient(inputs.dy, counts, recipe.x, "auto")
             (db.copy_ if is_first else db.add_)(sums)
         return y, dx, dw, db
 

@@ -13,17 +13,22 @@ from gemmexp_kernels.formats import BLOCK
 _FP8_BLOCK = Recipe.named("fp8_block")
 
 
-def why_not_served(case: Case, library: str, in_16_bits: bool) -> str | None:
+def why_not_served(case: Case, library: str) -> str | None:
     recipe = case.recipe
     is_fp8 = (recipe.x, recipe.w) == (_FP8_BLOCK.x, _FP8_BLOCK.w)
-    if not (is_fp8 or (in_16_bits and recipe.w.bits == 16)):
-        return f"{library}'s MoE layer takes fp8_block{' or 16 bits' * in_16_bits} here"
+    if not (is_fp8 or recipe.w.bits == 16):
+        return f"{library}'s MoE layer takes fp8_block or 16 bits here"
     if case.activation != "swiglu" or case.bias:
         return f"{library}'s MoE layer is called with swiglu and no bias here"
     multiple = BLOCK if is_fp8 else 8
     if case.n % multiple or case.k % multiple:
         return f"{library}'s MoE layer needs N and K to be multiples of {multiple}"
     return None
+
+
+def drops_choices(case: Case) -> bool:
+    """Whether some are of other ranks' experts. A server knows that, and pays for dropping them only then."""
+    return sum(case.splits) < case.m * (case.top_k or 1)
 
 
 def with_weights(

@@ -12,7 +12,7 @@ from gemmexp.providers.blackwell import why_not_native
 from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.eager_quantizers import EagerQuantizers
 from gemmexp.providers.peer_layer import PeerLayer, Products
-from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_weights, why_not_int4
+from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_product_into, block_weights, why_not_int4
 from gemmexp.providers.pytorch_experts import TorchBlockSparse, has_grouped_kernel
 from gemmexp.providers.pytorch_moe import TorchMoe
 from gemmexp.providers.requirements import cublas_scales_blocks, why_not_alike
@@ -139,7 +139,7 @@ class _Grouped(Products):
         self.ends = torch.tensor(list(accumulate(splits)), dtype=torch.int32, device=device)
 
     def gemm(self, x: Quantized, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
-        return add_bias(F.grouped_mm(x.codes, w.codes.mT, offs=self.ends), bias, self.ranges)
+        return self.add_bias(F.grouped_mm(x.codes, w.codes.mT, offs=self.ends), bias)
 
     def wgrad(self, dy: Quantized, x: Quantized, grad: torch.Tensor, accumulate: bool) -> None:
         _add(grad, F.grouped_mm(dy.codes.T, x.codes, offs=self.ends), accumulate)
@@ -148,8 +148,13 @@ class _Grouped(Products):
 class _BlockScaled(Products):
     """One call for each group. cuBLASLt wants a multiple of 4 rows, and of 16 along the sum."""
 
+    def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
+        super().__init__(splits, device)
+        self.padded = [rows + -rows % 4 for rows in splits]
+        self.real = self.first_rows(row_ranges(self.padded))
+
     def stage_rows(self, columns: int, format: Format) -> Staged:
-        whole = self._zeros([(rows + -rows % 4, columns) for rows in self.splits], format)
+        whole = self._zeros([(rows, columns) for rows in self.padded], format)
         return Staged(whole, [padded[:rows] for padded, rows in zip(whole, self.splits, strict=True)])
 
     def stage_columns(self, columns: int, format: Format) -> Staged:
@@ -172,12 +177,15 @@ class _BlockScaled(Products):
         return block_weights(w)
 
     def gemm(self, x: list[Any], w: Any, bias: torch.Tensor | None, out_dtype: torch.dtype) -> list[torch.Tensor]:
-        products = []
-        for group, a in enumerate(x):
-            if self.splits[group]:
-                y = block_product(a, w[0][group], w[1][group], out_dtype)
-                products.append((y if bias is None else y.add_(bias[group]))[: self.splits[group]])
-        return products
+        busy = [group for group, rows in enumerate(self.splits) if rows]
+        if bias is None:
+            return [block_product(x[g], w[0][g], w[1][g], out_dtype)[: self.splits[g]] for g in busy]
+        y = bias.new_empty(sum(self.padded), bias.shape[1], dtype=out_dtype)
+        parts = y.split(self.padded)
+        for group in busy:
+            block_product_into(x[group], w[0][group], w[1][group], parts[group])
+        self.add_bias(y, bias)
+        return [y[self.real[group]] for group in busy]
 
     def wgrad(self, dy: list[Any], x: list[Any], grad: torch.Tensor, accumulate: bool) -> None:
         rows = F.ScalingType.BlockWise1x128
@@ -212,7 +220,7 @@ class _RowScaled(_Grouped):
 
     def gemm(self, x: Any, w: Any, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
         y = torch._scaled_grouped_mm(x.codes, w[0], x.scales.view(-1), w[1], self.ends, **self.options)
-        return add_bias(y, bias, self.ranges)
+        return self.add_bias(y, bias)
 
     def wgrad(self, dy: Any, x: Any, grad: torch.Tensor, accumulate: bool) -> None:
         _add(grad, torch._scaled_grouped_mm(dy[0], x[0].T, dy[1], x[1], self.slot_ends, **self.options), accumulate)
@@ -228,14 +236,6 @@ def _why_not_row_scaled(case: Case) -> str | None:
     if case.n % 16 or case.k % 16 or case.groups >= 1024:
         return "PyTorch's grouped FP8 kernel needs N and K to be multiples of 16, and under 1024 groups"
     return None
-
-
-def add_bias(y: torch.Tensor, bias: torch.Tensor | None, ranges: list[slice]) -> torch.Tensor:
-    """For a product that takes no bias."""
-    if bias is not None:
-        for row, rows in zip(bias, ranges, strict=True):
-            y[rows] += row
-    return y
 
 
 def _add(total: torch.Tensor, product: torch.Tensor | None, accumulate: bool) -> None:

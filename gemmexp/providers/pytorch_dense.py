@@ -103,6 +103,12 @@ def block_product(x: Any, w_t: torch.Tensor, w_scales: torch.Tensor, out_dtype: 
     return F.scaled_mm(x.codes, w_t, x.scales, rows, w_scales, blocks, output_dtype=out_dtype)
 
 
+def block_product_into(x: Any, w_t: torch.Tensor, w_scales: torch.Tensor, out: torch.Tensor) -> None:
+    """`F.scaled_mm` takes no `out`, but the operator under it does."""
+    rows, blocks = [F.ScalingType.BlockWise1x128.value], [F.ScalingType.BlockWise128x128.value]
+    torch._scaled_mm_v2(x.codes, w_t, [x.scales], rows, [], [w_scales], blocks, [], None, out.dtype, out=out)
+
+
 def column_scaled_zeros(rows: int, columns: int, format: Format, device: torch.device) -> Quantized:
     """With scales that are column-major and not padded."""
     codes = torch.zeros(rows, columns, dtype=DTYPES[format.element], device=device)

@@ -1,11 +1,16 @@
-"""SGLang's block-scaled FP8 product in Triton, with the tuning tables that it ships."""
+"""SGLang's block-scaled FP8 GEMM and its MoE layer, both in Triton, with the tuning tables that it ships."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from gemmexp.ops.moe import LayerFwdInputs
+from gemmexp.planning.ops import OPS
+from gemmexp.providers import sglang_moe
 from gemmexp.providers.dense_peer import DensePeer, Product
+from gemmexp.providers.peer_moe import why_not_served
 from gemmexp.providers.requirements import needs
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, backends
@@ -23,16 +28,21 @@ class SglangTriton(DensePeer):
             [] if (backends.capability(device) or (0, 0)) >= (8, 9) else ["a GPU of compute capability 8.9 or more"]
         )
         try:
-            _matmul()
+            importlib.import_module(sglang_moe.MODULE) if OPS[case.op].whole_layers else _matmul()
         except (ImportError, AttributeError) as error:
             missing.append(f"SGLang: pip install sglang, which brings its own version of torch ({error})")
         return needs(missing)
 
     def why_not(self, case: Case) -> str | None:
+        if OPS[case.op].whole_layers:
+            return why_not_served(case, "SGLang")
         x, w = case.recipe.x, case.recipe.w
         if x.scheme != "block" or x.element != "e4m3" or w.element != "e4m3":
             return f"SGLang's Triton product is for e4m3 in blocks of {BLOCK}"
         return None
+
+    def moe_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> dict[str, Callable[[bool], torch.Tensor]]:
+        return sglang_moe.fused_experts(case, inputs)
 
     def dense_products(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype

@@ -1,4 +1,4 @@
-"""vLLM's CUTLASS GEMMs on Hopper, and its MoE layer."""
+"""vLLM's CUTLASS GEMMs on Hopper, its weight-only ones, and its MoE layer."""
 
 import importlib
 from collections.abc import Callable
@@ -13,9 +13,10 @@ from gemmexp.providers.dense_peer import DensePeer, Product
 from gemmexp.providers.peer_moe import why_not_served
 from gemmexp.providers.requirements import needs
 from gemmexp.providers.vllm_moe import triton_experts
+from gemmexp.providers.vllm_weight_only import weight_only_products, why_not_weight_only
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, backends
-from gemmexp_kernels.formats import BLOCK
+from gemmexp_kernels.formats import BLOCK, is_mixed
 
 
 class Vllm(DensePeer):
@@ -32,8 +33,10 @@ class Vllm(DensePeer):
 
     def why_not(self, case: Case) -> str | None:
         if OPS[case.op].whole_layers:
-            return why_not_served(case, "vLLM", in_16_bits=True)
+            return why_not_served(case, "vLLM")
         x, w = case.recipe.x, case.recipe.w
+        if is_mixed(x, w):
+            return why_not_weight_only(case)
         if x.element != w.element or x.element not in ("e4m3", "int8") or x.scheme == "mx":
             return "vLLM's cutlass_scaled_mm multiplies e4m3 by e4m3 or int8 by int8, with fp32 scales"
         if x.scheme in ("tensor", "row") and not case.recipe.fast_accumulation:
@@ -49,6 +52,8 @@ class Vllm(DensePeer):
     def dense_products(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
     ) -> dict[str, Product]:
+        if is_mixed(case.recipe.x, case.recipe.w):
+            return weight_only_products(case, w, bias, out_dtype)
         scaled_mm = importlib.import_module("vllm._custom_ops").cutlass_scaled_mm
         takes_any_rows = TorchVersion(self.version()) >= "0.35"
         return cutlass_products(scaled_mm, case, w, bias, out_dtype, unpadded_too=takes_any_rows)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemmexp.ops.moe import LayerFwdInputs
-from gemmexp.providers.peer_moe import with_weights
+from gemmexp.providers.peer_moe import drops_choices, with_weights
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized
 from gemmexp_kernels.formats import BLOCK
@@ -30,7 +30,7 @@ def triton_experts(case: Case, inputs: LayerFwdInputs) -> Callable[[bool], Tenso
     options |= {"use_fp8_w8a8": is_fp8, "block_shape": block}
     options |= dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16", "per_channel_quant"), False)
     # vLLM takes global ids, and a map to the local ones. One more expert stands for those of all other ranks.
-    drops = sum(case.splits) < m * top_k
+    drops = drops_choices(case)
     local = torch.tensor([*range(case.groups), -1], dtype=torch.int32, device=x.device) if drops else None
 
     def layer(weights: tuple[Quantized, Quantized]) -> Tensor:

@@ -8,12 +8,14 @@ from hydra.utils import instantiate
 
 from gemmexp.measure.gate import Gate
 from gemmexp.ops.registry import workload_for
+from gemmexp.providers.base import Prepared
 from gemmexp.spec.case import Case
 from gemmexp.spec.recipe import RecipeConfig
 
 CONF, CPU = Path(__file__).parents[2] / "conf", torch.device("cpu")
 PACKAGES = {
     "deepgemm": "deep_gemm",
+    "flashinfer": "flashinfer",
     "humming": "humming",
     "vllm": "vllm",
     "sgl_kernel": "sgl_kernel",
@@ -47,4 +49,8 @@ def admitted(peer, case):
     """Puts every way through the accuracy gate."""
     assert peer.why_not(case) is None
     method = getattr(peer, f"{case.op}_{case.variant}")
-    return Gate(workload_for(case)(case, "normal", CPU)).admit(lambda inputs: method(case, inputs))
+
+    def prepare(inputs):
+        return {name: Prepared(way) if callable(way) else way for name, way in method(case, inputs).items()}
+
+    return Gate(workload_for(case)(case, "normal", CPU)).admit(prepare)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.providers.cases import PACKAGES
-from tests.providers.stand_ins import deepgemm, dense, humming, transformer_engine
+from tests.providers.stand_ins import deepgemm, dense, humming, marlin, sglang_moe, transformer_engine
 from tests.providers.stand_ins.operands import install_module
 
 
@@ -11,5 +11,5 @@ from tests.providers.stand_ins.operands import install_module
 def stand_ins(monkeypatch):
     for package in PACKAGES.values():
         install_module(monkeypatch, package, __version__="0.35.0")
-    for peer in (deepgemm, dense, humming, transformer_engine):
+    for peer in (deepgemm, dense, humming, marlin, sglang_moe, transformer_engine):
         peer.install(monkeypatch)

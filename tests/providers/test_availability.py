@@ -17,7 +17,7 @@ def test_a_missing_peer_says_how_to_install_it(name, monkeypatch):
     assert "pip install" in reason and "compute capability" in reason
 
 
-@pytest.mark.parametrize("name", ["deepgemm", "humming", "vllm", "sgl_kernel", "sglang_triton"])
+@pytest.mark.parametrize("name", ["deepgemm", "flashinfer", "humming", "vllm", "sgl_kernel", "sglang_triton"])
 def test_an_installed_peer_is_available_on_hopper(name, monkeypatch):
     monkeypatch.setattr(backends, "capability", lambda device: (9, 0))
     assert provider(name).why_unavailable(make_case("fp8_block"), CPU) is None

@@ -49,16 +49,18 @@ def check(peer, case, size=1.0):
         if way.reload:
             way.reload()
         way.call()  # Delayed scaling takes its scale from the call before.
-        y = way.unpack(way.call())
+        y = way.unpack(way.call()) if way.unpack else way.call()
         assert (y.dtype, y.shape) == (dtype, expected.shape)
-        assert (y - expected).norm() < 5e-3 * expected.norm()
+        assert (y - expected).norm() < (4e-2 if way.own_quantizer else 5e-3) * expected.norm()
     return list(ways)
 
 
 SUPPORTED = {
     "humming": "fp8_block fp8_sub_channel fp8_rowwise fp8_tensor fp8_delayed fp8_tensor_e5m2 s8s4 s8s8"
     " w4a16 w4a16_asym w8a16 w4afp8 mxfp4a16 mxfp4afp8 nvfp4a16 fp8a16",
-    "vllm": "fp8_block fp8_sub_channel fp8_rowwise fp8_tensor fp8_delayed s8s8",
+    "vllm": "fp8_block fp8_sub_channel fp8_rowwise fp8_tensor fp8_delayed s8s8"
+    " w4a16 w4a16_asym w8a16 mxfp4a16 nvfp4a16 fp8a16 w4afp8",
+    "flashinfer": "fp8_block fp8_sub_channel",
     "sgl_kernel": "fp8_block fp8_sub_channel fp8_rowwise s8s8",
     "sglang_triton": "fp8_block fp8_sub_channel",
     "torchao": "s8s4 s4s4",
@@ -72,7 +74,7 @@ def test_product(name, recipe):
     check(peer, make_case(recipe, m=1))
     check(peer, make_case(recipe, m=8, bias=True))
     formats = Recipe.named(recipe)
-    only_bf16 = "e5m2" in recipe or "bf16" in (formats.x.element, formats.w.scale)
+    only_bf16 = name == "flashinfer" or "e5m2" in recipe or "bf16" in (formats.x.element, formats.w.scale)
     check(peer, make_case(recipe, m=133, bias=True, out_dtype="bf16" if only_bf16 else "fp16"))
 
 
@@ -87,6 +89,7 @@ def test_other_recipes_are_refused(name):
     [
         ("humming", "s8s4", 72, 48),
         ("vllm", "fp8_block", 576, 256),
+        ("flashinfer", "fp8_block", 576, 256),
         ("sgl_kernel", "s8s8", 72, 48),
         ("sglang_triton", "fp8_block", 131, 200),
         ("torchao", "s4s4", 72, 96),
@@ -112,6 +115,9 @@ def test_ragged_shapes(name, recipe, n, k):
         ("vllm", "fp8_tensor", {"fast": False}, "fast_accumulation=true"),
         ("vllm", "s8s8", {"n": 72}, "multiple of 16"),
         ("vllm", "fp8_block", {"k": 192}, "K of 128"),
+        ("vllm", "w4a16", {"k": 576}, "multiple of 64, and K of 128"),
+        ("vllm", "mxfp4afp8", {}, "no weight-only kernel"),
+        ("flashinfer", "fp8_block", {"n": 48}, "multiple of 64"),
         ("sgl_kernel", "fp8_rowwise", {"fast": False}, "fast_accumulation=true"),
         ("sgl_kernel", "fp8_block", {"n": 576}, "multiple of 128"),
         ("torchao", "s8s4", {"k": 48}, "K of 32"),
@@ -134,6 +140,15 @@ def test_vllm_gets_unpadded_rows_only_if_it_takes_them(monkeypatch):
     assert check(provider("vllm"), make_case("fp8_block")) == ["cutlass", "unpadded"]
     monkeypatch.setattr(sys.modules["vllm"], "__version__", "0.9.2")
     assert check(provider("vllm"), make_case("fp8_block")) == ["cutlass"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "m", "others"),
+    [("fp8_block", 24, ["own_quantizer", "decode"]), ("fp8_block", 25, ["own_quantizer"]), ("fp8_sub_channel", 1, [])],
+)
+def test_flashinfer_may_quantize_x_itself(recipe, m, others):
+    case = replace(make_case(recipe, m=m), variant="layer")
+    assert list(cases.admitted(provider("flashinfer"), case).ways) == ["deepgemm", *others]
 
 
 def test_sglang_is_found_in_its_old_place(monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gemmexp.providers import deepgemm, pytorch
+from gemmexp.providers import bias_kernel, deepgemm, pytorch
 from gemmexp.providers.staging import BlockQuantizer
 from gemmexp_kernels import quantize, quantize_dual
 from gemmexp_kernels.formats import NAMED
@@ -33,3 +33,15 @@ def test_each_expert_gets_its_own_codes_and_scales(layout, device):
         assert_same(columns.parts, wanted_t)
     rows.copy_rows(quantize(x * 2, format, backend="reference"))
     assert_same(rows.parts, [quantize(each, format, backend="reference") for each in (x * 2).split(SPLITS)])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_one_launch_adds_each_experts_bias(layout, device):
+    products = layout(SPLITS, device)
+    bias = torch.arange(len(SPLITS) * 272, device=device).remainder(101).view(len(SPLITS), -1).half()
+    y = torch.ones(products.real[-1].stop + 1, 272, dtype=bias.dtype, device=device)
+    wanted = y.clone()
+    for own, rows in zip(bias, products.real, strict=True):
+        wanted[rows] += own
+    bias_kernel.launch(y, bias, bias_kernel.tiles_of(products.real, device))
+    assert torch.equal(y, wanted)

@@ -1,6 +1,7 @@
 """DeepGEMM's products of rows grouped by expert, with the signatures of sgl-deep-gemm 0.1.4."""
 
 import sys
+from types import SimpleNamespace
 
 import torch
 
@@ -22,8 +23,21 @@ def weights(b, group):
     return blocks(dense(b[0], E4M3, *b[0].shape)[group], dense(b[1], torch.float32, *b[1].shape)[group], 128)
 
 
-def contiguous(a, b, d, grouped_layout, *, compiled_dims):
+def prefix_sums(x, b, d, ends):
+    """Each group begins at the first multiple of the alignment after the one before, and is stored in whole tiles."""
+    tile, first = sys.modules["deep_gemm"]._C.get_mk_alignment_for_contiguous_layout(), 0
+    dense(d, torch.bfloat16, len(x), d.shape[1]).fill_(torch.nan)
+    for group, end in enumerate(dense(ends, torch.int32, len(ends)).tolist()):
+        assert first <= end <= len(x) and len(x) % tile == 0
+        d[first:end] = x[first:end] @ weights(b, group).T
+        first = end + -end % tile
+
+
+def contiguous(a, b, d, grouped_layout, *, compiled_dims, use_psum_layout=False, expected_m_for_psum_layout=None):
     x = activations(a)
+    if use_psum_layout:
+        assert type(expected_m_for_psum_layout) is int and expected_m_for_psum_layout > 0
+        return prefix_sums(x, b, d, grouped_layout)
     assert compiled_dims == "nk" and len(x) % 128 == 0
     dense(d, torch.bfloat16, len(x), d.shape[1])
     for first in range(0, len(x), 128):
@@ -43,7 +57,12 @@ def masked(a, b, d, masked_m, expected_m, *, compiled_dims):
 
 
 def install(monkeypatch):
+    alignments = [128]
     vars(sys.modules["deep_gemm"]).update(
+        _C=SimpleNamespace(
+            get_mk_alignment_for_contiguous_layout=lambda: alignments[-1],
+            set_mk_alignment_for_contiguous_layout=alignments.append,
+        ),
         set_pdl=lambda on: vars(sys.modules["deep_gemm"]).update(pdl=on),
         m_grouped_fp8_gemm_nt_contiguous=contiguous,
         m_grouped_bf16_gemm_nt_contiguous=contiguous,

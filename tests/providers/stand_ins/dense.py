@@ -1,4 +1,4 @@
-"""The dense products of vLLM, SGLang, torchao and Blackwell's PyTorch."""
+"""The dense products of vLLM, SGLang, FlashInfer, torchao and Blackwell's PyTorch."""
 
 import sys
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from gemmexp_kernels import Format, quantize
 from tests.providers.stand_ins.operands import E4M3, blocks, dense, fields, finish, install_module
 
 REAL_SCALED_GROUPED_MM = torch._scaled_grouped_mm
@@ -54,6 +55,17 @@ def w8a8_block_fp8_matmul_triton(A, B, As, Bs, block_size, output_dtype=torch.fl
     assert block_size == [128, 128]
     x, w = dense(A, E4M3, *A.shape), dense(B, E4M3, len(B), A.shape[1])
     return finish(blocks(x, As, 1) @ blocks(w, Bs, 128).T, None, output_dtype)
+
+
+def fp8_blockscale_gemm_sm90(input, weight, input_scale=None, weight_scale=None, *, backend="auto"):
+    (m, k), n = input.shape, len(weight)
+    assert n % 64 == k % 128 == 0 and (backend != "specialized" or (m <= 24 and input_scale is None))
+    if input_scale is None:
+        x = quantize(dense(input, torch.bfloat16, m, k), Format("e4m3", (1, 128))).dequantize()
+    else:
+        x = blocks(dense(input, E4M3, m, k), input_scale.as_strided((m, k // 128), (1, m + -m % 4)), 1)
+    w = blocks(dense(weight, E4M3, n, k), dense(weight_scale, torch.float32, -(-n // 128), k // 128), 128)
+    return finish(x @ w.T, None, torch.bfloat16)
 
 
 def torchao_linear(bits):
@@ -115,6 +127,7 @@ def install(monkeypatch):
         int8_scaled_mm=sgl_rows(torch.int8),
     )
     install_module(monkeypatch, NEW_SGLANG, w8a8_block_fp8_matmul_triton=w8a8_block_fp8_matmul_triton)
+    install_module(monkeypatch, "flashinfer.gemm", fp8_blockscale_gemm_sm90=fp8_blockscale_gemm_sm90)
     linears = {f"rowwise_scaled_linear_cutlass_s{bits}s4": torchao_linear(bits) for bits in (8, 4)}
     install_module(monkeypatch, "torchao.ops", **linears)
     monkeypatch.setattr(F, "scaled_mm", scaled_mm)

@@ -29,7 +29,7 @@ class HummingLayer:
         assert (shape_n + -shape_n % pad_n_to_multiple) % 64 == (shape_k + -shape_k % pad_k_to_multiple) % 64 == 0
         self.n, self.k, self.w, self.x = shape_n, shape_k, weight_config, input_config or {}
         self.has_bias, self.dtype, self.humming_config = has_bias, torch_dtype, None
-        self.experts = num_experts
+        self.experts, self.asked = num_experts, {}
 
     def to(self, device):
         return self
@@ -81,11 +81,13 @@ class HummingLayer:
         m, compute = len(inputs), json.loads(compute_config)
         [(low, high, tuning)] = json.loads(tuning_config)
         assert low < m <= high
-        assert tuning == json.loads(json.dumps(get_heuristics_config(self, m, **compute)))
+        # In an MoE layer some rows are unused, and the indexed form repeats others.
+        tuned_for = self.asked.get(compute.get("gemm_type"), m)
+        assert tuning == json.loads(json.dumps(get_heuristics_config(self, tuned_for, **compute)))
         x = dense(inputs, DTYPES[self.x["dtype"].removeprefix("float8")] if self.x else self.dtype, m, self.k).float()
         if not self.x:
             assert input_scale is None
-        elif compute["use_m_major_input_scale"]:
+        elif compute.get("use_m_major_input_scale"):
             x = blocks(x, dense(input_scale, torch.float32, self.k // 128, m + -m % 4).T[:m], 1)
         elif "group_size" in self.x:
             x = blocks(x, dense(input_scale, torch.float32, m, self.k // 128), 1)
@@ -98,22 +100,26 @@ class HummingLayer:
         return self.matrices[0](x)
 
     def _grouped_contiguous(self, x, tile_rows, expert_layout):
-        bounds = pairwise(dense(expert_layout, torch.int64, self.experts + 1).tolist())
-        return torch.cat([matrix(x[slice(*rows)]) for matrix, rows in zip(self.matrices, bounds, strict=True)])
-
-    def _indexed(self, x, tile_rows, sorted_ids, expert_ids, num_tokens_padded):
+        assert expert_layout.dtype in (torch.int32, torch.int64) and expert_layout.shape == (self.experts + 1,)
         y = torch.full((len(x), self.n), torch.nan, dtype=self.dtype)
+        for matrix, bounds in zip(self.matrices, pairwise(expert_layout.tolist()), strict=True):
+            y[slice(*bounds)] = matrix(x[slice(*bounds)])
+        return y
+
+    def _indexed(self, x, tile_rows, sorted_ids, expert_ids, num_tokens_padded, top_k=1):
+        y = torch.full((len(x) * top_k, self.n), torch.nan, dtype=self.dtype)
         padded = dense(num_tokens_padded, torch.int32, 1).item()
-        tiles = dense(sorted_ids, torch.int32, padded).view(-1, tile_rows)
-        for rows, expert in zip(tiles, dense(expert_ids, torch.int32, len(tiles)), strict=True):
-            real = rows[rows < len(x)]
-            y[real] = self.matrices[expert](x[real])
+        tiles = dense(sorted_ids[:padded], torch.int32, padded).view(-1, tile_rows)
+        for rows, expert in zip(tiles, dense(expert_ids[: len(tiles)], torch.int32, len(tiles)), strict=True):
+            real = rows[rows < len(y)]
+            y[real] = self.matrices[expert](x[real // top_k])
         return y
 
 
 def get_heuristics_config(layer_config, shape_m=None, use_m_major_input_scale=False, gemm_type="dense"):
     assert (gemm_type == "dense") == (layer_config.experts is None)
     assert not (gemm_type == "indexed" and use_m_major_input_scale)
+    layer_config.asked[gemm_type] = shape_m
     table = [
         [low, high, {"block_shape": (rows, 128, 128), "use_tma_as": use_m_major_input_scale}]
         for low, high, rows in ((0, 8, 8), (8, 1 << 30, 80 if gemm_type == "grouped_contiguous" else 64))

@@ -1,0 +1,2 @@
+flashinfer:
+  _target_: gemmexp.providers.flashinfer.FlashInfer
