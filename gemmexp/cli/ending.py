@@ -5,13 +5,12 @@ from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from gemmexp.config.overrides import quote
 from gemmexp.report.table import print_results
 from gemmexp.report.text import counted, make_console, plain
 from gemmexp.results.schema import FAILURES, SCHEMA
-from gemmexp.results.store import load
+from gemmexp.results.store import load, read_frame
 from gemmexp.runner.supervisor import Summary
 
 MOST_ROWS_SHOWN = 5000
@@ -25,12 +24,9 @@ class Ending:
         # A baseline alone answers nothing, unless it is all that was asked for.
         wanted_providers = any(run.job.settings.provider for run in summary.runs)
         self._measured = False
-        for file in self._files:
-            with pq.ParquetFile(file) as parquet:
-                for batch in parquet.iter_batches(columns=["status", "is_baseline"]):
-                    for row in batch.to_pylist():
-                        self._statuses[row["status"]] += 1
-                        self._measured |= row["status"] == "ok" and not (row["is_baseline"] and wanted_providers)
+        for status, is_baseline in read_frame(self._files, ("status", "is_baseline")).iter_rows():
+            self._statuses[status] += 1
+            self._measured |= status == "ok" and not (is_baseline and wanted_providers)
 
     @property
     def failed(self) -> bool:
@@ -38,6 +34,14 @@ class Ending:
 
     def table(self) -> pa.Table:
         return load(*self._files) if self._files else SCHEMA.empty_table()
+
+    def complete_table(self) -> pa.Table:
+        """Raises what kept the runs from finishing."""
+        if self.summary.interrupted:
+            raise KeyboardInterrupt
+        if self.summary.problems:
+            raise OSError("; ".join(self.summary.problems))
+        return self.table()
 
     def show(self) -> None:
         if not self.summary.runs:

@@ -16,7 +16,6 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gemmexp.cli.progress import say, showing_progress
 from gemmexp.cli.task import WANTED, Task
 from gemmexp.config.compose import Command, Composer, is_basic
 from gemmexp.config.hydra_state import Borrowed, call_main
@@ -27,6 +26,7 @@ from gemmexp.runner.capturing import capture
 from gemmexp.runner.handle import Stopped
 from gemmexp.runner.interrupts import raise_on_signal, stop_on_signal
 from gemmexp.runner.journal import Journal
+from gemmexp.runner.progress import say, showing_progress
 from gemmexp.runner.resume import runs_of
 from gemmexp.runner.runs import CONTROLS, JOURNAL, Run, check_output, record_runs
 from gemmexp.runner.supervisor import Summary, Supervisor
@@ -69,7 +69,7 @@ def launch(command: Command) -> Summary:
 
 def _here(command: Command, lines: list[str], runs: list[Run], task: Task, summary: Summary) -> None:
     capture(run.job for run in runs)  # It draws a bar of its own, so it comes first.
-    with showing_progress() as observer, Supervisor(summary, observer) as supervisor, TemporaryDirectory() as scratch:
+    with showing_progress() as progress, Supervisor(summary, progress) as supervisor, TemporaryDirectory() as scratch:
         if _names_hydras_folder(command) or _settings(command) != _default_settings():
             _place(command, lines, runs[0])
         else:

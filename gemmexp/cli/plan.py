@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gemmexp.cli.run import checked_jobs
+from gemmexp.cli.run import checked_command
 from gemmexp.config.job import Job
 from gemmexp.planning.ops import flops, least_memory, nbytes
 from gemmexp.planning.plan import Label, PlannedCase, plan
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def execute(options: Namespace) -> int:
-    plans = [(job, plan(job)) for job in checked_jobs(options)]
+    plans = [(job, plan(job)) for job in checked_command(options).jobs]
     rows = [
         planned.columns(label) | planned.marks | _work(planned, label)
         for _, cases in plans

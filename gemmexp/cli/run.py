@@ -13,7 +13,7 @@ from gemmexp.cli import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
 from gemmexp.cli.arguments import PRINTING, parse
 from gemmexp.config.compose import Command, Composer
 from gemmexp.config.hydra_state import call_main
-from gemmexp.config.job import Job, key_of
+from gemmexp.config.job import key_of
 from gemmexp.config.validation import displaced, explained
 from gemmexp.planning.plan import checked
 from gemmexp.spec.errors import InputError
@@ -33,7 +33,7 @@ def run(*overrides: str | os.PathLike[str]) -> "pa.Table":
     options = parse(["run", *map(str, overrides)])
     if flags := _printing(options):
         raise InputError(f"{flags[0].partition('=')[0]} only prints, so it is for the command line")
-    return _rows(_measure(options))
+    return _measure(options).complete_table()
 
 
 def execute(options: Namespace) -> int:
@@ -47,40 +47,15 @@ def execute(options: Namespace) -> int:
     return EXIT_INTERRUPTED if ending.summary.interrupted else EXIT_FAILED if ending.failed else 0
 
 
-def checked_jobs(options: Namespace) -> list[Job]:
-    """Every job that a subcommand's arguments ask for, validated."""
-    command = _command(options)
-    if options.command == "tune" and (command.searching or "hydra/launcher" in command.overrides):
-        raise InputError("tune tries every config on this machine's GPU, so it takes no launcher or sweeper")
-    return command.jobs
-
-
-def measure(jobs: list[Job]) -> "pa.Table":
-    """Measure `jobs` from this process, showing progress but no table, and return the rows. Raises as `run` does."""
-    from gemmexp.cli.ending import Ending
-    from gemmexp.cli.progress import showing_progress
-    from gemmexp.runner.supervisor import supervise
-
-    with showing_progress() as observer:
-        return _rows(Ending(supervise(jobs, len(jobs) > 1, observer)))
-
-
-def _rows(ending: "Ending") -> "pa.Table":
-    if ending.summary.interrupted:
-        raise KeyboardInterrupt
-    if ending.summary.problems:
-        raise OSError("; ".join(ending.summary.problems))
-    return ending.table()
-
-
-def _command(options: Namespace) -> Command:
+def checked_command(options: Namespace) -> Command:
+    """With every job that the arguments ask for, validated."""
     command = Composer(options.config_dir, options.config_name).command(options.overrides, options.multirun)
     checked(command.jobs)
     return command
 
 
 def _measure(options: Namespace) -> "Ending":
-    command = _command(options)
+    command = checked_command(options)
     # Arrow and rich load only now, which keeps a config error quick.
     from gemmexp.cli.ending import Ending
     from gemmexp.cli.launch import launch
@@ -107,7 +82,7 @@ def _print(options: Namespace, flags: list[str]) -> None:
         with env_override({"COMP_LINE": line}), explained({}):
             library = Composer(Path(folder[1]) if folder else options.config_dir).library
             return call_main(print, [*flags, *options.overrides], library, {})
-    command = _command(options)
+    command = checked_command(options)
     flags.append(f"--config-name={command.config.hydra.job.config_name}")
     for index, lines in enumerate(command.each_job if options.multirun else [command.unswept]):
         if options.multirun:

@@ -16,12 +16,12 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from gemmexp.cli import EXIT_INTERRUPTED
-from gemmexp.cli.progress import say, showing_progress
 from gemmexp.config.library import Library
 from gemmexp.config.validation import job_of
 from gemmexp.planning.plan import checked
 from gemmexp.runner.handle import Stopped
 from gemmexp.runner.interrupts import stop_on_signal
+from gemmexp.runner.progress import say, showing_progress
 from gemmexp.runner.resume import run_named
 from gemmexp.runner.runs import Run
 from gemmexp.runner.supervisor import Summary, Supervisor
@@ -61,8 +61,8 @@ class Task:
     def _launched(self, config: DictConfig, notes: Path) -> float:
         """Slurm pre-empts with SIGTERM, which the workers die of, and only later signals submitit to requeue."""
         summary, stop = Summary(), threading.Event()
-        with stop_on_signal(stop, self.requeues) as caught, showing_progress(bar=False) as observer:
-            with Supervisor(summary, observer, stop) as supervisor:
+        with stop_on_signal(stop, self.requeues) as caught, showing_progress(bar=False) as progress:
+            with Supervisor(summary, progress, stop) as supervisor:
                 objective = self._measure(config, supervisor)
             with contextlib.suppress(OSError):
                 (notes / f"{_number():06}.pickle").write_bytes(pickle.dumps(summary))

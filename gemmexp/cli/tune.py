@@ -1,14 +1,15 @@
 """`gemmexp tune`: an ordinary run of all our configs, whose winners are stored for the GPU that it ran on."""
 
-import copy
 from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from gemmexp.cli import EXIT_FAILED
-from gemmexp.cli.progress import say
-from gemmexp.cli.run import checked_jobs, measure
+from gemmexp.cli.ending import Ending
+from gemmexp.cli.launch import launch
+from gemmexp.cli.run import checked_command
+from gemmexp.config.compose import is_basic
 from gemmexp.config.job import Job, key_of
 from gemmexp.planning.ops import OPS
 from gemmexp.report.document import Chapter, Grid
@@ -17,6 +18,7 @@ from gemmexp.report.text import make_console
 from gemmexp.results.schema import FAILURES
 from gemmexp.results.tuning import Winner, winners
 from gemmexp.runner.host import usable_cores
+from gemmexp.runner.progress import say
 from gemmexp.runner.runs import CONTROLS
 from gemmexp.spec.errors import InputError
 from gemmexp_kernels.matmul import tables
@@ -27,14 +29,16 @@ _HEADINGS = ("GEMM", "M x N x K", "fastest config", "µs", "next")
 
 
 def execute(options: Namespace) -> int:
-    options = copy.copy(options)
     # So that the arguments of any run can be given as they are.
     if not _only_resumes(map(key_of, options.overrides)):
         options.overrides = [*_ALL_CONFIGS, *(each for each in options.overrides if not _is_for_a_peer(key_of(each)))]
-    jobs = [_for_tuning(job) for job in checked_jobs(options)]
+    command = checked_command(options)
+    if command.searching or not is_basic(command.config.hydra.launcher):
+        raise InputError("tune tries every config on this machine's GPU, so it takes no launcher or sweeper")
+    command.jobs = [_for_tuning(job) for job in command.jobs]
     if options.output and options.output.exists() and not options.output.is_dir():
         raise InputError(f"--output names the folder for the table, and {options.output} is a file")
-    rows = measure(jobs)
+    rows = Ending(launch(command)).complete_table()
     if not (by_gpu := winners(rows)):
         reasons = dict.fromkeys(filter(None, rows["reason"].to_pylist()))
         say(f"gemmexp: no config was timed, so nothing is stored: {'; '.join(list(reasons)[:3])}")

@@ -17,7 +17,7 @@ from gemmexp.runner import host
 from gemmexp.runner.blame import settle
 from gemmexp.runner.forecast import Forecast
 from gemmexp.runner.handle import Stopped, WorkerHandle
-from gemmexp.runner.observer import Observer
+from gemmexp.runner.progress import ProgressDisplay
 from gemmexp.runner.protocol import Compiling
 from gemmexp.runner.sweep import expand
 from gemmexp.spec.case import Case
@@ -71,7 +71,7 @@ class CompileAhead:
         asked_for = self._settings.compile_ahead != "auto"
         return batch if asked_for or self._forecast.pays(len(batch), processes, devices) else []
 
-    def compile(self, batch: Sequence[PlannedCase], worker: WorkerHandle, observer: Observer) -> bytes:
+    def compile(self, batch: Sequence[PlannedCase], worker: WorkerHandle, progress: ProgressDisplay) -> bytes:
         """On the device of `worker`. No worker may be measuring. Returns what the extra workers printed."""
         started_s, output = time.monotonic(), b""
         self._forecast.start_over()
@@ -87,18 +87,18 @@ class CompileAhead:
                 return output
             # Also those that will fail, so that the forecast learns if pauses are in vain.
             self._covered |= {planned.case_id: True for planned in batch}
-            observer.compiling_started(len(batch), processes)
+            progress.compiling_started(len(batch), processes)
             extras = [worker.extra_worker() for _ in range(processes)]
             with ThreadPoolExecutor(processes) as threads:
                 try:
-                    done = self._schedule(batch, extras, free_bytes - processes * _CONTEXT_BYTES, threads, observer)
+                    done = self._schedule(batch, extras, free_bytes - processes * _CONTEXT_BYTES, threads, progress)
                 finally:
                     output = b"".join(threads.map(_dismiss, extras))
             # The driver can list a process for a moment after its death, and rows would be marked as sharing the GPU.
             deadline_s = time.monotonic() + _LEAVING_S
             while worker.occupancy().processes > before.processes and time.monotonic() < deadline_s:
                 time.sleep(0.1)
-            observer.compiling_finished(done, time.monotonic() - started_s)
+            progress.compiling_finished(done, time.monotonic() - started_s)
         return output
 
     def _schedule(
@@ -107,7 +107,7 @@ class CompileAhead:
         extras: Sequence[WorkerHandle],
         free_bytes: int,
         threads: ThreadPoolExecutor,
-        observer: Observer,
+        progress: ProgressDisplay,
     ) -> int:
         """Returns how many cases were done. Every extra worker is at rest when this ends, however it ends."""
         # Neighbours in the plan often share a kernel, so they should not be compiled at the same moment.
@@ -138,7 +138,7 @@ class CompileAhead:
                         self._left_out |= {each.label: each for each in fatal}
                         idle.append(extra)
                         done += 1
-                        observer.compiling_advanced(done // shares, len(batch))
+                        progress.compiling_advanced(done // shares, len(batch))
         finally:
             wait(busy)
         if idle:  # Time ran out, not workers: another pause can take the rest.

@@ -16,7 +16,7 @@ from gemmexp.runner.capturing import capture
 from gemmexp.runner.forecast import Forecast
 from gemmexp.runner.handle import Stopped, WorkerHandle
 from gemmexp.runner.journal import Journal
-from gemmexp.runner.observer import Observer
+from gemmexp.runner.progress import ProgressDisplay
 from gemmexp.runner.runs import Run
 from gemmexp.runner.sweep import provider_specs, settle_all
 from gemmexp.spec.identity import work_id
@@ -35,10 +35,10 @@ class Dispatcher:
         journal: Journal,
         workers: Sequence[WorkerHandle],
         stop: threading.Event,
-        observer: Observer,
+        progress: ProgressDisplay,
         forecast: Forecast,
     ) -> None:
-        self._run, self._journal, self._workers, self._stop, self._observer = run, journal, workers, stop, observer
+        self._run, self._journal, self._workers, self._stop, self._progress = run, journal, workers, stop, progress
         self._settings = run.job.settings
         self._on_gpu = workers[0].machine.on_gpu
         self._providers = provider_specs(self._settings, workers[0].machine)
@@ -55,7 +55,7 @@ class Dispatcher:
         cases = plan(self._run.job, shrunk=not self._on_gpu)
         waiting = deque(planned for planned in cases if work_id(planned.case) not in finished)
         self._left = len(waiting)
-        self._observer.cases_planned(len(cases) - len(waiting), len(cases))
+        self._progress.cases_planned(len(cases) - len(waiting), len(cases))
         try:
             losses = self._schedule(waiting)
             if not waiting or self._stop.is_set():
@@ -81,10 +81,10 @@ class Dispatcher:
                     if batch := self._ahead.due(waiting, len(idle) + len(busy)):
                         if busy:
                             break  # Compilers would take the cores that the other devices' workers launch from.
-                        self._log("compiling ahead", idle[0], self._ahead.compile(batch, idle[0], self._observer))
+                        self._log("compiling ahead", idle[0], self._ahead.compile(batch, idle[0], self._progress))
                         continue
                     worker, planned = idle.pop(0), waiting.popleft()
-                    self._observer.case_started(planned)
+                    self._progress.case_started(planned)
                     work = (worker, self._request(planned), self._settings.timeout_s, self._unimportable)
                     busy[threads.submit(settle_all, *work)] = worker, planned
                 if not busy:
@@ -122,7 +122,7 @@ class Dispatcher:
         self._left -= not placeholder
         self._unpublished = True
         self._publish_if_due()
-        self._observer.case_finished(planned, outcomes)
+        self._progress.case_finished(planned, outcomes)
 
     def _publish_if_due(self) -> None:
         if self._unpublished and time.monotonic() >= self._next_publish_s:

@@ -1,6 +1,6 @@
 """Whether compiling ahead would save time, judged by how long providers have been taking to prepare."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
 from gemmexp.spec.messages import BASELINE, Outcome
@@ -19,7 +19,9 @@ class Forecast:
     def __init__(self) -> None:
         self._loaded: set[tuple[str, str]] = set()
         self._recent: deque[dict[str, float]] = deque(maxlen=_RECENT_CASES)
-        self._cold, self._compiled = _Tally(), _Tally()
+        self._cases: Counter[bool] = Counter()
+        self._total_s: dict[tuple[bool, str], float] = defaultdict(float)
+        """Of slow preparations, by whether the case was compiled ahead and by provider."""
 
     def observe(self, device: str, outcomes: Sequence[Outcome], compiled_ahead: bool) -> None:
         slow_s: dict[str, float] = defaultdict(float)
@@ -29,8 +31,9 @@ class Forecast:
             # A provider's first call loads its libraries, however warm the caches are.
             if (device, outcome.provider) in self._loaded and outcome.prepare_s >= _COMPILING_S:
                 slow_s[outcome.provider] += outcome.prepare_s
+                self._total_s[compiled_ahead, outcome.provider] += outcome.prepare_s
             self._loaded.add((device, outcome.provider))
-        (self._compiled if compiled_ahead else self._cold).add(slow_s)
+        self._cases[compiled_ahead] += 1
         if not compiled_ahead:
             self._recent.append(slow_s)
 
@@ -47,18 +50,5 @@ class Forecast:
 
     def _gains(self, provider: str) -> bool:
         """Not if it was nearly as slow after compiling ahead: it keeps nothing on disk, or is not compiling at all."""
-        return self._compiled.mean_s(provider) < self._cold.mean_s(provider) / 2
-
-
-class _Tally:
-    def __init__(self) -> None:
-        self._cases = 0
-        self._total_s: dict[str, float] = defaultdict(float)
-
-    def add(self, slow_s: dict[str, float]) -> None:
-        self._cases += 1
-        for provider, seconds in slow_s.items():
-            self._total_s[provider] += seconds
-
-    def mean_s(self, provider: str) -> float:
-        return self._total_s[provider] / max(self._cases, 1)
+        compiled_s, cold_s = (self._total_s[ahead, provider] / max(self._cases[ahead], 1) for ahead in (True, False))
+        return compiled_s < cold_s / 2

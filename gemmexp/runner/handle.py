@@ -1,25 +1,15 @@
 """One device and whichever worker serves it now: deadlines, and who was running when something went wrong."""
 
-import contextlib
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from gemmexp.runner.process import Died, WorkerProcess
-from gemmexp.runner.protocol import (
-    Lost,
-    Measured,
-    NoDevice,
-    OccupancyQuery,
-    OptionsQuery,
-    Raised,
-    Ready,
-    Reply,
-    Running,
-)
-from gemmexp.spec.messages import DeviceError, Machine, Occupancy, Outcome, Request, Status
+from gemmexp.runner.process import WorkerProcess
+from gemmexp.runner.protocol import Lost, Measured, OccupancyQuery, OptionsQuery, Reply, Running, lost
+from gemmexp.spec.messages import DeviceError, Machine, Occupancy, Outcome, Request
 
 OWN_WORK_S = 600.0
 """The least time allowed for a stretch of the worker's own work, such as loading torch or making inputs."""
@@ -36,7 +26,8 @@ class Fault(Exception):
 
     def __init__(self, outcome: Outcome, running: Running, innocent: bool) -> None:
         super().__init__(outcome.reason)
-        self.outcome = outcome
+        during = "while its module was imported: " if running.importing else ""
+        self.outcome = replace(outcome, reason=f"{during}{outcome.reason}")
         self.culprit, self.importing = running.provider, running.importing
         self.innocent = innocent
         """No provider had ever run in that worker."""
@@ -60,18 +51,15 @@ class WorkerHandle:
         self._innocent = True
         self._output = b""
 
-    def extra_worker(self) -> "WorkerHandle":
+    def extra_worker(self, python: str | None = None) -> "WorkerHandle":
         """Another on the same device, with a worker of its own."""
-        extra = WorkerHandle(self.device, self._import_folders, self._stop)
+        extra = WorkerHandle(self.device, self._import_folders, self._stop, python)
         extra.machine = self.machine
         return extra
 
     def within(self, python: str | None) -> "WorkerHandle":
         """The device's worker in that interpreter's environment."""
-        if python is not None and python not in self.guests:
-            self.guests[python] = WorkerHandle(self.device, self._import_folders, self._stop, python)
-            self.guests[python].machine = self.machine
-        return self if python is None else self.guests[python]
+        return self if python is None else self.guests.setdefault(python, self.extra_worker(python))
 
     def launch(self) -> WorkerProcess:
         """Start a worker if there is none, without waiting for it."""
@@ -88,20 +76,17 @@ class WorkerHandle:
         process = self.launch()
         if self._ready:
             return process
-        try:
-            reply = self._receive(process, time.monotonic() + OWN_WORK_S)
-        except Died as death:
-            reply = Raised(str(death))
-        if isinstance(reply, Ready):
+        reply = self._receive(process, time.monotonic() + OWN_WORK_S)
+        if isinstance(reply, Machine):
             # With device=auto, a worker that follows a lost GPU could otherwise carry on with the CPU.
-            if not hasattr(self, "machine") or self.machine.device == reply.machine.device:
-                self.machine, self._ready = reply.machine, True
+            if not hasattr(self, "machine") or self.machine.device == reply.device:
+                self.machine, self._ready = reply, True
                 return process
-            reply = NoDevice(f"the device was {self.machine.device}, and is now {reply.machine.device}")
+            reply = lost("unavailable", f"the device was {self.machine.device}, and is now {reply.device}")
         self.close()
-        if isinstance(reply, NoDevice):
-            raise DeviceError(reply.reason)
-        cause = reply.reason if isinstance(reply, Raised) else f"no answer in {OWN_WORK_S:g} s"
+        if isinstance(reply, Lost) and reply.outcome.status == "unavailable":
+            raise DeviceError(reply.outcome.reason)
+        cause = reply.outcome.reason if isinstance(reply, Lost) else f"no answer in {OWN_WORK_S:g} s"
         if self._python and (said := self._output.strip().splitlines()):
             cause = said[-1].decode(errors="replace")
         raise DeviceError(f"a worker could not start: {cause}")
@@ -109,19 +94,30 @@ class WorkerHandle:
     def attempt(self, request: Request | OptionsQuery, timeout_s: float) -> list[Outcome]:
         """Each candidate has `timeout_s` in all. After a `Fault`, the next attempt gets a new worker."""
         process = self.connect()
-        try:
-            return self._follow(process, request, timeout_s)
-        except Fault:
-            self.close()
-            raise
+        spent_s: dict[str | None, float] = defaultdict(float)
+        running = Running(None, time.monotonic())
+        process.send(request)
+        while True:
+            allowed_s = timeout_s - spent_s[running.provider] if running.provider else max(timeout_s, OWN_WORK_S)
+            match self._receive(process, running.since_s + allowed_s):
+                case Running() as following if following.since_s <= running.since_s + allowed_s:
+                    spent_s[running.provider] += following.since_s - running.since_s
+                    running = following
+                    self._innocent &= running.provider is None
+                case Measured(outcomes):
+                    return outcomes
+                case reply:
+                    self.close()
+                    limit = f"timeout_s={timeout_s:g}" if running.provider else f"{allowed_s:g} s"
+                    ending = reply if isinstance(reply, Lost) else lost("timeout", f"not finished within {limit}")
+                    raise Fault(ending.outcome, running, self._innocent)
 
     def occupancy(self) -> Occupancy:
         """Raises DeviceError if the worker cannot say. The next attempt then gets a new one."""
         process = self.connect()
-        with contextlib.suppress(Died):
-            process.send(OccupancyQuery())
-            if isinstance(reply := self._receive(process, time.monotonic() + OWN_WORK_S), Occupancy):
-                return reply
+        process.send(OccupancyQuery())
+        if isinstance(reply := self._receive(process, time.monotonic() + OWN_WORK_S), Occupancy):
+            return reply
         self.close()
         raise DeviceError("the worker did not answer")
 
@@ -135,35 +131,6 @@ class WorkerHandle:
         if self._process is not None:
             process, self._process = self._process, None
             self._output += process.kill()
-
-    def _follow(self, process: WorkerProcess, request: Request | OptionsQuery, timeout_s: float) -> list[Outcome]:
-        spent_s: dict[str | None, float] = defaultdict(float)
-        running = Running(None, time.monotonic())
-        try:
-            process.send(request)
-            while True:
-                allowed_s = timeout_s - spent_s[running.provider] if running.provider else max(timeout_s, OWN_WORK_S)
-                match self._receive(process, running.since_s + allowed_s):
-                    case Running() as following if following.since_s <= running.since_s + allowed_s:
-                        spent_s[running.provider] += following.since_s - running.since_s
-                        running = following
-                        self._innocent &= running.provider is None
-                    case Measured(outcomes):
-                        return outcomes
-                    case Lost(outcome):
-                        raise Fault(outcome, running, self._innocent)
-                    case Raised(reason):
-                        raise self._fault(running, "error", reason)
-                    case _:
-                        limit = f"timeout_s={timeout_s:g}" if running.provider else f"{allowed_s:g} s"
-                        raise self._fault(running, "timeout", f"not finished within {limit}")
-        except Died as death:
-            raise self._fault(running, death.status, str(death)) from None
-
-    def _fault(self, running: Running, status: Status, reason: str) -> Fault:
-        if running.importing:
-            reason = f"while its module was imported: {reason}"
-        return Fault(Outcome(provider="", status=status, reason=reason), running, self._innocent)
 
     def _receive(self, process: WorkerProcess, deadline_s: float) -> Reply | None:
         while not self._stop.is_set():

@@ -30,6 +30,12 @@ def free_memory_bytes(root: Path = _ROOT) -> int:
     return max(free, 0)
 
 
+def oom_kills() -> int:
+    """How many processes Linux has killed for want of memory; 0 elsewhere."""
+    found = re.search(r"^oom_kill (\d+)", _text(_ROOT / "proc/vmstat"), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's group and of those above it, in either version of the hierarchy."""
     for controllers, group in re.findall(r"^\d+:([^:]*):/(.*)$", _text(root / "proc/self/cgroup"), re.MULTILINE):

@@ -2,15 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from gemmexp.config.job import Job, ProviderConfig
+from gemmexp.config.job import Job
 from gemmexp.runner.handle import Fault, WorkerHandle
 from gemmexp.runner.options import ProviderRefused
 from gemmexp.runner.protocol import OptionsQuery
+from gemmexp.runner.sweep import provider_specs
 from gemmexp.spec.errors import InputError
-from gemmexp.spec.messages import DeviceError, ProviderSpec
+from gemmexp.spec.messages import DeviceError
+
+_GUEST_NEEDS = "Python 3.11 or later and torch, and pydantic if its Python is not this one's version"
 
 
 def open_workers(
@@ -26,53 +29,39 @@ def open_workers(
     )
     devices = dict.fromkeys(device for job in jobs for device in job.settings.device)
     workers = {device: WorkerHandle(device, folders, stop) for device in devices}
-    for worker in workers.values():
-        cleanup.callback(worker.close)
-    for step in (WorkerHandle.launch, WorkerHandle.connect):
-        for device, worker in workers.items():
-            try:
-                step(worker)
-            except DeviceError as error:
-                raise InputError(f"device={device}: {error}") from None
-    _open_guests(jobs, workers, cleanup)
+    _start(workers.values(), cleanup, lambda worker, error: InputError(f"device={worker.device}: {error}"))
+    guests = {
+        worker.within(spec.python): f"provider.{spec.name}.python={spec.python}"
+        for job in jobs
+        for worker in map(workers.__getitem__, job.settings.device)
+        for spec in provider_specs(job.settings, worker.machine)
+        if spec.python
+    }
+    _start(guests, cleanup, lambda guest, error: ProviderRefused(f"{guests[guest]}: {error}. It needs {_GUEST_NEEDS}"))
     _check_options(jobs, workers)
     return workers
 
 
-def _entries(job: Job, worker: WorkerHandle) -> dict[str, ProviderConfig]:
-    left_out = job.settings.cpu_only if worker.machine.on_gpu else ()
-    return {name: entry for name, entry in job.settings.provider.items() if name not in left_out}
-
-
-def _open_guests(jobs: Sequence[Job], workers: Mapping[str, WorkerHandle], cleanup: contextlib.ExitStack) -> None:
-    guests = {
-        worker.within(entry.python): (name, entry.python)
-        for job in jobs
-        for worker in map(workers.__getitem__, job.settings.device)
-        for name, entry in _entries(job, worker).items()
-        if entry.python
-    }
-    for guest in guests:
-        cleanup.callback(guest.close)
-    for step in (WorkerHandle.launch, WorkerHandle.connect):
-        for guest, (name, python) in guests.items():
-            try:
-                step(guest)
-            except DeviceError as error:
-                needs = "Python 3.11 or later and torch, and pydantic if its Python is not this one's version"
-                raise ProviderRefused(f"provider.{name}.python={python}: {error}. It needs {needs}") from None
+def _start(workers: Collection[WorkerHandle], cleanup: contextlib.ExitStack, refusal: Callable[..., Exception]) -> None:
+    try:
+        for worker in workers:
+            cleanup.callback(worker.close)
+            worker.launch()
+        for worker in workers:
+            worker.connect()
+    except DeviceError as error:
+        raise refusal(worker, error) from None
 
 
 def _check_options(jobs: Sequence[Job], workers: Mapping[str, WorkerHandle]) -> None:
     asked = set()
     for job in jobs:
         worker = workers[job.settings.device[0]]
-        for name, entry in _entries(job, worker).items():
-            options = dict.fromkeys((*entry.options, *entry.sweep))
-            if options and (question := (entry.target, entry.python, *options)) not in asked:
+        for spec in provider_specs(job.settings, worker.machine):
+            if spec.options and (question := (spec.target, spec.python, *spec.options)) not in asked:
                 asked.add(question)
-                query = OptionsQuery(ProviderSpec(name, entry.target, options))
                 # A module that costs a worker does so again in the first case, whose row then says how.
                 with contextlib.suppress(Fault, DeviceError):
-                    if reason := worker.within(entry.python).attempt(query, job.settings.timeout_s)[0].reason:
-                        raise ProviderRefused(reason)
+                    (answer,) = worker.within(spec.python).attempt(OptionsQuery(spec), job.settings.timeout_s)
+                    if answer.reason:
+                        raise ProviderRefused(answer.reason)

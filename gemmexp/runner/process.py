@@ -5,7 +5,6 @@ import importlib.util
 import json
 import multiprocessing
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -13,20 +12,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from gemmexp.runner import guest
-from gemmexp.runner.protocol import Query, Reply, decode
-from gemmexp.spec.messages import Status
+from gemmexp.runner import guest, host
+from gemmexp.runner.protocol import Lost, Query, Reply, decode, lost
 
 _MOST_OUTPUT_BYTES = 2**20
 _EXIT_WAIT_S = 30
-
-
-class Died(Exception):
-    """The process has gone, or no longer speaks the protocol."""
-
-    def __init__(self, status: Status, reason: str) -> None:
-        super().__init__(reason)
-        self.status = status
 
 
 class WorkerProcess:
@@ -35,7 +25,7 @@ class WorkerProcess:
     def __init__(self, device: str, import_folders: Sequence[Path], python: str | None = None) -> None:
         self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (closed by `kill`)
         self._connection, theirs = multiprocessing.Pipe()
-        self._oom_kills = _oom_kills()
+        self._oom_kills = host.oom_kills()
         arguments = [str(theirs.fileno()), device, *map(str, import_folders)]
         program = ["-m", "gemmexp.runner.worker"] if python is None else [guest.__file__, json.dumps(_lent_folders())]
         with theirs:
@@ -50,23 +40,21 @@ class WorkerProcess:
             )
 
     def send(self, request: Query) -> None:
-        self._oom_kills = _oom_kills()
-        try:
+        self._oom_kills = host.oom_kills()
+        with contextlib.suppress(OSError):  # `receive` says what became of it.
             self._connection.send(request)
-        except OSError:
-            raise self._death() from None
 
     def receive(self, wait_s: float) -> Reply | None:
         try:
             if self._connection.poll(wait_s):
                 return decode(self._connection.recv_bytes())
         except (EOFError, OSError):
-            raise self._death() from None
+            return self._death()
         except ValueError as error:
-            raise Died("crashed", f"the worker's reply could not be read: {error}") from None
+            return lost("crashed", f"the worker's reply could not be read: {error}")
         # A child of the worker may keep the socket open after the worker has gone.
         if self._process.poll() is not None and not self._connection.poll():
-            raise self._death()
+            return self._death()
         return None
 
     def take_output(self) -> bytes:
@@ -87,17 +75,17 @@ class WorkerProcess:
         with self._connection, self._output:
             return self.take_output()
 
-    def _death(self) -> Died:
+    def _death(self) -> Lost:
         try:
             code = self._process.wait(_EXIT_WAIT_S)
         except subprocess.TimeoutExpired:
-            return Died("crashed", "the worker closed its connection to the supervisor")
+            return lost("crashed", "the worker closed its connection to the supervisor")
         if code >= 0:
-            return Died("crashed", f"the worker exited with status {code}")
-        if -code == signal.SIGKILL and _oom_kills() > self._oom_kills:
-            return Died("oom", "the host ran out of memory and killed the worker")
+            return lost("crashed", f"the worker exited with status {code}")
+        if -code == signal.SIGKILL and host.oom_kills() > self._oom_kills:
+            return lost("oom", "the host ran out of memory and killed the worker")
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        return Died("crashed", f"the worker was killed by {name} ({signal.strsignal(-code)})")
+        return lost("crashed", f"the worker was killed by {name} ({signal.strsignal(-code)})")
 
 
 def _lent_folders() -> dict[str, str]:
@@ -120,12 +108,3 @@ def _environment(python: str | None) -> dict[str, str]:
         paths = {"PATH": os.pathsep.join([str(Path(python).parent), *os.get_exec_path()])}
     # OpenMP threads that spin while they wait make a CPU run many times slower when its cores are shared.
     return {"OMP_WAIT_POLICY": "PASSIVE", **os.environ, **paths}
-
-
-def _oom_kills() -> int:
-    """How many processes Linux has killed for want of memory; 0 elsewhere."""
-    try:
-        found = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
-    except OSError:
-        return 0
-    return int(found[1]) if found else 0

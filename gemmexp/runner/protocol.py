@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
-from gemmexp.spec.messages import Machine, Occupancy, Outcome, ProviderSpec, Request
+from gemmexp.spec.messages import Machine, Occupancy, Outcome, ProviderSpec, Request, Status
 
 
 class Screening(Request):
@@ -36,16 +36,6 @@ Query = Request | OptionsQuery | OccupancyQuery
 
 
 @dataclass(frozen=True)
-class Ready:
-    machine: Machine
-
-
-@dataclass(frozen=True)
-class NoDevice:
-    reason: str
-
-
-@dataclass(frozen=True)
 class Running:
     """From `since_s` on the monotonic clock, the worker runs the code of the candidate with this label, or its own."""
 
@@ -61,19 +51,17 @@ class Measured:
 
 @dataclass(frozen=True)
 class Lost:
-    """The provider of `outcome` made the device unusable to this worker."""
+    """The worker cannot go on: it has no device, a provider made that unusable, it raised, or it has died."""
 
     outcome: Outcome
 
 
-@dataclass(frozen=True)
-class Raised:
-    """An exception got past the bench, so the worker's state is unknown."""
-
-    reason: str
+def lost(status: Status, reason: str) -> Lost:
+    return Lost(Outcome(provider="", status=status, reason=reason))
 
 
-Reply = Ready | NoDevice | Running | Measured | Lost | Raised | Occupancy
+Reply = Machine | Running | Measured | Lost | Occupancy
+"""A worker that is ready sends its machine."""
 
 _KINDS = {kind.__name__: kind for kind in get_args(Reply)}
 _READERS: dict[str, TypeAdapter[Any]] = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}

@@ -2,22 +2,19 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hydra.core.utils import env_override
 
-from gemmexp.config.job import Job
 from gemmexp.runner.dispatch import Dispatcher
 from gemmexp.runner.forecast import Forecast
-from gemmexp.runner.handle import Stopped
-from gemmexp.runner.interrupts import stop_on_signal
 from gemmexp.runner.journal import Journal
-from gemmexp.runner.observer import Observer
 from gemmexp.runner.opening import open_workers
-from gemmexp.runner.resume import on_devices, runs_of
+from gemmexp.runner.progress import ProgressDisplay
+from gemmexp.runner.resume import on_devices
 from gemmexp.runner.runs import JOURNAL, Run, record_runs
 from gemmexp.spec.errors import InputError
 
@@ -35,10 +32,10 @@ class Summary:
 class Supervisor(ExitStack):
     """Its workers end with it. Setting `stop` is an interrupt, on which a method returns early or raises `Stopped`."""
 
-    def __init__(self, summary: Summary, observer: Observer, stop: threading.Event | None = None) -> None:
+    def __init__(self, summary: Summary, progress: ProgressDisplay, stop: threading.Event | None = None) -> None:
         super().__init__()
         self.summary, self.stop = summary, stop or threading.Event()
-        self._observer, self._forecast = observer, Forecast()
+        self._progress, self._forecast = progress, Forecast()
         self._serves: set[Any] = set()
 
     def open(self, runs: Sequence[Run]) -> None:
@@ -66,26 +63,15 @@ class Supervisor(ExitStack):
         """In a search, how many runs are still to come is not known."""
         runs = self.summary.runs
         index = [each.manifest.run_id for each in runs].index(run.manifest.run_id)
-        self._observer.run_started(run, index, None if searching else len(runs))
+        self._progress.run_started(run, index, None if searching else len(runs))
         try:
             self.open([run])
             with env_override(run.job.environment), closing(Journal(run.folder / JOURNAL)) as journal:
                 own = [self._workers[device] for device in run.job.settings.device]
-                dispatcher = Dispatcher(runs[index], journal, own, self.stop, self._observer, self._forecast)
+                dispatcher = Dispatcher(runs[index], journal, own, self.stop, self._progress, self._forecast)
                 self.summary.problems += dispatcher.measure_missing()
         except OSError as error:
             cause = error.strerror or error
             self.summary.problems.append(f"cannot write the results of {run.manifest.run_id}: {cause}")
         except InputError as error:
             self.summary.problems.append(str(error))
-
-
-def supervise(jobs: Sequence[Job], sweep: bool, observer: Observer, stop: threading.Event | None = None) -> Summary:
-    """For jobs that Hydra does not launch."""
-    with Supervisor(Summary(), observer, stop) as supervisor, stop_on_signal(supervisor.stop), suppress(Stopped):
-        supervisor.begin(runs := runs_of(jobs, sweep))
-        for run in runs:
-            if not supervisor.stop.is_set():
-                supervisor.measure(run)
-    supervisor.summary.interrupted = supervisor.stop.is_set()
-    return supervisor.summary

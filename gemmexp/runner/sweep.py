@@ -45,15 +45,15 @@ def settle_all(worker: WorkerHandle, request: Request, timeout_s: float, skipped
     for python in dict.fromkeys(spec.python for spec in request.providers) or [None]:
         providers = tuple(spec for spec in request.providers if spec.python == python)
         own = replace(request, providers=providers, workers=1 + len(worker.guests))
-        if python is None:
-            outcomes += _settle_in(worker, own, timeout_s, skipped)
-            continue
-        guest = worker.within(python)
+        handle = worker.within(python)
         try:
-            settled = _settle_in(guest, own, timeout_s, skipped)
+            specs, known = expand(handle, own, timeout_s, skipped)
+            settled = settle(handle, replace(own, providers=specs), timeout_s, skipped, known)
         except DeviceError as error:
+            if python is None:
+                raise
             settled = [spec.owning(Outcome(provider="", status="error", reason=str(error))) for spec in own.candidates]
-        outcomes += [replace(each, python=python, machine=guest.machine) for each in settled]
+        outcomes += [replace(each, python=python, machine=handle.machine) if python else each for each in settled]
     return _with_operands_compared(outcomes)
 
 
@@ -70,11 +70,6 @@ def _with_operands_compared(outcomes: list[Outcome]) -> list[Outcome]:
         return replace(outcome, warnings=(*outcome.warnings, warning)) if differ else outcome
 
     return list(map(compared, outcomes))
-
-
-def _settle_in(worker: WorkerHandle, request: Request, timeout_s: float, skipped: dict[str, Outcome]) -> list[Outcome]:
-    specs, settled = expand(worker, request, timeout_s, skipped)
-    return settle(worker, replace(request, providers=specs), timeout_s, skipped, settled)
 
 
 def _combinations(spec: ProviderSpec, sweep: Mapping[str, Sequence[Any]]) -> list[ProviderSpec]:

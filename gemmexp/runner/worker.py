@@ -20,16 +20,14 @@ from gemmexp.runner.protocol import (
     Compiling,
     Lost,
     Measured,
-    NoDevice,
     OccupancyQuery,
     OptionsQuery,
     Query,
-    Raised,
-    Ready,
     Reply,
     Running,
     Screening,
     encode,
+    lost,
 )
 from gemmexp.spec.messages import DeviceError, DeviceLost, Outcome, ProviderSpec
 
@@ -45,13 +43,9 @@ class _Server:
     def serve(self, device: str, import_folders: Sequence[str]) -> None:
         from gemmexp.measure.bench import Bench  # brings torch, which must not be loaded before the guard's fork
 
-        try:
-            bench = Bench(device)
-        except DeviceError as error:
-            self.send(NoDevice(str(error)))
-            return
+        bench = Bench(device)
         sys.path[:0] = import_folders
-        self.send(Ready(bench.machine))
+        self.send(bench.machine)
         while True:
             request: Query = self._connection.recv()
             if isinstance(request, OccupancyQuery):
@@ -134,12 +128,14 @@ def main() -> None:
     server = _Server(connection)
     try:
         server.serve(device, import_folders)
-    except DeviceLost as lost:
-        server.send(Lost(lost.outcome))
+    except DeviceError as error:
+        server.send(lost("unavailable", str(error)))
+    except DeviceLost as error:
+        server.send(Lost(error.outcome))
     except BaseException as error:  # noqa: BLE001 (this boundary turns any failure, even sys.exit, into a row)
         with contextlib.suppress(Exception):
             traceback.print_exc()
-        server.send(Raised(f"{type(error).__name__}: {error}"))
+        server.send(lost("error", f"{type(error).__name__}: {error}"))
 
 
 if __name__ == "__main__":

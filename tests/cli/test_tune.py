@@ -11,6 +11,7 @@ from gemmexp.cli import main, tune
 from gemmexp.results.tuning import winners
 from gemmexp.runner.resume import runs_of
 from gemmexp.runner.runs import record_runs
+from gemmexp.runner.supervisor import Summary
 from gemmexp_kernels.matmul import tables
 
 SMALL = ["shapes=[a:256:512]", "m=[1,16,300]"]
@@ -35,7 +36,8 @@ def tuning(monkeypatch, tmp_path):
 
     def run(table, *arguments):
         jobs = []
-        monkeypatch.setattr(tune, "measure", lambda asked: jobs.extend(asked) or table)
+        monkeypatch.setattr(tune, "launch", lambda command: jobs.extend(command.jobs) or Summary())
+        monkeypatch.setattr(tune.Ending, "table", lambda _: table)
         return main(["tune", *map(str, arguments)]), jobs
 
     return run

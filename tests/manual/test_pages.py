@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gemmexp.cli.arguments import parse
-from gemmexp.cli.run import checked_jobs
+from gemmexp.cli.run import checked_command
 from gemmexp.config.library import Library
 from gemmexp.planning.plan import plan
 from tests.manual.pages import PAGES, ROOT, examples, save, text
@@ -54,7 +54,7 @@ def test_every_command_is_accepted(page, tmp_path, monkeypatch):
             options = parse(command)
             overrides = getattr(options, "overrides", [])
             if overrides and not any(re.match(r"model\.path=\S+/|resume=", each) for each in overrides):
-                assert all(plan(job) for job in checked_jobs(options)), command
+                assert all(plan(job) for job in checked_command(options).jobs), command
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,11 @@ import pandas as pd
 import pytest
 
 from gemmexp.cli.arguments import parse
-from gemmexp.cli.run import checked_jobs
+from gemmexp.cli.run import checked_command
 from gemmexp.runner import dispatch
 from gemmexp.runner.journal import Journal
-from gemmexp.runner.supervisor import supervise
+from gemmexp.runner.resume import runs_of
+from gemmexp.runner.supervisor import Summary, Supervisor
 
 SWEEP = ("-m", "recipe=bf16,fp8_block", "m=[1,2,3]")
 
@@ -65,10 +66,11 @@ def test_finished_cases_are_published_while_another_hangs(lab, monkeypatch):
             stop.set()
 
     stop = threading.Event()
-    jobs = checked_jobs(parse(["run", "m=[1,2,3]", *lab.providers(p={"does": "hangs", "at_m": 3})]))
-    with ThreadPoolExecutor(1) as pool:
+    jobs = checked_command(parse(["run", "m=[1,2,3]", *lab.providers(p={"does": "hangs", "at_m": 3})])).jobs
+    with ThreadPoolExecutor(1) as pool, Supervisor(Summary(), mock.Mock(), stop) as supervisor:
         watching = pool.submit(watch)
-        supervise(jobs, False, mock.Mock(), stop)
+        supervisor.begin(runs := runs_of(jobs, sweep=False))
+        supervisor.measure(runs[0])
         watching.result()
     assert lab.main("report") == 0
     assert "did not finish" in lab.err

@@ -17,7 +17,7 @@ from gemmexp.spec.messages import Outcome
 
 
 class ProgressDisplay:
-    """The supervisor's observer. Its first failure of each kind is shown at once, so that a user can stop early."""
+    """The first failure of each kind is shown at once, so that a user can stop early."""
 
     def __init__(self, bar: Progress) -> None:
         self._bar = bar
