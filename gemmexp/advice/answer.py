@@ -1,6 +1,5 @@
 """The advice for a study, as chapters and as data."""
 
-import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -11,9 +10,10 @@ from gemmexp.advice.commands import gaps, measuring_commands
 from gemmexp.advice.mixes import Goal, Mix, Total, best_mix, rivals, total
 from gemmexp.advice.plans import plan_of
 from gemmexp.advice.study import NOT_MEASURED, UNCHANGED, Layer, Option, Study
-from gemmexp.report.document import Chapter, Grid
+from gemmexp.report.document import Chapter, Grid, grid_of
 from gemmexp.report.text import amount, counted, figure, listed, plain, ratio
 from gemmexp.results.schema import Row
+from gemmexp.spec.canonical import finite
 from gemmexp.spec.values import SYNTHETIC_DATA
 
 _MOST_NAMED = 8
@@ -135,16 +135,14 @@ class Advice:
         totals = self.totals(tokens)
         layers = [
             {"layer": layer.name, "count": layer.count, "advised": recipe}
-            | {"options": {name: _finite(asdict(each)) for name, each in layer.options.get(tokens, {}).items()}}
+            | {"options": {name: asdict(each) for name, each in layer.options.get(tokens, {}).items()}}
             for layer, recipe in self.mixes[tokens].items()
         ]
         summed = {
-            name: _finite(
-                asdict(each) | {"untimed": sorted(each.untimed), "speedup": each.speedup_over(totals[UNCHANGED])}
-            )
+            name: asdict(each) | {"untimed": sorted(each.untimed), "speedup": each.speedup_over(totals[UNCHANGED])}
             for name, each in totals.items()
         }
-        return {"tokens": tokens, "layers": layers, "totals": summed}
+        return finite({"tokens": tokens, "layers": layers, "totals": summed})
 
     def _totals_grid(self) -> Grid:
         lines = []
@@ -159,12 +157,12 @@ class Advice:
                 count = str(tokens) if name == "advised" else ""
                 lines.append([count, name, time, *map(ratio, speedups), size, _error(each.worst_p99)])
         headings = ["tokens", "mix", "time (us)", "vs 16 bits", "vs checkpoint", "weights (MB)", "worst p99"]
-        return _grid("", headings, [each != "mix" for each in headings], lines)
+        return grid_of("", headings, [each != "mix" for each in headings], lines)
 
     def _plan_grid(self) -> Grid:
         lines = [[kind, _shares(layers, self.planned)] for kind, layers in _kinds(self.study).items()]
         many = len(self.study.tokens) > 1
-        return _grid("The plan" + ", one for all these token counts" * many, ["layer", "recipe"], [False] * 2, lines)
+        return grid_of("The plan" + ", one for all these token counts" * many, ["layer", "recipe"], [False] * 2, lines)
 
 
 def _kinds(study: Study) -> dict[str, list[Layer]]:
@@ -185,7 +183,7 @@ def _layers_grid(study: Study, tokens: int, mix: Mix) -> Grid:
             name, count, advised = ("", "", "") if index else first
             lines.append([name, count, what, *(cell[index] for cell in cells), advised])
     numeric = [False, True, False, *[True] * len(recipes), False]
-    return _grid(counted(tokens, "token"), ["layer", "count", "", *recipes, "advised"], numeric, lines)
+    return grid_of(counted(tokens, "token"), ["layer", "count", "", *recipes, "advised"], numeric, lines)
 
 
 def _cells(layers: Sequence[Layer], tokens: int, recipe: str) -> tuple[str, str, str]:
@@ -209,17 +207,5 @@ def _shares(layers: Sequence[Layer], mix: Mix) -> str:
     return ", ".join(recipe if len(counts) == 1 else f"{recipe} x{count}" for recipe, count in counts.most_common())
 
 
-def _grid(caption: str, headings: Sequence[str], numeric: Sequence[bool], lines: Sequence[Sequence[str]]) -> Grid:
-    """A column with nothing in it is left out."""
-    kept = [index for index in range(len(headings)) if any(line[index] for line in lines)]
-    texts = ([plain(line[index]) for index in kept] for line in (headings, *lines))
-    return Grid(caption, next(texts), [numeric[index] for index in kept], list(texts))
-
-
 def _error(value: float | None) -> str:
     return "" if value is None else figure(value, 2) if value >= 1e-4 else f"{value:.0e}" if value else "0"
-
-
-def _finite(row: Row) -> Row:
-    """JSON proper has no Infinity."""
-    return {name: None if value == math.inf else value for name, value in row.items()}

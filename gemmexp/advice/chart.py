@@ -6,7 +6,7 @@ import altair as alt
 
 from gemmexp.advice.answer import Advice
 from gemmexp.advice.mixes import frontier
-from gemmexp.report.chart_parts import PANEL, TICKS, Chart, Drawing, colors, in_order
+from gemmexp.report.chart_parts import TICKS, Chart, Drawing, colors, panels
 from gemmexp.report.text import counted, plain
 from gemmexp.results.schema import Row
 
@@ -37,15 +37,12 @@ def advice_chart(advice: Advice, name: str) -> Chart | None:
     ]
     # The advised mix is a ring, since it often lies on a rival.
     sizes = alt.condition(alt.datum.mix == "advised", alt.value(220), alt.value(50))
-    layers = alt.layer(
+    layers = [
         line.mark_line(interpolate="step-after", color="black", strokeWidth=1).encode(x=x, y=y),
         limit.mark_rule(strokeDash=[5, 3], color="gray").encode(x=x),
         dots.mark_point(strokeWidth=2.5, opacity=1).encode(
             x=x, y=y, color=colors(points, "mix"), size=sizes, tooltip=tooltip
         ),
-        data=alt.NamedData("points"),
-    ).properties(**PANEL)
-    chart = layers.facet(alt.Facet("panel:N", title=None, sort=in_order(data, "panel")), columns=3)
-    chart = chart.resolve_scale(y="independent").resolve_axis(x="independent")
+    ]
     title = "Time against error: the line is the fastest mix under each limit, and the dashes are --max-error"
-    return Drawing(title, chart, {"points": data}).finished(name, advice.study.caption)
+    return Drawing(title, panels(layers, data, "panel"), {"points": data}).finished(name, advice.study.caption)

@@ -1,8 +1,6 @@
 """`gemmexp evaluate`: what a recipe or a plan does to a model's predictions on a text."""
 
-import dataclasses
 import json
-import math
 import sys
 import warnings
 from argparse import Namespace
@@ -23,6 +21,7 @@ from gemmexp.models.language_model import LanguageModel
 from gemmexp.report.document import Chapter, Grid
 from gemmexp.report.terminal import print_chapters
 from gemmexp.report.text import counted, figure, make_console, plain
+from gemmexp.spec.canonical import finite
 from gemmexp.spec.errors import InputError, explain
 from gemmexp.spec.messages import DeviceError
 from gemmexp.spec.recipe import RecipeConfig
@@ -57,7 +56,7 @@ def execute(options: Namespace) -> int:
     except torch.OutOfMemoryError:
         raise InputError(f"{options.model} does not fit on {device}; try --device cpu") from None
     if options.format == "json":
-        print(json.dumps([{"recipe": name} | _finite(each) for name, each in found.items()], indent=2))
+        print(json.dumps([{"recipe": name} | finite(vars(each)) for name, each in found.items()], indent=2))
     else:
         print_chapters([_chapter(options.model, found)], make_console())
     return 0
@@ -118,10 +117,6 @@ def _plan(path: Path, library: Library) -> dict[str, Recipe | None]:
 def _tracked(windows: Sequence[torch.Tensor], name: str) -> Iterable[torch.Tensor]:
     console = make_console(stderr=True)
     return track(windows, escape(plain(name)), console=console, transient=True, disable=not console.is_terminal)
-
-
-def _finite(found: Divergence) -> dict[str, float | None]:
-    return {key: value if math.isfinite(value) else None for key, value in dataclasses.asdict(found).items()}
 
 
 def _chapter(model: str, found: dict[str, Divergence]) -> Chapter:

@@ -20,7 +20,7 @@ from gemmexp.measure.gate import Admitted, Gate, start
 from gemmexp.measure.launcher import Launcher, NotCapturable
 from gemmexp.measure.sampling import Sampler, Samples, Timed, cache_bytes
 from gemmexp.measure.timers import TIMERS, TimerFailed, synchronize
-from gemmexp.measure.untimed import hook_of
+from gemmexp.measure.untimed import require_cheap_kernels
 from gemmexp.ops.workload import Wrong
 from gemmexp.planning.ops import OPS
 from gemmexp.providers.base import Prepared
@@ -138,7 +138,7 @@ class Interleaved:
                     raise Wrong("a call launched no kernel on the current stream")
                 for name, readings in checker.hook_readings.items():
                     kernels_us = sum(reading.custom_us for reading in readings)
-                    hook_of(lane.gate, name).require_cheap_kernels(kernels_us, statistics.median(samples.times_us))
+                    require_cheap_kernels(lane.gate, name, kernels_us, statistics.median(samples.times_us))
                 lane.candidate.stage = "after timing: "
                 lane.reload()
                 lane.gate.check(lane.way, lane.launcher, [lane.launcher()], lane.candidate.case.microbatches or 1)

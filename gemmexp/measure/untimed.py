@@ -4,7 +4,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from gemmexp.spec.case import Case
 _REPEATS_BEFORE = (0, 1, 0, 2)
 """Of each pair of calls that is compared. They are uneven, so that no period of a provider's own looks like a cache."""
 _ATTEMPTS = 5
+_ONLY_MOVES = "its {} is not timed, so it may only move data; it {}"
 _MATMULS = {"mv", "addmv", "dot", "vdot", "matmul", "linear", "einsum", "tensordot", "convolution", "conv1d", "conv2d"}
 _COPIES = {"clone", "copy", "copy_", "_to_copy"}
 _SELECTIONS = {"where", "masked_fill", "fill", "zero"}
@@ -28,24 +29,6 @@ _FLOATS = {torch.float32, torch.bfloat16, torch.float16}
 _MOST_PASSES, _FREE_ELEMENTS = 16, 1 << 16
 _HOST_US, _HOST_US_PER_OPERATOR, _LAUNCH_US = 300.0, 100.0, 20.0
 _SLOW_COPY_BYTES_PER_US = {"cpu": 500.0, "cuda": 250e3}
-
-
-@dataclass(frozen=True)
-class Hook:
-    name: str
-    nbytes: int
-    """Of what it has to lay out."""
-    device: torch.device
-
-    def require_cheap(self, spent_us: float, slack_us: float) -> None:
-        allowed_us = slack_us + self.nbytes / _SLOW_COPY_BYTES_PER_US[self.device.type]
-        if spent_us > allowed_us:
-            spent = f"{spent_us:.3g} us outside PyTorch's operators, and a slow copy would take {allowed_us:.3g} us"
-            raise Wrong(f"its {self.name} is not timed, so it may only move data; it spent {spent}")
-
-    def require_cheap_kernels(self, kernels_us: float, call_us: float) -> None:
-        """A small kernel takes as long as its launch, so a hook's may take as long as a short call."""
-        self.require_cheap(kernels_us, min(call_us, _LAUNCH_US))
 
 
 def with_timed_hooks(way: Prepared, case: Case, working: Collection[str] = ()) -> Prepared:
@@ -65,9 +48,21 @@ def with_timed_hooks(way: Prepared, case: Case, working: Collection[str] = ()) -
     return replace(way, call=call, reload=None if reload else way.reload, unpack=None if unpack else way.unpack)
 
 
-def hook_of(gate: Gate, name: str) -> Hook:
-    results_bytes = sum(2 * exact.numel() for exact in gate.expected.values())
-    return Hook(name, gate.operands.activation_bytes if name == "reload" else results_bytes, gate.workload.device)
+def require_cheap_kernels(gate: Gate, hook: str, kernels_us: float, call_us: float) -> None:
+    """A small kernel takes as long as its launch, so a hook's may take as long as a short call."""
+    _require_cheap(gate, hook, kernels_us, min(call_us, _LAUNCH_US))
+
+
+def _require_cheap(gate: Gate, hook: str, spent_us: float, slack_us: float) -> None:
+    allowed_us = slack_us + _nbytes(gate, hook) / _SLOW_COPY_BYTES_PER_US[gate.workload.device.type]
+    if spent_us > allowed_us:
+        spent = f"{spent_us:.3g} us outside PyTorch's operators, and a slow copy would take {allowed_us:.3g} us"
+        raise Wrong(_ONLY_MOVES.format(hook, f"spent {spent}"))
+
+
+def _nbytes(gate: Gate, hook: str) -> int:
+    """Of what the hook has to lay out."""
+    return gate.operands.activation_bytes if hook == "reload" else sum(2 * y.numel() for y in gate.expected.values())
 
 
 def audit(gate: Gate, way: Prepared) -> dict[str, str]:
@@ -119,24 +114,22 @@ def _inspect(gate: Gate, name: str, run: Callable[[], object], data: list[torch.
 
     The least of several times counts, since a busy host can delay any one.
     """
-    hook = hook_of(gate, name)
+    device = gate.workload.device
     for attempts_left in reversed(range(_ATTEMPTS)):
         if name == "reload":
             gate.operands.scramble()  # Or it could skip its work.
-        synchronize(hook.device)
-        with _Operators(hook.device, data, emulated) as operators:
+        synchronize(device)
+        with _Operators(device, data, emulated) as operators:
             started = time.perf_counter()
             run()
-            synchronize(hook.device)
+            synchronize(device)
             spent_us = (time.perf_counter() - started - operators.seconds) * 1e6
         if operators.matmul:
-            raise Wrong(f"its {hook.name} is not timed, so it may only move data; it calls {operators.matmul}")
-        if operators.computed > _MOST_PASSES * hook.nbytes + _FREE_ELEMENTS:
-            raise Wrong(
-                f"its {hook.name} is not timed, so it may only move data; it computes {operators.computed} values"
-            )
+            raise Wrong(_ONLY_MOVES.format(name, f"calls {operators.matmul}"))
+        if operators.computed > _MOST_PASSES * _nbytes(gate, name) + _FREE_ELEMENTS:
+            raise Wrong(_ONLY_MOVES.format(name, f"computes {operators.computed} values"))
         try:
-            hook.require_cheap(spent_us, _HOST_US + _HOST_US_PER_OPERATOR * operators.count)
+            _require_cheap(gate, name, spent_us, _HOST_US + _HOST_US_PER_OPERATOR * operators.count)
             break
         except Wrong:
             if not attempts_left:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -62,13 +61,6 @@ class Layer(_Entry):
         return self
 
 
-@dataclass(frozen=True)
-class Place:
-    """One occurrence of a layer in a model: the weights that are fused in it."""
-
-    weights: tuple[Weight, ...]
-
-
 class DerivedLayer(Layer):
     """A layer of a Hugging Face model. A catalog's hash covers none of these fields."""
 
@@ -79,8 +71,8 @@ class DerivedLayer(Layer):
     split_is_known: bool = True
     kind: str | None = None
     """Its name without the number that tells it from others of its kind."""
-    places: tuple[Place, ...] = Field(default=(), repr=False)
-    """Empty unless it was read from the model's code."""
+    places: tuple[tuple[Weight, ...], ...] = Field(default=(), repr=False)
+    """The weights that are fused in each occurrence. Empty unless it was read from the model's code."""
     stored: tuple[Stored, ...] = Field(default=(), repr=False)
     """The checkpoint's format of each occurrence."""
 

@@ -4,17 +4,17 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from gemmexp.models.catalog import DerivedCatalog, DerivedLayer, Layer, Place, numbered
+from gemmexp.models.catalog import DerivedCatalog, DerivedLayer, Layer, numbered
 from gemmexp.models.fusion import fuse
 from gemmexp.models.hf_fields import Fields
-from gemmexp.models.weights import Structure
+from gemmexp.models.weights import Structure, Weight
 
 
 def catalog_from_code(structure: Structure, fields: Fields, name: str) -> DerivedCatalog:
     """A kind of layer that comes in several shapes is numbered, as in qkv and qkv_2."""
-    found: dict[tuple[str, tuple[tuple[str, Any], ...]], list[Place]] = defaultdict(list)
+    found: dict[tuple[str, tuple[tuple[str, Any], ...]], list[tuple[Weight, ...]]] = defaultdict(list)
     for gemm in fuse(structure.weights):
-        found[gemm.layer, tuple(gemm.fields.items())].append(Place(weights=gemm.parts))
+        found[gemm.layer, tuple(gemm.fields.items())].append(gemm.parts)
     if not found:
         raise fields.refusal("the model has no linear layer")
     experts = next((count for _, entry in found if (count := dict(entry).get("experts"))), None)

@@ -2,12 +2,12 @@
 
 import csv
 import functools
+import json
 import math
 import reprlib
 from pathlib import Path
 from typing import Any
 
-from gemmexp.models.hf_config import read_json
 from gemmexp.models.loads_csv import index, loads_in_csv
 from gemmexp.spec.errors import InputError, fold
 from gemmexp.spec.text_file import read_text
@@ -46,14 +46,12 @@ def _layers(path: Path, _modified_ns: int) -> list[Loads]:
     text = read_text(path, "JSON or CSV file", most_mb=16)
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))
     try:
-        layers = _layers_of(read_json(path, "JSON file") if is_json else loads_in_csv(text))
+        layers = _layers_of(json.loads(text) if is_json else loads_in_csv(text))
         if len(widths := {len(loads) for loads in layers if any(loads)}) != 1:
             raise ValueError(f"its layers have {min(widths)} to {max(widths)} experts" if widths else "it has no loads")
         if max(widths) > MOST_GROUPS:
             raise ValueError(f"{max(widths)} experts are more than the limit of {MOST_GROUPS}")
-    except InputError:
-        raise
-    except (ValueError, csv.Error) as error:
+    except (ValueError, RecursionError, csv.Error) as error:
         raise InputError(f"routing: {path}: {error}; give each layer's tokens for each expert") from None
     return layers
 

@@ -12,7 +12,7 @@ def module_patterns(catalog: Catalog) -> dict[str, list[str]]:
     everywhere: dict[str, set[str]] = defaultdict(set)
     for name, layer in catalog.layers.items():
         for place in layer.places if isinstance(layer, DerivedLayer) else ():
-            for weight in place.weights:
+            for weight in place:
                 pattern = re.sub(r"\.\d+(?=\.)", ".*", weight.module, count=1)
                 by_layer.setdefault(name, {}).setdefault(pattern, {})[weight.module] = None
                 everywhere[pattern].add(weight.module)

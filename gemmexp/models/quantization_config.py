@@ -48,7 +48,7 @@ def with_stored_formats(catalog: DerivedCatalog, values: dict[str, Any], modelop
 
     layers = {}
     for name, layer in catalog.derived_layers.items():
-        places = [place.weights for place in layer.places] or _conventional(name, layer, values)
+        places = layer.places or _conventional(name, layer, values)
         formats = [_of_parts({stored(weight) for weight in weights}) for weights in places]
         if layer.keeps_16_bits:
             formats = [sixteen] * (layer.count or 1)

@@ -11,7 +11,7 @@ def by_block(catalog: DerivedCatalog) -> DerivedCatalog:
     """Each occurrence is a layer, with its block's number after its name, as in down.11."""
 
     def block(layer: DerivedLayer, index: int) -> str:
-        number = re.search(r"\.\d+(?=\.)", layer.places[index].weights[0].name)
+        number = re.search(r"\.\d+(?=\.)", layer.places[index][0].name)
         return number[0] if number else ""
 
     parts = _divided(catalog, lambda layer, index: layer.places[index])

@@ -111,9 +111,6 @@ class _BlockSparse(Workload):
     def by_expert(self, tokens: torch.Tensor) -> Sequence[torch.Tensor]:
         return tokens.split(self.case.splits)
 
-    def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
-        return {self.result: Result(returned, self.out_dtype)}
-
     def _by_block(self, signs: torch.Tensor) -> torch.Tensor:
         """From a sign for each row of s to one for each row of its stored blocks."""
         return signs.view(-1, BLOCK, 1).repeat_interleave(self.case.n // BLOCK, 0)

@@ -11,7 +11,6 @@ import torch
 from gemmexp.ops.workload import (
     Decode,
     Draw,
-    Result,
     Signs,
     Tensors,
     Workload,
@@ -95,9 +94,6 @@ class Matmul(Workload):
 
     def _activations(self, x: torch.Tensor, decode: Decode) -> torch.Tensor:
         return decode(x, self.formats.x)
-
-    def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
-        return {"y": Result(returned, self.out_dtype)}
 
     def signs(self, inputs: Any, draw: Draw) -> Signs:
         return row_signs(inputs.x, "y", draw, self.formats.x)

@@ -144,10 +144,12 @@ class _Grouped(Workload):
         dy, x = self.dy(), self.x()
         dw = torch.zeros(self.case.groups, self.case.n, self.case.k, device=self.device)
         for group, rows in self._busy():
-            seed = self.dy_seed(group)
-            a = decode(self._transposed(dy[rows], decode), self.dy_format, None if seed is None else ~seed)
-            torch.mm(a, decode(self._transposed(x[rows], decode), self.formats.x).T, out=dw[group])
+            dw[group] = self._wgrad(dy[rows], x[rows], decode, self.dy_seed(group))
         return dw
+
+    def _wgrad(self, dy: torch.Tensor, x: torch.Tensor, decode: Decode, seed: int | None) -> torch.Tensor:
+        left = decode(self._transposed(dy, decode), self.dy_format, None if seed is None else ~seed)
+        return left @ decode(self._transposed(x, decode), self.formats.x).T
 
     def _transposed(self, rows: torch.Tensor, decode: Decode) -> torch.Tensor:
         if self.formats.x.scheme != "nvfp4" or decode is unquantized:
@@ -163,9 +165,6 @@ class Fwd(_Grouped):
 
     def exact(self, decode: Decode) -> Tensors:
         return {"y": self.exact_y(decode)}
-
-    def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
-        return {"y": Result(returned, self.out_dtype)}
 
     def signs(self, inputs: Any, draw: Draw) -> Signs:
         return row_signs(inputs.x, "y", draw, self.formats.x)
@@ -183,9 +182,6 @@ class Dgrad(_Grouped):
 
     def exact(self, decode: Decode) -> Tensors:
         return {"dx": self.exact_dx(decode)}
-
-    def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
-        return {"dx": Result(returned, self.out_dtype)}
 
     def signs(self, inputs: Any, draw: Draw) -> Signs:
         return row_signs(inputs.dy, "dx", draw, self.dy_format)

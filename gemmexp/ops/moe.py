@@ -209,10 +209,6 @@ class LayerStep(LayerFwd):
         results |= {"y": of_y, "dweights": torch.cat((of_choices, torch.ones_like(of_choices)), 1)}
         return Signs([(inputs.top_k_weights, of_y), (inputs.dy, of_y * of_all)], results, self.requantizes)
 
-    def _wgrad(self, dy: Tensor, x: Tensor, decode: Decode, seed: int | None) -> Tensor:
-        left = decode(self._transposed(dy, decode), self.dy_format, None if seed is None else ~seed)
-        return left @ decode(self._transposed(x, decode), self.formats.x).T
-
     def _gain(self) -> float:
         """The gradient jumps at a clamp, where one rounding more would fail a right kernel. So none is reached."""
         return 1 / 16 if self.case.activation == "swiglu_clamped" else 1.0

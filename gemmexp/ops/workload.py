@@ -102,9 +102,9 @@ class Workload(ABC):
     def exact(self, decode: Decode) -> Tensors:
         """The results in fp32. Plain PyTorch, sharing no code with any provider's product."""
 
-    @abstractmethod
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
-        """Keyed like `exact`."""
+        """Keyed like `exact`. By default the call returns the one result, in the case's 16-bit type."""
+        return dict.fromkeys(expected, Result(returned, self.out_dtype))
 
     def signs(self, inputs: Any, draw: Draw) -> Signs:
         """How to give a timed sample new activations. By default they stay as they are."""

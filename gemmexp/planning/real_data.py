@@ -103,4 +103,4 @@ class RealData:
 
 
 def _weights(layer: DerivedLayer) -> list[str]:
-    return [weight.name for weight in layer.places[0].weights]
+    return [weight.name for weight in layer.places[0]]

@@ -55,6 +55,13 @@ def in_order(points: Iterable[Row], field: str) -> list[Any]:
     return list(dict.fromkeys(point[field] for point in points))
 
 
+def panels(layers: Sequence[Any], points: Sequence[Row], field: str) -> Any:
+    header = alt.Header(labelLimit=PANEL["width"] + 50, labelPadding=4)
+    facet = alt.Facet(f"{field}:N", title=None, sort=in_order(points, field), header=header)
+    layered = alt.layer(*layers, data=alt.NamedData("points")).properties(**PANEL)
+    return layered.facet(facet, columns=3).resolve_scale(y="independent").resolve_axis(x="independent")
+
+
 def colors(shown: Sequence[Row], field: str, every: Sequence[Row] = ()) -> alt.Color:
     """A name has the same colour in all charts that are drawn from `every` point."""
     names = [name for name in in_order(every or shown, field) if name != "baseline"]

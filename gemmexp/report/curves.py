@@ -6,11 +6,9 @@ from typing import Any
 
 import altair as alt
 
-from gemmexp.report.chart_parts import LOG, PANEL, TICKS, TOOLTIP, Drawing, colors, in_order
+from gemmexp.report.chart_parts import LOG, TICKS, TOOLTIP, Drawing, colors, panels
 from gemmexp.report.points import PointSet
 from gemmexp.results.schema import Row
-
-_COLUMNS = 3
 
 
 def shares(found: PointSet) -> Drawing | None:
@@ -32,7 +30,7 @@ def shares(found: PointSet) -> Drawing | None:
         color=colors(data, "provider", found.points),
     )
     dots = series.mark_point(filled=True, size=36, opacity=1).encode(tooltip=TOOLTIP)
-    chart = _panels([series.mark_line(strokeWidth=1.5), dots], data, "panel")
+    chart = panels([series.mark_line(strokeWidth=1.5), dots], data, "panel")
     return Drawing("Each provider's speed as a share of the fastest", chart, {"points": data})
 
 
@@ -63,7 +61,7 @@ def _curves(
     dots = series.mark_point(filled=True, size=36, opacity=1).encode(y=y, tooltip=TOOLTIP)
     if many:
         dots = dots.encode(shape="provider:N")
-    chart = _panels([band, line, dots], data, "shape")
+    chart = panels([band, line, dots], data, "shape")
     return Drawing(f"{title} against M, with p20-p80 bands", chart, {"points": data})
 
 
@@ -79,10 +77,3 @@ def _m_axis(points: Sequence[Row], title: str) -> alt.X:
     sizes = sorted({point["M"] for point in points})
     axis = alt.Axis(values=sizes, format="d", labelOverlap="greedy", labelSeparation=4, grid=False)
     return alt.X("M:Q", title=title, scale=LOG, axis=axis)
-
-
-def _panels(layers: Sequence[Any], points: Sequence[Row], field: str) -> Any:
-    header = alt.Header(labelLimit=PANEL["width"] + 50, labelPadding=4)
-    panels = alt.Facet(f"{field}:N", title=None, sort=in_order(points, field), header=header)
-    layered = alt.layer(*layers, data=alt.NamedData("points")).properties(**PANEL)
-    return layered.facet(panels, columns=_COLUMNS).resolve_scale(y="independent").resolve_axis(x="independent")

@@ -48,6 +48,13 @@ class Chapter:
     """To be copied, so never wrapped."""
 
 
+def grid_of(caption: str, headings: Sequence[str], numeric: Sequence[bool], lines: Sequence[Sequence[str]]) -> Grid:
+    """From any text. A column with nothing in it is left out."""
+    kept = [index for index in range(len(headings)) if any(line[index].strip() for line in lines)]
+    texts = ([plain(line[index]) for index in kept] for line in (headings, *lines))
+    return Grid(caption, next(texts), [numeric[index] for index in kept], list(texts))
+
+
 class Captions:
     """Names what a row was measured under. Options and small details are named only where they vary."""
 
@@ -110,10 +117,8 @@ def _grid(layout: Layout, rows: Sequence[Row], captions: Captions) -> Grid:
         rows = [row | {"tokens": None} for row in rows]
     if len({row.get("op") for row in rows}) == 1:
         rows = [row | {"op": None} for row in rows]
-    cells = {column: [plain(column.write(row)) for row in rows] for column in layout.columns}
-    cells = {column: texts for column, texts in cells.items() if any(texts)}
     caption = captions.caption(rows[0], layout.captioned)
     if layers := dict.fromkeys(layer for row in rows for layer in (row.get("layers") or "").split(", ") if layer):
         caption += plain(f"; layers {', '.join(layers)}")
-    headings, numeric = [column.heading for column in cells], [column.numeric for column in cells]
-    return Grid(caption, headings, numeric, list(zip(*cells.values(), strict=True)))
+    headings, numeric = [column.heading for column in layout.columns], [column.numeric for column in layout.columns]
+    return grid_of(caption, headings, numeric, [[column.write(row) for column in layout.columns] for row in rows])

@@ -1,16 +1,15 @@
-"""A plan as a table, one line per case and layer. Lines are padded here, since a plan can have 100,000 of them."""
+"""A plan as a table, one line per case and layer."""
 
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from rich.cells import cell_len
 from rich.console import Console
 from rich.padding import Padding
 
 from gemmexp.planning.plan import PlannedCase
 from gemmexp.planning.routing import imbalance
-from gemmexp.report.text import DETAILS, counted, figure, plain, work
+from gemmexp.report.text import DETAILS, aligned, counted, figure, plain, work
 from gemmexp.results.schema import Row
 from gemmexp.spec.messages import Machine, Outcome
 
@@ -42,8 +41,8 @@ def _print_table(cases: Sequence[Row], console: Console) -> None:
     columns["imbalance"] = [f"{imbalance(json.loads(case['splits'])):.2f}" if case["splits"] else "" for case in cases]
     columns["GFLOP"] = [figure(case["flops"] / 1e9) if case["flops"] else "" for case in cases]
     columns["GB"] = [figure(case["memory_bytes"] / 1e9, digits=2) for case in cases]
-    padded = (_padded(name, cells) for name, cells in columns.items() if any(cells))
-    heading, *lines = map("  ".join, zip(*padded, strict=True))
+    filled = {name: cells for name, cells in columns.items() if any(cells)}
+    heading, *lines = aligned([[*filled], *zip(*filled.values(), strict=True)], [name not in _NAMES for name in filled])
     console.print(plain(", ".join(f"{name}={min(found)}" for name, found in values.items() if len(found) == 1)))
     console.out(f"\n{heading}", style="bold")
     console.file.write("".join(f"{line}\n" for line in (*lines, "")))
@@ -52,29 +51,18 @@ def _print_table(cases: Sequence[Row], console: Console) -> None:
 def print_skips(answers: Iterable[tuple[Machine, PlannedCase, Outcome]], console: Console) -> None:
     """Each reason once, with the number of cases that it covers and the first of them."""
     asked: Counter[tuple[str, str]] = Counter()
-    skips: dict[tuple[str, str, str], list[PlannedCase]] = {}
+    skips: dict[str, dict[tuple[str, str], list[PlannedCase]]] = {}
     for machine, planned, outcome in answers:
         asked[machine.device, outcome.provider] += 1
+        reasons = skips.setdefault(machine.device, {})
         if outcome.status != "ok":
-            skips.setdefault((machine.device, outcome.provider, f"{outcome.status}: {outcome.reason}"), []).append(
-                planned
-            )
-    for device in dict.fromkeys(device for device, _ in asked):
-        lines = []
-        for (where, provider, why), cases in skips.items():
-            if where == device:
-                first = cases[0].columns(cases[0].labels[0])
-                some = f"{counted(len(cases), 'case')} ({work(first)}{', ...' if len(cases) > 1 else ''})"
-                lines.append(
-                    f"{provider} would skip {'every case' if len(cases) == asked[device, provider] else some}: {why}"
-                )
+            reasons.setdefault((outcome.provider, f"{outcome.status}: {outcome.reason}"), []).append(planned)
+    for device, reasons in skips.items():
         console.print(f"\nOn {plain(device)}:", style="bold")
-        for line in lines or ["no provider would skip a case"]:
-            console.print(Padding.indent(plain(line), 2))
-
-
-def _padded(name: str, cells: Sequence[str]) -> list[str]:
-    widths = [cell_len(cell) for cell in (name, *cells)]
-    widest = max(widths)
-    padded = zip((name, *cells), (" " * (widest - width) for width in widths), strict=True)
-    return [cell + padding if name in _NAMES else padding + cell for cell, padding in padded]
+        for (provider, why), cases in reasons.items():
+            first = cases[0].columns(cases[0].labels[0])
+            some = f"{counted(len(cases), 'case')} ({work(first)}{', ...' if len(cases) > 1 else ''})"
+            which = "every case" if len(cases) == asked[device, provider] else some
+            console.print(Padding.indent(plain(f"{provider} would skip {which}: {why}"), 2))
+        if not reasons:
+            console.print("  no provider would skip a case")

@@ -12,9 +12,9 @@ from rich.text import Text
 
 from gemmexp.report.document import Chapter, Grid, chapters
 from gemmexp.report.sections import Report
+from gemmexp.report.text import aligned
 
 _WIDEST_TEXT = 120
-_GAP = "  "
 
 
 def print_summaries(report: Report, console: Console) -> None:
@@ -37,21 +37,15 @@ def print_chapters(chapters: Sequence[Chapter], console: Console) -> None:
 
 
 def _table(grid: Grid, console: Console) -> RenderableType:
-    """Where no cell wraps, the lines are padded here, which is many times faster than rich's table."""
-    widths = [max(map(cell_len, column)) for column in zip(grid.headings, *grid.lines, strict=True)]
-    if (whole := sum(widths) + len(_GAP) * (len(widths) - 1)) <= console.width:
-        heading, *lines = (_padded(line, widths, grid.numeric) for line in (grid.headings, *grid.lines))
+    """rich lays out only a table whose cells must wrap."""
+    heading, *lines = aligned([grid.headings, *grid.lines], grid.numeric)
+    if (whole := cell_len(heading)) <= console.width:
         rule = "-" if console.options.ascii_only else "\u2500"
-        return Segments([Segment(heading, Style(bold=True)), Segment("\n".join(["", rule * whole, *lines, ""]))])
+        body = "\n".join(["", rule * whole, *map(str.rstrip, lines), ""])
+        return Segments([Segment(heading.rstrip(), Style(bold=True)), Segment(body)])
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for heading, numeric in zip(grid.headings, grid.numeric, strict=True):
         table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
     for line in grid.lines:
         table.add_row(*map(Text, line))
     return table
-
-
-def _padded(cells: Sequence[str], widths: Sequence[int], numeric: Sequence[bool]) -> str:
-    spaces = (" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
-    padded = (pad + cell if right else cell + pad for cell, pad, right in zip(cells, spaces, numeric, strict=True))
-    return _GAP.join(padded).rstrip()

@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, TextIO
 
+from rich.cells import cell_len
 from rich.console import Console
 
 from gemmexp.planning.routing import imbalance
@@ -33,6 +34,16 @@ def plain(text: str) -> str:
     """`text` on one line, with no character that a terminal would obey."""
     text = " ".join(text.split())
     return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def aligned(lines: Sequence[Sequence[str]], numeric: Sequence[bool]) -> list[str]:
+    """Cells padded into columns, numbers to the right. This is many times faster than rich's table."""
+    columns = []
+    for cells, right in zip(zip(*lines, strict=True), numeric, strict=True):
+        widest = max(widths := list(map(cell_len, cells)))
+        pads = (" " * (widest - width) for width in widths)
+        columns.append([pad + cell if right else cell + pad for cell, pad in zip(cells, pads, strict=True)])
+    return list(map("  ".join, zip(*columns, strict=True)))
 
 
 def counted(count: int, noun: str) -> str:

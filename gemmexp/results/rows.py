@@ -1,8 +1,7 @@
 """From a case's outcomes to its result rows."""
 
-import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,7 +16,7 @@ from gemmexp.results.commit import git_commit
 from gemmexp.results.schema import SCHEMA, SCHEMA_VERSION, Row
 from gemmexp.results.statistics import speedup, summarize
 from gemmexp.results.work_ids import has_other_limits
-from gemmexp.spec.canonical import canonical_json, options_text, provider_options
+from gemmexp.spec.canonical import canonical_json, finite, options_text, provider_options
 from gemmexp.spec.case import Case
 from gemmexp.spec.identity import work_id
 from gemmexp.spec.messages import BASELINE, Machine, Outcome
@@ -125,16 +124,11 @@ def _own_errors(label: Label, outcome: Outcome) -> dict[str, float | None]:
 
 def _extra(label: Label, outcome: Outcome) -> dict[str, Any]:
     own = {name: error for name, error in _own_errors(label, outcome).items() if name not in _COLUMNS}
-    return _finite({**outcome.extra, **own, **_environment(outcome)})
+    return finite({**outcome.extra, **own, **_environment(outcome)})
 
 
 def _environment(outcome: Outcome) -> dict[str, str]:
     return {"python": outcome.python} if outcome.python else {}
-
-
-def _finite(extra: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON proper has no NaN or Infinity."""
-    return dict(json.loads(json.dumps(dict(extra)), parse_constant=lambda _: None))
 
 
 def _outcome_columns(outcome: Outcome) -> Row:

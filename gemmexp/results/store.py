@@ -50,7 +50,7 @@ def load(*runs: str | os.PathLike[str], output_dir: str | os.PathLike[str] = "ou
     A run is a Parquet file, a folder of them, or, within `output_dir`, a run id, a sweep id or "last".
     """
     tables = [_read(file, SCHEMA.names) for file in find(runs, output_dir)]
-    return _with_canonical_options(pa.concat_tables(tables)) if tables else SCHEMA.empty_table()
+    return pa.concat_tables(tables) if tables else SCHEMA.empty_table()
 
 
 def find(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.PathLike[str]) -> list[Path]:
@@ -63,11 +63,12 @@ def find(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.PathLike[s
 def read_frame(files: Sequence[Path], columns: Sequence[str], needed: Collection[Path] = ()) -> pl.DataFrame:
     """A file that cannot be read is named on stderr and left out, unless it is `needed`."""
     parts = _scanned(files, ["schema_version", *columns], needed)
-    return _joined([part.select(columns) for part in (_compact(_EMPTY), *parts)])
+    frame = pl.concat([part.select(columns) for part in (_compact(_EMPTY), *parts)], rechunk=False)
+    return frame.with_columns(frame.drop("samples_us", strict=False).rechunk())
 
 
 def frame_of(table: pa.Table, columns: Sequence[str]) -> pl.DataFrame:
-    return _joined([_compact(pl.DataFrame(_conformed(table, columns, "the table")))])
+    return _compact(pl.DataFrame(_conformed(table, columns, "the table")))
 
 
 def _compact(frame: pl.DataFrame) -> pl.DataFrame:
@@ -77,16 +78,6 @@ def _compact(frame: pl.DataFrame) -> pl.DataFrame:
         col(pl.Datetime("us", "UTC")).cast(pl.Int64),
         col(pl.List(pl.Float64)).cast(pl.List(pl.Float32)),
     )
-
-
-def _joined(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    frame = pl.concat(parts, rechunk=False)
-    frame = frame.with_columns(frame.drop("samples_us", strict=False).rechunk())
-    for name in OPTIONS_COLUMNS.keys() & frame.columns:
-        today = {text: stored_options_text(name, text) for text in frame[name].unique().drop_nulls()}
-        if changed := {text: new for text, new in today.items() if new != text}:
-            frame = frame.with_columns(col(name).cast(pl.String).replace(changed).cast(pl.Categorical))
-    return frame
 
 
 def _scanned(files: Sequence[Path], columns: Sequence[str], needed: Collection[Path]) -> Iterator[pl.DataFrame]:
@@ -120,7 +111,11 @@ def _at_once(files: Sequence[Path], columns: Sequence[str]) -> pl.DataFrame | No
         later = "schema_version" in columns and (frame["schema_version"].cast(pl.Int64) > SCHEMA_VERSION).any()
     except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
         return None
-    return _compact(frame) if not later and frame.dtypes[:-1] == _EMPTY.select(columns).dtypes else None
+    if later or frame.dtypes[:-1] != _EMPTY.select(columns).dtypes:
+        return None
+    frame = _compact(frame)
+    options = ((name, text) for name in OPTIONS_COLUMNS.keys() & columns for text in frame[name].unique().drop_nulls())
+    return frame if all(stored_options_text(name, text) == text for name, text in options) else None
 
 
 def _files(run: str | os.PathLike[str], output: Path) -> list[Path]:
@@ -174,7 +169,7 @@ def _read(path: Path, columns: Sequence[str]) -> pa.Table:
 
 
 def _conformed(table: pa.Table, columns: Sequence[str], source: object) -> pa.Table:
-    """Absent columns are null. Other libraries write results back with types of their own, above all if empty."""
+    """Absent columns are null, and options are in today's form. Other libraries write results back in other types."""
     arrays, present = [], set(table.column_names)
     for name in columns:
         kind = SCHEMA.field(name).type
@@ -184,14 +179,9 @@ def _conformed(table: pa.Table, columns: Sequence[str], source: object) -> pa.Ta
                 column = pa.nulls(len(table), kind) if column.null_count == len(table) else column.cast(kind)
         except pa.ArrowException:
             raise InputError(f"column {name!r} of {source} holds {column.type} values that are not {kind}") from None
+        if name in OPTIONS_COLUMNS:
+            stored = column.unique().drop_null()
+            today = pa.array([stored_options_text(name, text) for text in stored.to_pylist()], kind)
+            column = column if today == stored else today.take(pc.index_in(column, stored))
         arrays.append(column)
     return pa.table(arrays, names=list(columns))
-
-
-def _with_canonical_options(table: pa.Table) -> pa.Table:
-    for name in OPTIONS_COLUMNS:
-        stored = table[name].unique().drop_null()
-        today = pa.array([stored_options_text(name, text) for text in stored.to_pylist()], pa.string())
-        if today != stored:
-            table = table.set_column(table.column_names.index(name), name, today.take(pc.index_in(table[name], stored)))
-    return table

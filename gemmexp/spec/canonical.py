@@ -39,6 +39,11 @@ OPTIONS_COLUMNS: Mapping[str, type[BaseModel]] = {"recipe_options": RecipeConfig
 canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode
 
 
+def finite(value: Any) -> Any:
+    """With None for NaN and Infinity, which JSON proper lacks."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+
+
 def canonical(kind: Any, stored: Any, complete: bool = False) -> Any:
     """`stored`, a `kind` as any release dumped it to JSON, as it is written today or, if `complete`, with all defaults.
 

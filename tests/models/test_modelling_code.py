@@ -120,7 +120,7 @@ def test_current_models_have_their_known_parameter_counts(with_code, compose, te
     for name, known in json.loads((folder / "expected.json").read_text()).items():
         catalog = compose("model=hf", f"model.path={folder}/{name}.json", "tp=2").settings.model
         # The known counts are of the blocks alone.
-        blocks = [name for name, layer in catalog.layers.items() if ".layers." in layer.places[0].weights[0].name]
+        blocks = [name for name, layer in catalog.layers.items() if ".layers." in layer.places[0][0].name]
         counts = {"dense": 0, "routed": 0}
         for layer in blocks:
             counts["routed" if layer in catalog.routed else "dense"] += _elements(catalog, layer)
