@@ -59,7 +59,11 @@ def profiled_us(model: torch.nn.Module, ids: torch.Tensor, trace: Path) -> Count
     recorded.export_chrome_trace(str(trace))
     events = [event for event in json.loads(trace.read_text())["traceEvents"] if "cat" in event]
     on_gpu = (event for event in events if event["cat"] in ("kernel", "gpu_memset", "gpu_memcpy"))
-    durations = {event["args"]["correlation"]: event["dur"] for event in on_gpu}
+    durations, busy_until = {}, 0.0
+    for event in sorted(on_gpu, key=lambda event: event["ts"]):
+        # A dependent launch starts early and waits, so only its time after the kernel before it counts.
+        start, busy_until = max(busy_until, event["ts"]), max(busy_until, event["ts"] + event["dur"])
+        durations[event["args"]["correlation"]] = busy_until - start
     launches = [event for event in events if event["cat"] in ("cuda_runtime", "cuda_driver")]
     spent = Counter[str]()
     for span in (event for event in events if event["cat"] == "user_annotation" and event["name"].startswith("layer ")):

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from gemmexp_kernels.chaining import chained, follow
+from gemmexp_kernels.backends.triton.chaining import chained, follow
 from gemmexp_kernels.locate import find_tile, slots
 from gemmexp_kernels.moe.routing import Routing
 

@@ -13,11 +13,11 @@ from gemmexp.providers.versions import package_hash
 from gemmexp.spec.case import Case
 from gemmexp_kernels import backends
 from gemmexp_kernels.backends import Backend
-from gemmexp_kernels.formats import BLOCK, is_packable
+from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.matmul import layer, plan, select
 from gemmexp_kernels.matmul.describe import Described
 from gemmexp_kernels.quantized import DTYPES
-from gemmexp_kernels.spec import GemmSpec, Problem, Schedule
+from gemmexp_kernels.spec import FOR_16_BITS, GemmSpec, Problem, Schedule, layout_for
 
 
 class Configured(Provider):
@@ -77,7 +77,7 @@ class Configured(Provider):
             return result
 
         x, w = case.recipe.x, case.recipe.w
-        emulated = self._decodes(case, device) or (x.bits < 16 and is_packable(x, w))
+        emulated = self._decodes(case, device) or (x.bits < 16 and layout_for(x, w) == FOR_16_BITS)
         return Prepared(noting, emulated=emulated, extra=extra)
 
 

@@ -1,7 +1,7 @@
 """Weights in the order in which the Hopper kernel dequantizes them: codes, scales and zero points side by side.
 
-Each *record* holds 16 rows by 128 columns, which is one warp's share of a k-block. A k-block's records are adjacent,
-so one bulk copy fetches a tile of any height. csrc/packed_codes.cuh reads them.
+Each *record* holds 16 rows of one k-block, which is one warp's share. A k-block's records are adjacent, so
+one bulk copy fetches a tile of any height. csrc/packed_codes.cuh reads them.
 """
 
 import dataclasses
@@ -13,17 +13,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemmexp_kernels.formats import BLOCK, NAMED, Format, is_packable
+from gemmexp_kernels.formats import NAMED, Format
 from gemmexp_kernels.quantized import DTYPES, Quantized, describe
-from gemmexp_kernels.spec import RECORD_ROWS, Record
+from gemmexp_kernels.spec import FOR_8_BITS, FOR_16_BITS, LAYOUTS, RECORD_ROWS, Record, layout_for
 
-LAYOUT = 1
-"""The version of the layout. A later one must come with a way to unpack this one."""
-
-# wgmma's register operand: thread (g, t) holds the rows g + 8 h and, of every 16 columns, 8 j + 2 t + e.
+# wgmma's register operand: thread (g, t) holds the rows g + 8 h and, of each wgmma's half j, the t-th run of columns e.
 # A thread's 16-byte chunk c serves the wgmmas w.
 _CODES = "r h g k c w j t e"
-_CODE_ORDERS = {4: "k r c g t w e j h", 8: "k r c g t w j h e"}
+_CODE_ORDERS = {
+    (FOR_16_BITS, 4): "k r c g t w e j h",
+    (FOR_16_BITS, 8): "k r c g t w j h e",
+    (FOR_8_BITS, 4): "k r c g t w j e h",
+}
 _SCALES, _SCALE_ORDER = "r h g k s b", "k r g s h b"
 _INT4_OFFSET = 8
 
@@ -37,14 +38,15 @@ class Packed(Quantized):
 
     size: tuple[int, int]
     """The rows and the columns of each matrix."""
-    layout: int = LAYOUT
+    layout: int = FOR_16_BITS
 
     def __post_init__(self) -> None:
-        if self.layout != LAYOUT:
-            raise ValueError(f"these weights are packed in layout {self.layout}, and this version reads {LAYOUT}")
         codes, format, (rows, columns) = self.codes, self.format, self.size
-        record, batch = Record.of(format), list(codes.shape[:-3])
-        wanted = [-(-columns // BLOCK), -(-rows // RECORD_ROWS), record.nbytes]
+        if (self.layout, format.bits) not in _CODE_ORDERS:
+            known = " and ".join(str(each) for each in LAYOUTS if (each, format.bits) in _CODE_ORDERS)
+            raise ValueError(f"these weights are packed in layout {self.layout}, and this version reads {known}")
+        record, batch = Record.of(format, self.layout), list(codes.shape[:-3])
+        wanted = [-(-columns // record.columns), -(-rows // RECORD_ROWS), record.nbytes]
         if codes.dtype != torch.uint8 or list(codes.shape[-3:]) != wanted or not codes.is_contiguous():
             what = f"{rows} x {columns} packed weights in {format.name}"
             raise ValueError(f"{what} are contiguous uint8 {wanted}, not {describe(codes)}")
@@ -68,15 +70,15 @@ class Packed(Quantized):
 
     def unpack(self) -> Quantized:
         """The weights as they were before `prepack`."""
-        format, record, (*batch, rows, columns) = self.format, Record.of(self.format), self.shape
+        format, record, (*batch, rows, columns) = self.format, Record.of(self.format, self.layout), self.shape
         codes, scales, zeros = self.codes.split([record.code_bytes, record.scale_bytes, record.zero_bytes], -1)
         if format.bits == 4:
             codes = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
-        sizes = _sizes(format, rows, columns)
-        codes = _reordered(codes, _CODE_ORDERS[format.bits], _CODES, sizes)
-        codes = codes.reshape(*batch, sizes["r"] * RECORD_ROWS, sizes["k"] * BLOCK)[..., :rows, :columns]
+        sizes = _sizes(format, self.layout, rows, columns)
+        codes = _reordered(codes, _CODE_ORDERS[self.layout, format.bits], _CODES, sizes)
+        codes = codes.reshape(*batch, sizes["r"] * RECORD_ROWS, sizes["k"] * record.columns)[..., :rows, :columns]
         if format.bits == 4:
-            codes = _bytes(codes ^ _INT4_OFFSET if format.element == "int4" else codes)
+            codes = _bytes(_recoded(codes, format, self.layout, back=True))
 
         def by_block(part: Tensor, dtype: torch.dtype) -> Tensor:
             plain = _reordered(part, _SCALE_ORDER, _SCALES, sizes | {"b": dtype.itemsize})
@@ -118,24 +120,25 @@ class Packed(Quantized):
 def prepack(w: Quantized, activations: Format | None = None) -> Quantized:
     """Weights [n, k] or [groups, n, k] in the layout that the kernel for `activations` reads fastest.
 
-    That is w itself where the tensor cores take its codes as they are, and on GPUs other than Hopper. FP8 and
-    row-scaled integers are taken to meet activations of their own kind, unless `activations` says otherwise.
+    That is w itself where the tensor cores take its codes as they are, and on GPUs other than Hopper. Unless
+    `activations` says otherwise, FP8 is taken to meet its own kind, row-scaled integers int8, and the rest 16 bits.
     """
     if not isinstance(w, Quantized) or len(w.shape) > 3:
         raise TypeError(f"w must be a Quantized matrix or a batch of them, as `quantize` returns, not {describe(w)}")
-    if isinstance(w, Packed) or not is_packable(activations or w.format, w.format):
+    layout = layout_for(activations or (NAMED["int8/row/fp32"] if w.format.scheme == "integer" else w.format), w.format)
+    if isinstance(w, Packed) or not layout:
         return w
     if w.codes.is_cuda and torch.cuda.get_device_capability(w.device) != (9, 0):
         return w
-    format, record, (*batch, rows, columns) = w.format, Record.of(w.format), w.shape
-    sizes = _sizes(format, rows, columns)
+    format, record, (*batch, rows, columns) = w.format, Record.of(w.format, layout), w.shape
+    sizes = _sizes(format, layout, rows, columns)
     codes = w.codes.view(torch.uint8)
     if format.bits == 4:
-        codes = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
-        codes = codes ^ _INT4_OFFSET if format.element == "int4" else codes
-    codes = F.pad(codes, (0, -columns % BLOCK, 0, -rows % RECORD_ROWS))
+        codes = _recoded(torch.stack((codes & 15, codes >> 4), -1).flatten(-2), format, layout)
+    codes = F.pad(codes, (0, -columns % record.columns, 0, -rows % RECORD_ROWS))
     records = *batch, sizes["k"], sizes["r"]
-    codes = _reordered(codes, _CODES, _CODE_ORDERS[format.bits], sizes, 2).reshape(*records, RECORD_ROWS * BLOCK)
+    codes = _reordered(codes, _CODES, _CODE_ORDERS[layout, format.bits], sizes, 2)
+    codes = codes.reshape(*records, RECORD_ROWS * record.columns)
     parts = [_bytes(codes) if format.bits == 4 else codes]
 
     def by_record(values: Tensor) -> Tensor:
@@ -150,9 +153,17 @@ def prepack(w: Quantized, activations: Format | None = None) -> Quantized:
         parts.append(by_record(w.scales))
     if w.zeros is not None:
         parts.append(by_record(w.zeros + _zero_offset(format)))
-    return Packed(
-        torch.cat(parts, -1), None if record.groups else w.scales, format, w.tensor_scale, size=(rows, columns)
-    )
+    scales = None if record.groups else w.scales
+    return Packed(torch.cat(parts, -1), scales, format, w.tensor_scale, size=(rows, columns), layout=layout)
+
+
+def _recoded(nibbles: Tensor, format: Format, layout: int, back: bool = False) -> Tensor:
+    """int4 codes become 16-bit numbers from an offset form, e4m3 from zigzag, and int8 from two's complement."""
+    if format.element != "int4" or (layout == FOR_8_BITS and format.scheme == "integer"):
+        return nibbles
+    if layout == FOR_16_BITS:
+        return nibbles ^ _INT4_OFFSET
+    return nibbles >> 1 ^ (nibbles & 1) * 15 if back else (nibbles << 1 ^ (nibbles >> 3) * 15) & 15
 
 
 def _zero_offset(format: Format) -> int:
@@ -168,9 +179,11 @@ def _bytes(nibbles: Tensor) -> Tensor:
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
 
-def _sizes(format: Format, rows: int, columns: int) -> dict[str, int]:
-    of_records = {"r": -(-rows // RECORD_ROWS), "k": -(-columns // BLOCK), "s": Record.of(format).groups}
-    return of_records | {"h": 2, "g": 8, "c": format.bits // 2, "w": 16 // format.bits, "j": 2, "t": 4, "e": 2}
+def _sizes(format: Format, layout: int, rows: int, columns: int) -> dict[str, int]:
+    record = Record.of(format, layout)
+    run, chunks = record.columns // 64, record.code_bytes // 512
+    of_records = {"r": -(-rows // RECORD_ROWS), "k": -(-columns // record.columns), "s": record.groups}
+    return of_records | {"h": 2, "g": 8, "c": chunks, "w": 8 // chunks, "j": 2, "t": 4, "e": run}
 
 
 def _reordered(tensor: Tensor, source: str, to: str, sizes: Mapping[str, int], dimensions: int = 3) -> Tensor:

@@ -1,9 +1,11 @@
 """What a GEMM is, apart from its tensors: out[m, n] = epilogue(a[m, k] b[n, k]^T). Plain data, without torch."""
 
+import re
+import zlib
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from gemmexp_kernels.formats import BLOCK, FP8, ROW_SCALED, Float, Format, is_mixed
+from gemmexp_kernels.formats import BLOCK, FP8, ROW_SCALED, Element, Float, Format, is_mixed, is_packable
 
 Schedule = Literal["dense", "m_grouped", "k_grouped", "sdd", "dsd", "dds"]
 """Groups divide m, each with its own b; or k, each with its own out. The last three say which matrix is sparse."""
@@ -13,11 +15,22 @@ LONGEST_INTEGER_K = 2**31 // 128**2 - 1
 TOKEN_BUCKET = 16
 """Every tile covers a multiple of this many tokens, so the token counts in between can share one config."""
 RECORD_ROWS = 16
+FOR_16_BITS, FOR_8_BITS = LAYOUTS = (1, 2)
+"""The versions of the packed layout, by the operands of the wgmma that it feeds. A change needs a new number."""
+
+
+def layout_for(x: Format, w: Format) -> int:
+    """In which to prepack w for these activations; 0 if the kernel takes it as it is."""
+    in_fp8 = x.element in FP8 and w.scheme == "group" and not w.zero_point and w.block in ("row", (1, BLOCK))
+    if w.element == "int4" and (in_fp8 or (x.element == "int8" and w.scheme == "integer")):
+        return FOR_8_BITS
+    return FOR_16_BITS if is_packable(x, w) else 0
 
 
 class Record(NamedTuple):
-    """The parts of 16 rows by 128 columns of packed weights."""
+    """The parts of 16 rows by one k-block of packed weights."""
 
+    columns: int
     code_bytes: int
     scale_bytes: int
     zero_bytes: int
@@ -25,10 +38,11 @@ class Record(NamedTuple):
     """The scales of each row; none where the epilogue applies them."""
 
     @classmethod
-    def of(cls, format: Format) -> "Record":
-        groups = 0 if format.scheme in ROW_SCALED else BLOCK // format.block_shape(1, BLOCK)[1]
-        sizes = BLOCK * format.bits // 8, groups * format.scale_bytes, groups * format.zero_point
-        return cls(RECORD_ROWS * sizes[0], RECORD_ROWS * sizes[1], RECORD_ROWS * sizes[2], groups)
+    def of(cls, format: Format, layout: int) -> "Record":
+        columns = 2 * BLOCK if layout == FOR_8_BITS else BLOCK
+        groups = 0 if format.scheme in ROW_SCALED else columns // format.block_shape(1, BLOCK)[1]
+        sizes = columns * format.bits // 8, groups * format.scale_bytes, groups * format.zero_point
+        return cls(columns, RECORD_ROWS * sizes[0], RECORD_ROWS * sizes[1], RECORD_ROWS * sizes[2], groups)
 
     @property
     def nbytes(self) -> int:
@@ -53,7 +67,49 @@ class Accumulate:
     name = "accumulate"
 
 
-Epilogue = Linear | Accumulate
+@dataclass(frozen=True)
+class ActivationEpilogue:
+    """What the epilogues of an MoE layer know of its activation.
+
+    Gated, it is g sigmoid(slope g (1 + cubic g^2)) (u + offset), where g and u are gate and up, if `clamped` to
+    `limit`. Otherwise it is relu(g)^2.
+    """
+
+    gated: bool
+    slope: float
+    cubic: float
+    clamped: bool
+    limit: float
+    offset: float
+
+    @property
+    def name(self) -> str:
+        return f"{file_of(self)}_{zlib.crc32(repr(self).encode()):08x}"
+
+
+@dataclass(frozen=True)
+class Activate(ActivationEpilogue):
+    """Adds a bias and activates. The result is 16-bit, or `codes` with a scale for each 128 columns."""
+
+    bias: Float | None
+    codes: Element | None
+    pow2: bool
+    kept: bool
+    """The pre-activation is stored too."""
+
+
+@dataclass(frozen=True)
+class ActivationGradient(ActivationEpilogue):
+    """Takes the activation's gradient on to the pre-activation, and to the router's weights, of type `router`."""
+
+    router: Float
+
+
+Epilogue = Linear | Accumulate | Activate | ActivationGradient
+
+
+def file_of(epilogue: object) -> str:
+    return re.sub(r"\B(?=[A-Z])", "_", type(epilogue).__name__).lower()
 
 
 @dataclass(frozen=True)
@@ -73,13 +129,16 @@ class GemmSpec:
     """The matrices whose rows are not contiguous, or do not all start at a multiple of 16 bytes."""
     ragged: bool = False
     """The output's rows do not end at a multiple of 16 bytes."""
-    packed: bool = False
-    """b is in the layout of `prepack`."""
+    packed: int = 0
+    """The layout in which `prepack` has put b, if it has."""
+    gathers: bool = False
+    """The rows of a are picked by an index."""
 
     @property
     def dequantizes(self) -> bool:
-        """The mainloop turns b into 16-bit values. A narrow a is upconverted to bf16 beforehand, exactly."""
-        return self.packed or is_mixed(self.a, self.b)
+        """The tensor cores cannot take b's codes and scales as they are. Unless b is packed for 8 bits, the mainloop
+        turns it into 16-bit values, and a narrow a is upconverted to bf16 beforehand, exactly."""
+        return self.packed == FOR_16_BITS or is_mixed(self.a, self.b)
 
     @property
     def block_scaled(self) -> bool:
@@ -106,7 +165,9 @@ class GemmSpec:
         """Names the specs whose kernels are alike in speed, and so share their entries in a table."""
         words = [self.schedule, _family(self.a), _family(self.b)]
         flags = {"ta": self.a_transposed, "tb": self.b_transposed, "fast": self.fast_accumulation}
-        flags |= {"fp32": self.out == "fp32", "packed": self.packed}
+        flags |= {"fp32": self.out == "fp32", "packed": self.packed == FOR_16_BITS}
+        flags |= {"packed8": self.packed == FOR_8_BITS and self.dequantizes}
+        flags |= {"fused": isinstance(self.epilogue, ActivationEpilogue)}
         return "_".join(words + [word for word, holds in flags.items() if holds])
 
 

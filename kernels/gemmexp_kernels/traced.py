@@ -29,7 +29,8 @@ def whole(tensors: list[Tensor], format: Format) -> Quantized:
 
 
 def packed_size(w: Quantized) -> list[int] | None:
-    return list(w.size) if isinstance(w, Packed) else None
+    """With the layout."""
+    return [*w.size, w.layout] if isinstance(w, Packed) else None
 
 
 def weights(tensors: list[Tensor], format: Format, size: list[int] | None) -> Quantized:
@@ -38,7 +39,7 @@ def weights(tensors: list[Tensor], format: Format, size: list[int] | None) -> Qu
         return whole(tensors, format)
     codes, last = tensors[0], tensors[1] if len(tensors) > 1 else None
     scales, tensor_scale = (None, last) if format.scheme == "nvfp4" else (last, None)
-    return Packed(codes, scales, format, tensor_scale, size=(size[0], size[1]))
+    return Packed(codes, scales, format, tensor_scale, size=(size[0], size[1]), layout=size[2])
 
 
 def pair(tensors: list[Tensor], format: Format) -> tuple[Quantized, Quantized]:

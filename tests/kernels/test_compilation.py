@@ -17,7 +17,7 @@ from gemmexp_kernels import disk_cache
 from gemmexp_kernels.backends import hopper
 from gemmexp_kernels.backends.hopper.config import SHARED_LIMIT_BYTES
 from gemmexp_kernels.formats import NAMED
-from gemmexp_kernels.spec import SPARSE, Accumulate, GemmSpec, Linear
+from gemmexp_kernels.spec import FOR_8_BITS, SPARSE, Accumulate, Activate, ActivationGradient, GemmSpec, Linear
 
 pytest.importorskip("cuda.bindings.nvrtc")
 from gemmexp_kernels.backends.hopper import compiler
@@ -26,6 +26,7 @@ KERNELS = Path(__file__).parents[2] / "kernels"
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 BF16, ROWS, TENSOR, INT8 = (NAMED[name] for name in ("bf16", "e4m3/1x128/fp32", "e4m3/tensor/fp32", "int8/row/fp32"))
 INT4, NVFP4, SQUARES = NAMED["int4/row/fp32"], NAMED["e2m1/1x16/e4m3"], NAMED["e4m3/128x128/fp32"]
+CLAMPED, RELU2 = (True, 1.702, 0.0, True, 7.0, 1.0), (False, 1.0, 0.0, False, 0.0, 0.0)
 PACKED_PAIRS = [("bf16", w) for w in ("int8/1x128/bf16/asym", "e4m3/row/fp32", "e4m3/128x128/fp32", "e2m1/1x16/e4m3")]
 PACKED_PAIRS += [("e4m3/row/fp32", "e2m1/1x32/e8m0"), ("fp16", "e2m1/1x32/e8m0")]
 
@@ -58,6 +59,16 @@ CONFIGS = {
     "wgrad": kernels(*itertools.starmap(wgrad_spec, itertools.product((BF16, NVFP4, ROWS, TENSOR), ("fp32", "bf16")))),
     "ragged": kernels(wgrad_spec(ROWS, "fp32", ragged=True), wgrad_spec(BF16, "bf16", ragged=True)),
     "packed": kernels(GemmSpec("dense", BF16, NAMED["int4/1x32/fp16/asym"], "bf16", Linear("bf16"), packed=True)),
+    "packed_for_8_bits": kernels(
+        GemmSpec("dense", INT8, INT4, "bf16", Linear("bf16"), packed=FOR_8_BITS),
+        GemmSpec("dense", TENSOR, NAMED["int4/1x128/bf16"], "bf16", Linear("bf16"), packed=FOR_8_BITS),
+    ),
+    "experts": kernels(
+        GemmSpec("m_grouped", ROWS, SQUARES, "bf16", Activate(*CLAMPED, "bf16", "e4m3", True, True), gathers=True),
+        GemmSpec("m_grouped", ROWS, SQUARES, "fp16", Activate(*RELU2, "fp32", "e5m2", False, False), gathers=True),
+        GemmSpec("m_grouped", BF16, BF16, "bf16", Activate(*CLAMPED, "bf16", None, False, True), gathers=True),
+        GemmSpec("m_grouped", BF16, BF16, "bf16", ActivationGradient(*CLAMPED, "bf16"), b_transposed=True),
+    ),
     "packed_formats": [
         kernel
         for x, w in PACKED_PAIRS

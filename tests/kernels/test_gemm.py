@@ -11,6 +11,7 @@ from gemmexp_kernels import (
     DelayedScaling,
     Format,
     Quantized,
+    Recipe,
     gemm,
     grouped_gemm,
     grouped_wgrad,
@@ -148,6 +149,26 @@ def test_grouped_and_stateful_functions_under_torch_compile(device, name):
             for run in (compiled, step)
         ]
         assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8_block", "fp8_rowwise"])
+def test_a_gemm_that_starts_early_sees_what_the_kernel_before_it_wrote(name):
+    """Quantizers let the next kernel start. Here that reads x, or weights, whose memory held other values."""
+    recipe = Recipe.named(name)
+    x, w = torch.randn(16, 4096, device="cuda").bfloat16(), torch.randn(8192, 4096, device="cuda").bfloat16()
+
+    def calls():
+        w_q = quantize(w, recipe.w)
+        return gemm(quantize(x, recipe.x), w_q), gemm(quantize(x, recipe.x), quantize(w, recipe.w))
+
+    expected = calls()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = calls()
+    for turn in range(20):
+        (w if turn % 2 else x).neg_()
+        graph.replay()
+        assert all(torch.equal(y, exact if turn % 2 else -exact) for y, exact in zip(results, expected, strict=True))
 
 
 def test_bad_input_names_its_cause():

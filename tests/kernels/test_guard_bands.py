@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gemmexp_kernels import (
     DelayedScaling,
+    Experts,
     GroupedLinear,
     Packed,
     Recipe,
@@ -124,7 +125,9 @@ def check_wgrad(target, assert_near, name, k, dtype, accumulate, every_config=Fa
     check(target, assert_near, call, inputs, like, every_config)
 
 
-@pytest.mark.parametrize("name", ["bf16", "fp8_block", "fp8_rowwise", "nvfp4", "s4s4", "w4a16_asym", "mxfp4afp8"])
+@pytest.mark.parametrize(
+    "name", ["bf16", "fp8_block", "fp8_rowwise", "nvfp4", "s4s4", "w4a16_asym", "w4afp8", "mxfp4afp8"]
+)
 def test_dense_and_grouped(target, assert_near, name):
     check_forward(target, assert_near, name, 43, 118, torch.bfloat16)
 
@@ -199,6 +202,17 @@ def test_routing_and_a_layers_step(target):
         layer(guarded, [30, 7]).sum().backward()
     assert guards.intact() and torch.equal(twice, 2 * x)
     assert all(each.grad.isfinite().all() for each in (guarded, layer.weight, layer.bias))
+
+
+@pytest.mark.parametrize("target", ON_HOPPER, indirect=True)
+@pytest.mark.parametrize(("name", "width"), [("bf16", 64), ("bf16", 192), ("fp8_block", 128)])
+def test_the_fused_experts(target, name, width):
+    x = among_nans(target.draw("x", 1, 211 * 80)).view(211, 80).requires_grad_()
+    ids, weights = torch.arange(422, device=x.device).view(211, 2) % 3, torch.ones(211, 2, device=x.device)
+    layer = Experts(3, 80, width, recipe=name, bias=True, device=x.device, dtype=x.dtype)
+    with Guards() as guards:
+        (y := layer(x, ids, weights)).sum().backward()
+    assert guards.intact() and all(each.isfinite().all() for each in (y, x.grad, layer.gate_up_proj.grad))
 
 
 def test_the_bands_notice_a_stray_write():

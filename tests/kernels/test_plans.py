@@ -117,13 +117,13 @@ def test_a_margin_must_leave_an_sm(launches, margin):
 def test_without_nvrtc_auto_takes_triton_and_says_so_once(launches, interpreter, monkeypatch, assert_near):
     monkeypatch.delattr("cuda.bindings.nvrtc")
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
-    hopper._why_no_nvrtc.cache_clear()
+    hopper.why_no_nvrtc.cache_clear()
     with pytest.warns(UserWarning, match="NVRTC cannot be loaded") as warned, plan.recording() as plans:
         for x, w in (operands("bf16"), operands("fp8_block")):
             assert_near(gemm(x, w), x.dequantize() @ w.dequantize().T)
         with pytest.raises(ValueError, match="install cuda-bindings and nvidia-cuda-nvrtc"):
             gemm(x, w, backend="hopper")
-    hopper._why_no_nvrtc.cache_clear()
+    hopper.why_no_nvrtc.cache_clear()
     assert len(warned) == 1 and not launches and [each.id[:6] for each in plans] == ["triton"] * 2
 
 

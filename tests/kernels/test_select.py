@@ -15,7 +15,7 @@ from gemmexp_kernels.backends.hopper.arguments import prefetch
 from gemmexp_kernels.backends.hopper.config import SWIZZLE_GROUP
 from gemmexp_kernels.formats import NAMED, RECIPES
 from gemmexp_kernels.matmul import layer, plan, select, tables
-from gemmexp_kernels.spec import SPARSE, Accumulate, GemmSpec, Linear, Problem
+from gemmexp_kernels.spec import FOR_16_BITS, SPARSE, Accumulate, GemmSpec, Linear, Problem
 
 BLOCK, FP16, CPU = Recipe.named("fp8_block"), NAMED["fp16"], torch.device("cpu")
 DENSE = GemmSpec("dense", BLOCK.x, BLOCK.w)
@@ -39,6 +39,7 @@ def every_spec():
         if recipe.dy:
             yield layer.dgrad(recipe, 64, 256, 256, 2, dtype)[0]
             yield layer.wgrad(recipe, 64, 256, 256, 2, dtype)[0]
+    yield GemmSpec("dense", RECIPES["w4afp8"].x, RECIPES["w4afp8"].w, packed=FOR_16_BITS)
     for epilogue in (Linear(), Accumulate()):
         yield GemmSpec("k_grouped", BLOCK.x, BLOCK.x, "fp32", epilogue)
     for schedule, element, a_t, b_t in itertools.product(SPARSE, ("fp16", "bf16"), (False, True), (False, True)):

@@ -9,10 +9,11 @@ import safetensors.torch
 import torch
 
 from gemmexp_kernels import Format, Packed, Recipe, gemm, grouped_gemm, prepack, quantize
+from gemmexp_kernels.backends.hopper.arguments import Arguments
 from gemmexp_kernels.formats import NAMED
 from gemmexp_kernels.matmul import select
 from gemmexp_kernels.quantized import decode
-from gemmexp_kernels.spec import GemmSpec
+from gemmexp_kernels.spec import GemmSpec, layout_for
 
 BF16, TOKENS, W4, ASYM = (NAMED[name] for name in ("bf16", "e4m3/row/fp32", "int4/1x128/bf16", "int4/1x128/bf16/asym"))
 MXFP4 = Format("e2m1", (1, 32), "e8m0")
@@ -21,7 +22,8 @@ OWN = [name for name, format in NAMED.items() if format.scheme in ("group", "mxf
 PAIRS = [
     *((recipe.x.name, recipe.w.name) for recipe in map(Recipe.named, ("w4a16", "w4a16_asym", "w8a16", "w4afp8"))),
     *((recipe.x.name, recipe.w.name) for recipe in map(Recipe.named, ("mxfp4a16", "mxfp4afp8", "nvfp4a16", "fp8a16"))),
-    *((recipe.x.name, recipe.w.name) for recipe in map(Recipe.named, ("mxfp8", "nvfp4"))),
+    *((recipe.x.name, recipe.w.name) for recipe in map(Recipe.named, ("mxfp8", "nvfp4", "s8s4"))),
+    ("e5m2/tensor/fp32", "int4/row/fp16"),
     *(("bf16", w) for w in ("int4/1x32/fp16/asym", "int8/1x64/bf16/asym", "e4m3/128x128/fp32", "e5m2/tensor/fp32")),
     *(("fp16", w) for w in ("int4/1x64/fp16/asym", "int8/row/bf16/asym", "e2m1/1x32/e8m0", "e2m1/1x16/e4m3")),
     *(("fp16", w) for w in ("e4m3/row/fp32", "e4m3/1x32/e8m0", "int4/row/fp32")),
@@ -103,7 +105,7 @@ def test_packing_loses_nothing(assert_same, name):
 
 
 def test_the_layout_is_wgmmas_register_fragment():
-    """Changing it needs a new LAYOUT, as users have saved weights."""
+    """Changing it needs a new layout number, as users have saved weights."""
     codes = torch.arange(16 * 128).view(16, 128) % 251
     w = dataclasses.replace(quantize(codes.float(), NAMED["int8/1x64/bf16"]), codes=codes.to(torch.int8))
     w.scales.copy_(torch.arange(32).view(16, 2))
@@ -117,8 +119,33 @@ def test_the_layout_is_wgmmas_register_fragment():
     assert prepack(w).codes.view(-1)[:1024].view(torch.int32)[lane * 4 + 2] == 3 << 28
 
 
+@pytest.mark.parametrize(("name", "stored"), [("s8s4", 0xD), ("w4afp8", 5)])
+def test_the_layout_for_8_bit_activations(assert_same, name, stored):
+    """-3 is in two's complement for int8, and in zigzag for FP8."""
+    recipe, lane = Recipe.named(name), 5
+    for shape in ((3, 131, 290), (5, 2)):
+        w = quantize(weights(torch.bfloat16, *shape), recipe.w)
+        packed = Packed.from_state_dict(prepack(w, recipe.x).state_dict())
+        assert packed.layout == 2
+        assert_same(packed.unpack(), w)
+    nibbles = torch.zeros(16, 128, dtype=torch.uint8)
+    nibbles[9, (96 + 16 + 4 + 2) // 2] = 0xD
+    w = dataclasses.replace(quantize(torch.ones(16, 256), recipe.w), codes=nibbles)
+    words = prepack(w, recipe.x).codes.view(-1)[:2048].view(torch.int32)
+    assert words[128 + lane * 4 + 3] == stored << 20 and words.count_nonzero() == 1
+    with pytest.raises(ValueError, match="prepacked for 8-bit activations"):
+        gemm(quantize(torch.ones(1, 256), BF16), prepack(w, recipe.x))
+
+
+def test_int4_activations_take_weights_as_they_are_or_packed_for_int8(target):
+    int4 = NAMED["int4/row/fp32"]
+    x, w = (quantize(target.draw(name, 40, 288), int4, backend="reference") for name in "xw")
+    assert prepack(w, int4) is w and isinstance(prepack(w), Packed)
+    assert torch.equal(gemm(x, prepack(w), backend=target.backend), gemm(x, w, backend=target.backend))
+
+
 def test_weights_that_tensor_cores_take_stay_as_they_are():
-    for name in ("bf16", "fp8_block", "fp8_rowwise", "s8s4"):
+    for name in ("bf16", "fp8_block", "fp8_rowwise", "s8s8"):
         w = quantize(torch.ones(4, 32), Recipe.named(name).w)
         assert prepack(w) is prepack(w, Recipe.named(name).x) is w
 
@@ -131,7 +158,7 @@ def test_packed_weights_are_saved_and_loaded(name, tmp_path):
     for loaded in (*map(Packed.from_state_dict, states), pickle.loads(pickle.dumps(packed))):
         assert torch.equal(loaded.dequantize(), packed.dequantize())
     for change, message in [
-        ({"layout": torch.tensor(2)}, "packed in layout 2"),
+        ({"layout": torch.tensor(3)}, "packed in layout 3"),
         ({"size": torch.tensor([40, 160])}, "40 x 160 packed weights"),
         ({"format": torch.tensor([120])}, "format 'x'"),
     ]:
@@ -157,13 +184,14 @@ def test_dense_and_grouped(target, assert_near, x_name, w_name):
 
 @pytest.mark.parametrize("target", [pytest.param("hopper-cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("quarter", range(4))
-@pytest.mark.parametrize("name", ["w4a16_asym", "nvfp4a16", "w8a16"])
+@pytest.mark.parametrize("name", ["w4a16_asym", "nvfp4a16", "w8a16", "w4afp8", "s8s4"])
 def test_every_config_is_right(target, assert_near, name, quarter):
     recipe, pick, draw = Recipe.named(name), random.Random(quarter), target.draw
-    for config in list(select.candidates(GemmSpec("dense", recipe.x, recipe.w, packed=True)))[quarter::4]:
+    layout = layout_for(recipe.x, recipe.w)
+    for config in list(select.candidates(GemmSpec("dense", recipe.x, recipe.w, packed=layout)))[quarter::4]:
         splits, n, k = [pick.choice([0, 1, 17, 130, 700]) for _ in range(4)], pick.choice([584, 2120]), 4320
         x, w = quantize(draw("x", sum(splits) + 777, k), recipe.x), quantize(draw("w", 5, n, k), recipe.w)
-        packed, splits = prepack(w), [*splits, 777]
+        packed, splits = prepack(w, recipe.x), [*splits, 777]
         expected = grouped_gemm(x, w, splits, out_dtype=torch.float32, backend="reference")
         assert_near(grouped_gemm(x, packed, splits, config=config), expected)
         for m in (3, 128, 200, 777):
@@ -179,7 +207,7 @@ def test_unpacked_weights_go_to_triton_and_packed_ones_need_no_tensor_map(launch
     first, second = prepack(w), prepack(w)
     for packed in (first, second):
         gemm(x, packed)
-        assert launches[-1].arguments[-8:] == packed.codes.data_ptr().to_bytes(8, "little")
+        assert Arguments.from_buffer_copy(launches[-1].arguments).packed == packed.codes.data_ptr()
 
 
 def test_under_torch_compile(device):

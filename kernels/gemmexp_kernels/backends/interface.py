@@ -37,8 +37,26 @@ class SparseOperands(NamedTuple):
     out: torch.Tensor | Matrix
 
 
+class ExpertOperands(NamedTuple):
+    """Of an M-grouped GEMM with an `ActivationEpilogue`. All but b and the scales are contiguous."""
+
+    a: Quantized
+    b: Quantized
+    out: torch.Tensor
+    splits: torch.Tensor
+    bias: torch.Tensor | None = None
+    tokens: torch.Tensor | None = None
+    """The row of a for each row of `out`, if the GEMM gathers."""
+    pre: torch.Tensor | None = None
+    by_block: torch.Tensor | None = None
+    """[blocks of 128 columns, ...] in fp32: the scales of `out`, or the parts of the router weights' gradient."""
+    choices: torch.Tensor | None = None
+    router: torch.Tensor | None = None
+    weighted: torch.Tensor | None = None
+
+
 Launcher = Callable[[Any], None]
-"""Runs one spec and problem on `Operands` or `SparseOperands`, which differ only in address from call to call."""
+"""Runs one spec and problem on one kind of operands above, which differ only in address from call to call."""
 
 
 class GemmBackend(Protocol):

@@ -7,7 +7,7 @@ from gemmexp_kernels.columnwise import checked_splits
 from gemmexp_kernels.formats import WEIGHTS_ONLY, Format, is_packable, why_no_fast_accumulation, why_not_multiplied
 from gemmexp_kernels.packed import Packed
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe
-from gemmexp_kernels.spec import LONGEST_INTEGER_K
+from gemmexp_kernels.spec import FOR_16_BITS, LONGEST_INTEGER_K, layout_for
 from gemmexp_kernels.splits import Splits
 
 
@@ -36,8 +36,9 @@ def check_gemm(
         raise ValueError(reason)
     if isinstance(x, Packed):
         raise ValueError("x is prepacked, which is for weights only")
-    if isinstance(w, Packed) and not is_packable(x.format, w.format):
-        raise ValueError(f"w was prepacked for 16-bit activations; for {x.format.name}, pass w.unpack()")
+    if isinstance(w, Packed) and not _is_packed_for(x.format, w):
+        bits = 16 if w.layout == FOR_16_BITS else 8
+        raise ValueError(f"w was prepacked for {bits}-bit activations; for {x.format.name}, pass w.unpack()")
     counts = None if splits is None else split_rules.checked(splits, w_shape[0], x_shape[0])
     if bias is not None:
         _check_float(bias, "bias", w_shape[:-1], x.device)
@@ -73,6 +74,13 @@ def check_out(
 def check_not_in_place(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     if (address := out.data_ptr()) and address in (a.data_ptr(), b.data_ptr()):
         raise ValueError("out is also an operand, which a GEMM would overwrite before it has read all of it")
+
+
+def _is_packed_for(x: Format, w: Packed) -> bool:
+    """Narrower activations than the layout's are upconverted."""
+    if w.layout == FOR_16_BITS:
+        return is_packable(x, w.format)
+    return x.scheme == "integer" or layout_for(x, w.format) == w.layout
 
 
 def _check_operands(a: Quantized, b: Quantized, names: str) -> None:

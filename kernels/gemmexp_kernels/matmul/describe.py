@@ -28,7 +28,7 @@ def m_grouped(operands: Operands, fast_accumulation: bool) -> Described:
         b_transposed=transposed,
         unaligned=_unaligned(x.codes, w.codes.mT if transposed else w.codes, out),
         ragged=_is_ragged(out),
-        packed=isinstance(w, Packed),
+        packed=w.layout if isinstance(w, Packed) else 0,
     )
     return spec, Problem(len(out), out.shape[1], x.shape[1], 1 if splits is None else len(splits))
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 
 from gemmexp_kernels.backends.interface import Operands
-from gemmexp_kernels.formats import BLOCK, Format, Recipe, is_packable
+from gemmexp_kernels.formats import BLOCK, Format, Recipe
 from gemmexp_kernels.matmul import describe
 from gemmexp_kernels.matmul.describe import Described
 from gemmexp_kernels.quantized import DTYPES, Quantized, allocate
+from gemmexp_kernels.spec import layout_for
 from gemmexp_kernels.splits import most_tiles
 
 _META = torch.device("meta")
@@ -21,8 +22,8 @@ def forward(
     x, w, y = unfilled(recipe.x, m, k), unfilled(recipe.w, *batch, n, k), _tensor(dtype, m, n)
     operands = Operands(x, w, y, None if groups is None else [0] * groups, _tensor(dtype, *batch, n) if bias else None)
     spec, problem = describe.m_grouped(operands, recipe.fast_accumulation)
-    if prepacked and is_packable(recipe.x, recipe.w):
-        spec = replace(spec, packed=True, unaligned=tuple(name for name in spec.unaligned if name != "b"))
+    if prepacked and (layout := layout_for(recipe.x, recipe.w)):
+        spec = replace(spec, packed=layout, unaligned=tuple(name for name in spec.unaligned if name != "b"))
     return spec, problem
 
 

@@ -12,7 +12,7 @@ import torch
 from gemmexp_kernels import backends
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
-from gemmexp_kernels.backends.interface import Launcher, Operands, SparseOperands
+from gemmexp_kernels.backends.interface import ExpertOperands, Launcher, Operands, SparseOperands
 from gemmexp_kernels.columnwise import group_scales
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.matmul import select
@@ -45,7 +45,7 @@ cached = _plans.get
 def make(
     key: Hashable,
     described: Described,
-    operands: Operands | SparseOperands,
+    operands: Operands | ExpertOperands | SparseOperands,
     backend: Backend,
     config: str | None,
     sm_margin: int,
@@ -97,7 +97,7 @@ def operand_key(operand: Quantized) -> Hashable:
     codes, scales = operand.codes, operand.scales
     key = operand.format.name, codes.shape, codes.stride(), codes.get_device(), codes.data_ptr() % 16
     if isinstance(operand, Packed):
-        return key, operand.size, tensor_key(scales), tensor_key(operand.tensor_scale)
+        return key, operand.size, operand.layout, tensor_key(scales), tensor_key(operand.tensor_scale)
     return key if scales is None else (key, scales.shape, scales.stride(), tensor_key(operand.tensor_scale))
 
 

@@ -23,6 +23,11 @@ class Activation:
         """Columns of the pre-activation for each column of the result."""
         return 1 if self.function == "relu2" else 2
 
+    @property
+    def sigmoid(self) -> tuple[float, float]:
+        """The slope and the cubic term of the gate's sigmoid."""
+        return (GELU_SLOPE, GELU_CUBIC) if self.function == "gelu" else (float(self.alpha), 0.0)
+
 
 ACTIVATIONS = {
     "swiglu": Activation("silu"),

@@ -9,11 +9,12 @@ import torch
 import triton
 import triton.language as tl
 
+from gemmexp_kernels.backends.triton.chaining import chained, follow
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.locate import find_tile, slots
-from gemmexp_kernels.moe.activation import GELU_CUBIC, GELU_SLOPE, Activation
+from gemmexp_kernels.moe.activation import Activation
 from gemmexp_kernels.moe.routing import Routing
-from gemmexp_kernels.moe.tiles import chained, follow, pointers, rounding, store_columnwise, store_rowwise
+from gemmexp_kernels.moe.tiles import pointers, rounding, store_columnwise, store_rowwise
 from gemmexp_kernels.quantized import Quantized
 
 _ROWS, _STRIP = 16, 32
@@ -260,5 +261,4 @@ def activation_gradient(
 
 
 def _constants(activation: Activation) -> tuple[Any, ...]:
-    slope, cubic = (GELU_SLOPE, GELU_CUBIC) if activation.function == "gelu" else (activation.alpha, 0.0)
-    return activation.halves, activation.interleaved, slope, cubic, activation.limit, activation.offset
+    return activation.halves, activation.interleaved, *activation.sigmoid, activation.limit, activation.offset

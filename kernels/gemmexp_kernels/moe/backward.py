@@ -13,6 +13,7 @@ from torch import Tensor
 from gemmexp_kernels import backends
 from gemmexp_kernels.formats import BLOCK, Format
 from gemmexp_kernels.gradients import WeightGradient, bias_gradient
+from gemmexp_kernels.moe import fused
 from gemmexp_kernels.moe.forward import Spec, Stages
 from gemmexp_kernels.moe.routing import Routing
 from gemmexp_kernels.quantized import Quantized, allocate
@@ -59,14 +60,13 @@ def backward(
     with backends.on(x.device), torch.autocast(x.device.type, enabled=False):
         stages = _Backward(spec, routing)
         dy_rows, dy_columns = stages.both_copies(dy, stages.quantizer(format, down.state, seed), bool(down.gradient))
-        da = stages.multiply(dy_rows, down.w_t, None, spec.dtype)
-        del dy_rows
         quantizer = stages.quantizer(format, up.state, None if seed is None else seed + len(counts))
-        inner = stages.through_activation(pre[: len(da)], da, weights, quantizer, up, bool(down.gradient))
+        inner = stages.through_down(dy_rows, pre[: dy_rows.shape[0]], weights, quantizer, up, down)
+        del dy_rows
         dweights, up_bias, down_bias, dx = inner.dots, None, None, None
         if down.gradient:
             down.gradient.write(dy_columns, inner.weighted_columns, counts, spec.backend)
-        del da, dy_columns
+        del dy_columns
         if up.gradient:
             up.gradient.write(inner.columns, stages.columnwise(x), counts, spec.backend)
         if up.w_t is not None:
@@ -102,13 +102,16 @@ class _Backward(Stages):
             return self._gathered_columnwise(x, format)
         return self.gathered(x, self.quantizer(format, None), True)[1]
 
-    def through_activation(
-        self, pre: Tensor, da: Tensor, weights: Tensor, quantizer: RowQuantizer, up: Transposed, wants_weighted: bool
+    def through_down(
+        self, dy: Quantized, pre: Tensor, weights: Tensor, quantizer: RowQuantizer, up: Transposed, down: Transposed
     ) -> _Inner:
+        """Back through the down-projection and the activation."""
+        assert down.w_t is not None
         activation, x_format, counts = self.spec.activation, self.spec.recipe.x, self.routing.counts
-        arguments, width = (pre, da, weights, self.routing, activation), da.shape[1]
+        rest, width, wants_weighted = (weights, self.routing, activation), down.w_t.shape[1], bool(down.gradient)
         whole_blocks = activation.halves == 1 or (width % BLOCK == 0 and not activation.interleaved)
         if self.fuses(quantizer.format) and whole_blocks:
+            arguments = pre, self.multiply(dy, down.w_t, None, pre.dtype), *rest
             values = None if up.bias is None else torch.empty_like(pre)
             copies = (
                 None if up.w_t is None else allocate(pre.shape, quantizer.format, self.device),
@@ -116,8 +119,12 @@ class _Backward(Stages):
                 self._empty_columnwise(width, x_format) if wants_weighted else None,
             )
             return _Inner(values, *copies, self.kernels.activation_gradient(*arguments, values, None, *copies))
-        values, weighted = torch.empty_like(pre), torch.empty_like(da) if wants_weighted else None
-        dots = self.kernels.activation_gradient(*arguments, values, weighted)
+        values, weighted = torch.empty_like(pre), self.empty(width, pre.dtype) if wants_weighted else None
+        if self.in_epilogue(dy.format, down.w_t, width):
+            dots = fused.activation_gradient(dy, down.w_t, pre, *rest, values, weighted)
+        else:
+            da = self.multiply(dy, down.w_t, None, pre.dtype)
+            dots = self.kernels.activation_gradient(pre, da, *rest, values, weighted)
         weighted_columns = None if weighted is None else self.quantizer(x_format, None)(weighted, counts, True)[1]
         return _Inner(values, *quantizer(values, counts, bool(up.gradient)), weighted_columns, dots)
 

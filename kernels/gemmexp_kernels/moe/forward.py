@@ -12,7 +12,7 @@ from gemmexp_kernels import backends
 from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.formats import Format, Recipe
 from gemmexp_kernels.matmul.api import grouped_gemm
-from gemmexp_kernels.moe import reference
+from gemmexp_kernels.moe import fused, reference
 from gemmexp_kernels.moe.activation import Activation
 from gemmexp_kernels.moe.routing import Routing, empty_routing
 from gemmexp_kernels.quantized import DTYPES, Quantized, allocate
@@ -66,15 +66,27 @@ class Stages:
         fill = functools.partial(self.kernels.gather, x, self.routing)
         return self._quantized(fill, x.shape[1], dtype, quantizer, columnwise)
 
-    def up(self, x: Tensor, projection: Projection, down_state: list[Tensor] | None) -> tuple[Quantized, Tensor]:
-        """Gathers, multiplies, activates and requantizes. Returns that, and the pre-activation."""
-        format, activation = self.spec.recipe.x, self.spec.activation
+    def in_epilogue(self, format: Format, w: Quantized, width: int) -> bool:
+        """Whether the GEMM of such rows by w can take the activation, or its gradient, along."""
+        spec = self.spec
+        is_16_bit = spec.dtype == DTYPES[format.element] if format.bits == 16 else spec.dtype.itemsize == 2
+        return is_16_bit and fused.applies(spec.backend, format, w, width, self.routing, spec.activation)
+
+    def up(
+        self, x: Tensor, projection: Projection, down_state: list[Tensor] | None, keep: bool
+    ) -> tuple[Quantized, Tensor | None]:
+        """Gathers, multiplies, activates and requantizes. Returns that, and the pre-activation if it is to be kept."""
+        format, activation, w = self.spec.recipe.x, self.spec.activation, projection.w
+        width, dtype = w.shape[1] // activation.halves, self.spec.dtype
+        if self.in_epilogue(format, w, width):
+            kept = self.empty(w.shape[1], dtype) if keep else None
+            return fused.up(x, format, w, projection.bias, self.routing, activation, kept, dtype), kept
         rows, _ = self.gathered(x, self.quantizer(format, projection.state))
-        pre = self.multiply(rows, projection.w, projection.bias, self.spec.dtype)
+        pre = self.multiply(rows, w, projection.bias, dtype)
         del rows
         fill = functools.partial(self.kernels.activate, pre, self.routing, activation)
-        width = pre.shape[1] // activation.halves
-        return self._quantized(fill, width, pre.dtype, self.quantizer(format, down_state), False)[0], pre
+        a, _ = self._quantized(fill, width, dtype, self.quantizer(format, down_state), False)
+        return a, pre if keep else None
 
     def _quantized(
         self, fill: Callable[[Any], None], width: int, dtype: torch.dtype, quantizer: RowQuantizer, columnwise: bool
@@ -98,9 +110,7 @@ def forward(
     with backends.on(x.device):
         routing = kernels_for(spec, x.device).route(ids, experts)
         stages = Stages(spec, routing)
-        a, pre = stages.up(x, up, down.state)
-        kept = pre if keep else None
-        del pre
+        a, kept = stages.up(x, up, down.state, keep)
         outputs = stages.multiply(a, down.w, down.bias, spec.dtype)
         del a
         return stages.kernels.combine(outputs, routing, weights), kept, routing

@@ -4,10 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from gemmexp_kernels.backends.triton.chaining import chained, follow
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.locate import find_tile, slots
 from gemmexp_kernels.moe.routing import Routing
-from gemmexp_kernels.moe.tiles import block_multipliers, chained, follow, pointers, rounding, store_columnwise
+from gemmexp_kernels.moe.tiles import block_multipliers, pointers, rounding, store_columnwise
 from gemmexp_kernels.quantized import Quantized
 
 _GATHER_BLOCKS, _COMBINE_COLUMNS, _COLUMNWISE_COLUMNS = 16, 1024, 64

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gemmexp_kernels.moe.activation import GELU_CUBIC, GELU_SLOPE, Activation
+from gemmexp_kernels.moe.activation import Activation
 from gemmexp_kernels.moe.routing import Routing
 
 
@@ -60,7 +60,7 @@ def activated(pre: Tensor, activation: Activation) -> tuple[Tensor, list[Tensor]
     limit = torch.inf if activation.limit is None else activation.limit
     gate_clamped, up_clamped = gate > limit, up.abs() > limit
     gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + activation.offset
-    slope, cubic = (GELU_SLOPE, GELU_CUBIC) if activation.function == "gelu" else (activation.alpha, 0.0)
+    slope, cubic = activation.sigmoid
     sigmoid = torch.sigmoid(slope * gate * (1 + cubic * gate * gate))
     by_gate = up * sigmoid * (1 + gate * (1 - sigmoid) * slope * (1 + 3 * cubic * gate * gate))
     return gate * sigmoid * up, [by_gate.masked_fill(gate_clamped, 0), (gate * sigmoid).masked_fill(up_clamped, 0)]

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from gemmexp_kernels.backends.triton.chaining import chained, follow
 from gemmexp_kernels.locate import slots
 from gemmexp_kernels.moe.routing import Routing, empty_routing
-from gemmexp_kernels.moe.tiles import chained, follow
 
 _FEW = (512, 4096)
 """The sizes of the one-launch sort, in which each expert's program reads every choice."""

@@ -46,7 +46,8 @@ class FrozenWeight(torch.nn.Module):
     @property
     def quantized(self) -> Quantized:
         fields = self.codes, self.scales, self.recipe.w, self.tensor_scale, self.zeros
-        return Packed(*fields, size=(self.shape[-2], self.shape[-1])) if self._packed else Quantized(*fields)
+        size = self.shape[-2], self.shape[-1]
+        return Packed(*fields, size=size, layout=self._layout) if self._layout else Quantized(*fields)
 
     def pack(self) -> None:
         if self.backend in ("auto", "hopper") and backends.capability(self.device) == (9, 0):
@@ -60,7 +61,7 @@ class FrozenWeight(torch.nn.Module):
         return f"{list(self.shape)} in {self.recipe.w.name}"
 
     def _hold(self, weight: Quantized) -> None:
-        self._packed = isinstance(weight, Packed)
+        self._layout = weight.layout if isinstance(weight, Packed) else 0
         for name in _TENSORS:
             self.register_buffer(name, getattr(weight, name))
 
@@ -71,7 +72,7 @@ class FrozenWeight(torch.nn.Module):
         """The buffers follow a model to another device, but not to another type."""
         probe = fn(self.codes.new_empty(0, dtype=self.dtype))
         self.dtype = probe.dtype
-        if probe.device != self.device and self._packed:
+        if probe.device != self.device and self._layout:
             self._hold(self._plain())
         for name, buffer in list(self.named_buffers()):
             # As bytes, they are not cast.

@@ -1,13 +1,42 @@
-"""The block quantizer in Triton: a program reads a 128 x 128 tile once and writes either orientation or both."""
+"""The block quantizers in Triton. One read of x gives either orientation or both."""
 
 import torch
 import triton
 import triton.language as tl
 
+from gemmexp_kernels.backends.triton.chaining import chained, follow
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.locate import find_tile, slots
 from gemmexp_kernels.quantized import Quantized, batch_strides
-from gemmexp_kernels.quantizers.arithmetic import larger, multiplier_for, unshared
+from gemmexp_kernels.quantizers.arithmetic import larger, load_tile, multiplier_for, span, store_tile, unshared
+
+_FEW_ROWS, _ROWS_OF_FEW, _ROWS_OF_MANY = 64, 8, 32
+
+
+@triton.jit
+def gemmexp_quantize_runs(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    x_strides: tl.tuple,
+    codes_strides: tl.tuple,
+    scales_strides: tl.tuple,
+    LARGEST: tl.constexpr,
+    CEILING: tl.constexpr,
+    POW2: tl.constexpr,
+    ROWS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Blocks of 1 x 128 alone. Its tiles are low, since a GEMM on few tokens waits for the slowest of them."""
+    follow(PDL)
+    blocks = tl.cdiv(columns, 128)
+    down, across = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    values = load_tile(x, x_strides, span(down, ROWS), span(across, 128), rows, columns)
+    multiplier = multiplier_for(tl.reduce(tl.abs(values), 1, larger), LARGEST, CEILING, POW2)[:, None]
+    store_tile(codes, codes_strides, down, across, rows, columns, values * multiplier)
+    store_tile(scales, scales_strides, down, across, rows, blocks, tl.div_rn(1.0, multiplier))
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -75,6 +104,8 @@ def gemmexp_quantize_blocks(
 
 def fill(x: torch.Tensor, rowwise: Quantized, transposed: Quantized | None) -> None:
     """Quantizes x [rows, columns] or [batch, rows, columns] into `rowwise`, and its transpose into `transposed`."""
+    if transposed is None and rowwise.format.block == (1, BLOCK) and x.stride(-1) == 1:
+        return _fill_runs(x, rowwise)
     strides_t = None
     if transposed is not None and transposed.scales is not None:
         (codes_batch, column, _), (scales_batch, block, down) = (
@@ -90,6 +121,17 @@ def fill_grouped(x: torch.Tensor, splits: torch.Tensor, rowwise: Quantized, colu
     assert columnwise.scales is not None
     strides_t = (0, *columnwise.codes.stride()[:2]), (0, *columnwise.scales.stride()[:2])
     _launch(x, splits, columnwise.shape[0], rowwise, columnwise, strides_t)
+
+
+def _fill_runs(x: torch.Tensor, to: Quantized) -> None:
+    assert to.scales is not None
+    (rows, columns), format, tensors = x.shape[-2:], to.format, (x, to.codes, to.scales)
+    height = _ROWS_OF_FEW if rows <= _FEW_ROWS else _ROWS_OF_MANY
+    gemmexp_quantize_runs[(triton.cdiv(rows, height) * triton.cdiv(columns, BLOCK), len(x) if x.ndim == 3 else 1)](
+        *(*tensors, rows, columns, *map(batch_strides, tensors)),
+        *(format.largest, torch.finfo(x.dtype).max, format.scale == "pow2", height),
+        **chained(x.device),
+    )
 
 
 def _launch(

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from gemmexp_kernels.backends.triton.chaining import chained, follow
 from gemmexp_kernels.quantized import Quantized, batch_strides
 from gemmexp_kernels.quantizers.arithmetic import larger, load_tile, multiplier_for, pack_nibbles, span, store_tile
 
@@ -26,7 +27,9 @@ def gemmexp_quantize_rows(
     POW2: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    follow(PDL)
     INTEGER: tl.constexpr = codes.dtype.element_ty.is_int()
     down, tiles = tl.program_id(0), tl.cdiv(columns, TILE_COLUMNS)
     row, peaks = span(down, TILE_ROWS), tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
@@ -65,4 +68,5 @@ def fill(x: torch.Tensor, rowwise: Quantized, transposed: Quantized | None) -> N
             *map(batch_strides, (source, to.codes, to.scales)),
             *(to.format.largest, torch.finfo(x.dtype).max, to.format.scale == "pow2", height, width),
             num_warps=8,
+            **chained(x.device),
         )

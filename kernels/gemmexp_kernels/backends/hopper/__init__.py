@@ -9,15 +9,15 @@ from gemmexp_kernels.backends.hopper import cost_model
 from gemmexp_kernels.backends.hopper.config import KernelConfig
 from gemmexp_kernels.backends.hopper.tilings import candidates
 from gemmexp_kernels.backends.interface import Launcher
-from gemmexp_kernels.spec import SPARSE, Config, GemmSpec, Problem
+from gemmexp_kernels.spec import SPARSE, ActivationEpilogue, Config, GemmSpec, Problem
 
-__all__ = ["build", "candidates", "cost", "why_not"]
+__all__ = ["build", "candidates", "cost", "why_no_nvrtc", "why_not"]
 
 _NAMES = {"dense": ("x", "w"), "m_grouped": ("x", "w"), "k_grouped": ("dy", "x")}
 
 
 def why_not(spec: GemmSpec, config: Config[KernelConfig], problem: Problem, device: torch.device) -> str | None:
-    if reason := _why_no_nvrtc():
+    if reason := why_no_nvrtc():
         return reason
     if spec.dequantizes and not spec.packed:
         return f"weights in {spec.b.name} must be prepacked: pass prepack(w, x.format)"
@@ -44,6 +44,7 @@ def build(spec: GemmSpec, config: Config[KernelConfig], problem: Problem, device
     from gemmexp_kernels.backends.hopper import binding, launch
 
     dense = binding.PackedLauncher if spec.packed else binding.GemmLauncher
+    dense = binding.ExpertsLauncher if isinstance(spec.epilogue, ActivationEpilogue) else dense
     launcher = binding.SparseLauncher if spec.schedule in SPARSE else dense
     return launcher(launch.load(config.kernel, device.index), problem)
 
@@ -55,7 +56,7 @@ def _gpu(device: torch.device) -> cost_model.Gpu:
 
 
 @functools.cache
-def _why_no_nvrtc() -> str | None:
+def why_no_nvrtc() -> str | None:
     try:
         from cuda.bindings import nvrtc
 

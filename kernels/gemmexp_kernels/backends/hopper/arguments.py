@@ -27,6 +27,13 @@ class Prefetch(Structure):
     _fields_ = (("clusters", c_uint), ("reciprocal_height", c_uint))
 
 
+class Experts(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("x", "tokens", "choices", "router", "pre", "weighted", "by_block")),
+        ("by_block_stride", c_int64),
+    )
+
+
 class Arguments(Structure):
     _fields_ = (
         ("splits", c_void_p),
@@ -40,6 +47,7 @@ class Arguments(Structure):
         ("bias", c_void_p),
         ("topology", Topology),
         ("packed", c_void_p),
+        ("experts", Experts),
     )
 
 

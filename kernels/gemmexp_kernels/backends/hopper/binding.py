@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from gemmexp_kernels.backends.hopper.arguments import Arguments, Scales, Topology, prefetch
+from gemmexp_kernels.backends.hopper.arguments import Arguments, Experts, Scales, Topology, prefetch
 from gemmexp_kernels.backends.hopper.config import EDGE_ROWS
 from gemmexp_kernels.backends.hopper.launch import Kernel, Launch
 from gemmexp_kernels.backends.hopper.tensor_maps import OUT_BOX, TRANSPOSED_BOX, TensorMap, batched_map, window_map
-from gemmexp_kernels.backends.interface import Operands, SparseOperands
+from gemmexp_kernels.backends.interface import ExpertOperands, Operands, SparseOperands
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.sparse_matrix import Matrix, stored
 from gemmexp_kernels.spec import Problem
@@ -25,7 +25,7 @@ class _Launcher:
     def __init__(self, kernel: Kernel, problem: Problem) -> None:
         self._kernel, self._config, self._problem = kernel, kernel.config, problem
         self._ctas, tiling = kernel.ctas(problem), kernel.config.tiling
-        self._boxes = tiling.tile_m // tiling.cluster_n, tiling.tile_n // tiling.cluster_m
+        self._boxes = tiling.tile_m // tiling.cluster_n, tiling.tile_n // tiling.cluster_m // kernel.config.halves
         """The rows of wgmma's a, and of its b, that each CTA of a multicast loads."""
         self._launches: dict[_Addresses, Launch] = {}
 
@@ -36,7 +36,7 @@ class _Launcher:
             self._launches.clear()
         m, n, k, groups, *_ = self._problem
         to = batched_map(out, OUT_BOX)
-        arguments = Arguments(m=m, n=n, k=k, groups=groups, out=to.address, **fields)
+        arguments = Arguments(m=m, n=n // self._config.halves, k=k, groups=groups, out=to.address, **fields)
         arguments.out_row_bytes, arguments.out_group_bytes = to.strides_bytes
         launch = Launch(self._kernel, (a, b, to, edge), arguments, self._ctas)
         return self._launches.setdefault(addresses, launch)
@@ -67,7 +67,7 @@ class GemmLauncher(_Launcher):
         )
         (self._launches.get(addresses) or self._bind(addresses, operands, a_scales, b_scales))()
 
-    def _bind(self, addresses: _Addresses, operands: Operands, *block_scales: Any) -> Launch:
+    def _bind(self, addresses: _Addresses, operands: Operands, *block_scales: Any, **fields: Any) -> Launch:
         config, (a, b, out, splits, bias, _) = self._config, operands
         scales = [Scales(), Scales()]
         if config.row_scaled:
@@ -84,7 +84,7 @@ class GemmLauncher(_Launcher):
             if config.a_scaling != "none":
                 x_scales, w_scales = block_scales
                 *group, row, k_block = w_scales.stride()
-                scales[0] = Scales(x_scales.data_ptr(), x_scales.stride(1))
+                scales[0] = Scales(x_scales.data_ptr(), x_scales.stride(1), x_scales.stride(0))
                 scales[1] = Scales(w_scales.data_ptr(), k_block, row, *group)
             x_box, w_box = self._boxes[::-1] if config.tiling.swapped else self._boxes
             w_map = batched_map(b.codes.mT, TRANSPOSED_BOX) if config.b_transposed else batched_map(b.codes, w_box)
@@ -92,10 +92,21 @@ class GemmLauncher(_Launcher):
             edge = self._edge(maps[0], splits)
             if config.tiling.swapped:
                 maps, scales = maps[::-1], scales[::-1]
-        fields = {"splits": _address(splits), "bias": _address(bias), "a_scales": scales[0], "b_scales": scales[1]}
+        fields |= {"splits": _address(splits), "bias": _address(bias), "a_scales": scales[0], "b_scales": scales[1]}
         if splits is None:
             fields["prefetch"] = prefetch(config, self._problem)
         return self._keep(addresses, maps[0], maps[1], edge, out, **fields)
+
+
+class ExpertsLauncher(GemmLauncher):
+    def __call__(self, operands: ExpertOperands) -> None:  # type: ignore[override]
+        a, b, out, splits, bias, tokens, pre, by_block, choices, router, weighted = operands
+        own = a.codes, tokens, choices, router, pre, weighted, by_block
+        addresses = tuple(map(_address, (*own, b.codes, out, splits, bias, a.scales, b.scales)))
+        if (launch := self._launches.get(addresses)) is None:
+            experts = Experts(*addresses[: len(own)], 0 if by_block is None else by_block.stride(0))
+            launch = self._bind(addresses, Operands(a, b, out, splits, bias), a.scales, b.scales, experts=experts)
+        launch()
 
 
 class PackedLauncher(_Launcher):

@@ -29,7 +29,7 @@ def _sources() -> dict[str, str]:
 
 
 def compile_kernel(config: KernelConfig) -> Compiled:
-    epilogue = _sources()[f"epilogues/{type(config.epilogue).__name__.lower()}.cuh"]
+    epilogue = _sources()[config.epilogue_file]
     headers = _sources() | {"config.cuh": config.header(), "epilogue.cuh": epilogue}
     main = headers.pop(_MAIN).encode()
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from gemmexp_kernels.formats import BLOCK, Element, Float, Format
-from gemmexp_kernels.spec import RECORD_ROWS, Epilogue, Linear, Problem, Record
+from gemmexp_kernels.spec import RECORD_ROWS, Activate, Epilogue, Linear, Problem, Record, file_of
 from gemmexp_kernels.splits import most_tiles
 
 SHARED_LIMIT_BYTES = 227 * 1024
@@ -86,9 +86,11 @@ class KernelConfig:
     a_transposed: bool = False
     b_transposed: bool = False
     ragged: bool = False
-    """These five mean what they do in `GemmSpec`."""
+    gathers: bool = False
+    """These six mean what they do in `GemmSpec`."""
     packed: Format | None = None
     """The weights' format, if they are prepacked and become operand a in registers."""
+    layout: int = 0
 
     @cached_property
     def name(self) -> str:
@@ -100,16 +102,40 @@ class KernelConfig:
             "ta": self.a_transposed,
             "tb": self.b_transposed,
             "ragged": self.ragged,
+            "gather": self.gathers,
         }
         operation = "gemm" if self.scheduler == "m_grouped" else self.scheduler
         a = f"{self.packed.name}/packed".replace("/", "_") if self.packed else self.a
         words = (operation, a, self.b, *(word for word, holds in flags.items() if holds), self.out)
         return "_".join(("gemmexp_hopper", *words, self.epilogue.name, self.tiling.name))
 
+    @cached_property
+    def record(self) -> Record | None:
+        return Record.of(self.packed, self.layout) if self.packed else None
+
+    @property
+    def epilogue_file(self) -> str:
+        return f"epilogues/{file_of(self.epilogue)}.cuh"
+
+    @property
+    def halves(self) -> int:
+        """Rows of b for each column of the output: a gate's and an up-projection's, or just one."""
+        return 2 if isinstance(self.epilogue, Activate) and self.epilogue.gated else 1
+
+    @property
+    def wgmma_n(self) -> int:
+        """A promoted tile of 256 columns is multiplied in two slices."""
+        return BLOCK if self.promote and self.tiling.tile_n == 2 * BLOCK else self.tiling.tile_n
+
+    @property
+    def takes_two_steps(self) -> bool:
+        """Each warpgroup has two accumulators, which its wgmmas fill in turn."""
+        return self.tiling.tile_m == 256 or self.wgmma_n < self.tiling.tile_n
+
     @property
     def tile_k(self) -> int:
         """A k-block, which fills one stage, is 128 bytes of a row of a, or one packed record."""
-        return BLOCK if self.packed else {"bf16": 64, "fp16": 64, "int4": 256}.get(self.a, 128)
+        return self.record.columns if self.record else {"bf16": 64, "fp16": 64, "int4": 256}.get(self.a, 128)
 
     @property
     def from_registers(self) -> bool:
@@ -119,7 +145,7 @@ class KernelConfig:
     @property
     def row_bytes(self) -> tuple[int, int]:
         """Of a and of b, in one stage."""
-        return Record.of(self.packed).nbytes // RECORD_ROWS if self.packed else 128, 256 if self.from_registers else 128
+        return self.record.nbytes // RECORD_ROWS if self.record else 128, 256 if self.from_registers else 128
 
     @property
     def converter_warps(self) -> int:
@@ -143,7 +169,13 @@ class KernelConfig:
     @property
     def looks_ahead(self) -> bool:
         """The largest promoted tile waits for each stage a k-block early, which pays only with a fourth stage."""
-        return self.promote and (self.tiling.tile_m, self.tiling.tile_n) == (256, 128) and self.b_scaling != "row"
+        return (
+            self.promote
+            and self.takes_two_steps
+            and self.wgmma_n == BLOCK
+            and self.b_scaling != "row"
+            and not self.packed
+        )
 
     def most_tiles(self, problem: Problem) -> int:
         """A bound on the tiles that clusters take, whatever the splits or the topology on the device are."""
@@ -191,6 +223,7 @@ class KernelConfig:
         constants = {name: getattr(self, name) for name in (*own, "a_transposed", "b_transposed", "ragged", "out")}
         constants |= {name: getattr(self.tiling, name) for name in ("consumer_warps", "warpgroup_store")}
         constants |= {"edge_rows": EDGE_ROWS, "swizzle_group": SWIZZLE_GROUP, "int4_a": self.a == "int4"}
+        constants |= {"gather_warps": 2 * self.gathers, "halves": self.halves, "wgmma_n": self.wgmma_n}
         constants |= vars(self.tiling) | self.shared | vars(self.epilogue) | self._packed_constants()
         lines = [
             '#pragma once\n#include "ptx.cuh"',
@@ -216,13 +249,13 @@ class KernelConfig:
             "weights": packed.element if packed else None,
             "weight_bits": packed.bits if packed else 8,
             "weight_scales": packed.scale.replace("pow2", "fp32") if packed else None,
-            "record_groups": Record.of(packed).groups if packed else 0,
+            "record_groups": self.record.groups if self.record else 0,
             "zero_points": bool(packed and packed.zero_point),
         }
 
     def _wgmma(self) -> str:
         """Inline PTX names each accumulator register, so this one function is generated."""
-        count, integer, is_16_bit = self.tiling.tile_n // 2, self.b in _INTEGERS, self.b in ("bf16", "fp16")
+        count, integer, is_16_bit = self.wgmma_n // 2, self.b in _INTEGERS, self.b in ("bf16", "fp16")
         types = ".".join(("s32" if integer else "f32", *(_PTX_TYPES.get(name, name) for name in (self.a, self.b))))
         transposed = (self.a_transposed, self.b_transposed)[self.from_registers :] if is_16_bit else ()
         options = "" if integer else ", 1, 1" + "".join(f", {each:d}" for each in transposed)
@@ -234,14 +267,16 @@ class KernelConfig:
         return (
             f"DEVICE void wgmma(Acc* d, {a_type} a, u64 b, int add) {{\n"
             f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 1}, 0; "\n'
-            f'    "wgmma.mma_async.sync.aligned.m64n{self.tiling.tile_n}k{16 if is_16_bit else 32}.{types} "\n'
+            f'    "wgmma.mma_async.sync.aligned.m64n{self.wgmma_n}k{16 if is_16_bit else 32}.{types} "\n'
             f'    "{_registers(0, count)}, {a_operand}, %{count}, p{options};}}"\n'
             f'    : {outputs} : "l"(b), "r"(add), {a_inputs});\n'
             "}"
         )
 
 
-def _literal(value: int | str | None) -> str:
+def _literal(value: float | str | None) -> str:
+    if isinstance(value, float):
+        return f"{value!r}f"
     return str(value).lower() if isinstance(value, int) else f"Type::{str(value).upper()}"
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gemmexp_kernels.backends.hopper.config import KernelConfig
 from gemmexp_kernels.formats import BLOCK
-from gemmexp_kernels.spec import Config, Problem
+from gemmexp_kernels.spec import FOR_16_BITS, Config, Problem
 
 COSTS_FILE = Path(__file__).with_name("costs.json")
 
@@ -78,16 +78,16 @@ def cost(config: Config[KernelConfig], problem: Problem, gpu: Gpu) -> float:
     kernel, gpu = config.kernel, gpu._replace(sms=gpu.sms - problem.sm_margin)
     if kernel.scheduler != "m_grouped":
         return _in_waves(kernel, problem, gpu)
-    int4_tokens = kernel.a == "int4" and (config.upconverts or kernel.b == "int4")
+    int4_tokens = kernel.a == "int4" and not kernel.packed and (config.upconverts or kernel.b == "int4")
     if int4_tokens and config.upconverts != (problem.m > _FEW_TOKENS * problem.groups):
         return math.inf
     return predicted_us(kernel, problem, gpu, COSTS[mainloop_of(kernel)])
 
 
 def mainloop_of(kernel: KernelConfig) -> str:
-    if kernel.packed:
-        return "packed"
-    return "int4" if kernel.a == "int4" else "promoted" if kernel.promote else "plain"
+    if kernel.from_registers:
+        return "packed" if kernel.layout == FOR_16_BITS else "int4"
+    return "promoted" if kernel.promote else "plain"
 
 
 def predicted_us(kernel: KernelConfig, problem: Problem, gpu: Gpu, costs: Costs) -> float:
@@ -105,7 +105,7 @@ def predicted_us(kernel: KernelConfig, problem: Problem, gpu: Gpu, costs: Costs)
     used = min(1, m / (tiles_down * down))
     fetched = a_bytes / t.cluster_n * (1 if t.swapped else used) + b_bytes / t.cluster_m * (used if t.swapped else 1)
     mma = area * b_row_bytes * costs.mma * (1 + (t.warpgroup_store and groups == 1) * costs.swapped)
-    tall, alone = t.tile_m == 256, t.tile_m == 64 and (waves == 1 or resident == 1)
+    tall, alone = kernel.takes_two_steps, t.tile_m == 64 and (waves == 1 or resident == 1)
     k_block = mma + costs.k_block + (a_bytes + b_bytes) * costs.shared_byte
     k_block += alone * costs.latency + tall * costs.tall_k_block
     conversion = bool(kernel.converter_warps) * b_bytes * used * costs.converted_byte

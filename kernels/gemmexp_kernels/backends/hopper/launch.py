@@ -23,11 +23,7 @@ class Kernel:
     def __init__(self, config: KernelConfig, device_index: int) -> None:
         self.config, self.device_index, tiling = config, device_index, config.tiling
         self.context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
-        self.shape = (1, 1, config.threads, 1, 1, config.shared["shared_bytes"])
-        cubin, shape = cached_cubin(config), driver.CUlaunchConfig()
-        shape.gridDimX = tiling.cluster
-        shape.gridDimY, shape.gridDimZ, shape.blockDimX, shape.blockDimY, shape.blockDimZ = self.shape[:5]
-        shape.sharedMemBytes = self.shape[5]
+        cubin, shape = cached_cubin(config), _shape(config, tiling.cluster)
         checked(driver.cuCtxPushCurrent(self.context))
         try:
             module = checked(driver.cuModuleLoadData(cubin))
@@ -62,18 +58,37 @@ class Launch:
             driver.cuCtxPopCurrent()
         pointers = _Pointers(ctypes.addressof(arguments), ctypes.addressof(encoded))
         self._pointed_at, self._pointers = (encoded, arguments, pointers), ctypes.addressof(pointers)
-        self._launch = functools.partial(driver.cuLaunchKernel, kernel.function, ctas, *kernel.shape)
+        self._function, self._config, self._ctas = kernel.function, kernel.config, ctas
+        self._by_stream: dict[int, driver.CUlaunchConfig] = {}
 
     def __call__(self) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        if (shape := self._by_stream.get(stream)) is None:
+            shape = self._by_stream[stream] = _dependent(_shape(self._config, self._ctas), stream)
         # The thread may be on another device, or, like autograd's, have no context yet.
         driver.cuCtxPushCurrent(self._context)
         try:
-            returned = self._launch(stream, self._pointers, 0)
+            returned = driver.cuLaunchKernelEx(shape, self._function, self._pointers, 0)
         finally:
             driver.cuCtxPopCurrent()
         if returned[0]:
             checked(returned)
+
+
+def _shape(config: KernelConfig, ctas: int) -> driver.CUlaunchConfig:
+    shape = driver.CUlaunchConfig()
+    shape.gridDimX, shape.blockDimX, shape.sharedMemBytes = ctas, config.threads, config.shared["shared_bytes"]
+    shape.gridDimY = shape.gridDimZ = shape.blockDimY = shape.blockDimZ = 1
+    return shape
+
+
+def _dependent(shape: driver.CUlaunchConfig, stream: int) -> driver.CUlaunchConfig:
+    """With programmatic dependent launch: the kernel sets itself up while the one before it finishes."""
+    early = driver.CUlaunchAttribute()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    shape.hStream, shape.attrs, shape.numAttrs = stream, [early], 1
+    return shape
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmexp_kernels.backends.hopper.config import KernelConfig, Tiling
 from gemmexp_kernels.formats import BLOCK, Element
-from gemmexp_kernels.spec import Config, GemmSpec
+from gemmexp_kernels.spec import FOR_8_BITS, FOR_16_BITS, ActivationEpilogue, Config, GemmSpec
 
 _M_GROUPED = [
     *(Tiling(64, n, True, split_k=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 2, 4)),
@@ -15,7 +15,7 @@ _M_GROUPED = [
     *(Tiling(64, n, split_k=split, ctas_per_sm=2) for n in (32, 64) for split in (1, 2, 4)),
     *(Tiling(128, n, split_k=split) for n, split in ((32, 1), (64, 2), (64, 4), (96, 2), (128, 4), (192, 2))),
     *(Tiling(128, n, cluster_m=cluster) for n in (64, 96, 112, 128, 144, 176, 192, 256) for cluster in (1, 2)),
-    *(Tiling(m, n, cluster_n=2) for m, n in ((128, 128), (128, 192), (256, 112), (256, 128))),
+    *(Tiling(m, n, cluster_n=2) for m, n in ((128, 128), (128, 192), (128, 256), (256, 112), (256, 128))),
     Tiling(128, 160),
     Tiling(128, 160, True),
 ]
@@ -23,7 +23,8 @@ _M_GROUPED = [
 _INT4_WEIGHTS = [
     *(Tiling(64, n, True, split_k=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 4)),
     *(Tiling(64, 16, True, split_k=split, ctas_per_sm=3) for split in (1, 2)),
-    Tiling(64, 32, True, split_k=2, ctas_per_sm=2),
+    *(Tiling(m, n, True, split_k=2, ctas_per_sm=2) for m, n in ((64, 32), (128, 16), (128, 32))),
+    Tiling(128, 160, True),
     *(Tiling(m, n, True, split_k=split) for m, n in ((64, 64), (64, 128), (128, 128)) for split in (1, 2)),
     Tiling(64, 64, True, split_k=4),
     *(Tiling(m, n, True, split_k=2) for m, n in ((128, 64), (192, 128), (256, 64))),
@@ -39,6 +40,9 @@ _PACKED_WEIGHTS = [
     *(Tiling(128, n, True, split_k=3, ctas_per_sm=2) for n in (16, 32)),
     *(Tiling(m, n, True) for m, n in ((64, 128), (128, 192), (256, 96), (256, 128), (256, 160))),
 ]
+# An activation's tile has a whole block of 128 gates, and of their up-projections.
+_ACTIVATIONS = [Tiling(128, 256), Tiling(128, 256, cluster_m=2), Tiling(128, 256, cluster_n=2)]
+_FEW_TOKENS = 32
 _K_GROUPED = [Tiling(128, 256, cluster_m=2), Tiling(128, 128)]
 _K_GROUPED_PROMOTED = [Tiling(256, 128, cluster_m=2), Tiling(128, 128)]
 # A sparse tile is one block row high. Two CTAs share that row's loads, or take neighbouring block rows.
@@ -50,7 +54,9 @@ _DDS = [Tiling(t.tile_n, t.tile_m, cluster_m=t.cluster_n, cluster_n=t.cluster_m)
 @functools.cache
 def candidates(spec: GemmSpec) -> list[Config[KernelConfig]]:
     """int4 activations are upconverted either in the kernel or before it."""
-    ways = [False, True] if spec.a.element == "int4" else [spec.emulated or (spec.dequantizes and spec.a.bits < 16)]
+    ways = [spec.emulated or (spec.dequantizes and spec.a.bits < 16 and spec.packed != FOR_8_BITS)]
+    if spec.a.element == "int4":
+        ways = [True] if spec.packed else [False, True]
     return [
         Config(f"hopper_{tiling.name}{'_upconverted' * upconverts}", kernel, upconverts)
         for upconverts in ways
@@ -62,17 +68,17 @@ def candidates(spec: GemmSpec) -> list[Config[KernelConfig]]:
 def _tilings(spec: GemmSpec) -> list[Tiling]:
     if spec.schedule == "k_grouped":
         return _K_GROUPED_PROMOTED if spec.promotes else _K_GROUPED
-    if spec.dequantizes:
+    if isinstance(spec.epilogue, ActivationEpilogue):
+        return _ACTIVATIONS
+    if spec.dequantizes and spec.packed != FOR_8_BITS:
         return _PACKED_WEIGHTS
     sparse = {"sdd": _SDD, "dsd": _DSD, "dds": _DDS}
     return sparse.get(spec.schedule, _INT4_WEIGHTS if spec.b.element == "int4" else _M_GROUPED)
 
 
 def _kernel(spec: GemmSpec, tiling: Tiling, upconverts: bool) -> KernelConfig:
-    if spec.dequantizes:
-        wide: Element = "bf16" if upconverts else spec.a.element
-        options: dict[str, Any] = {"row_scaled": spec.row_scaled, "ragged": spec.ragged, "packed": spec.b}
-        return KernelConfig(wide, wide, spec.out, "m_grouped", tiling, spec.epilogue, **options)
+    if spec.dequantizes or spec.packed:
+        return _packed_kernel(spec, tiling, upconverts)
     a: Element = "bf16" if spec.emulated else "int8" if upconverts else spec.a.element
     b: Element = "bf16" if spec.emulated else spec.b.element
     k_grouped = spec.schedule == "k_grouped"
@@ -88,6 +94,7 @@ def _kernel(spec: GemmSpec, tiling: Tiling, upconverts: bool) -> KernelConfig:
         a_transposed=spec.a_transposed or (k_grouped and spec.emulated),
         b_transposed=spec.b_transposed or (k_grouped and spec.emulated),
         ragged=spec.ragged,
+        gathers=spec.gathers,
     )
     if spec.block_scaled:
         kernel = replace(kernel, a_scaling="row", b_scaling="row" if k_grouped else "block")
@@ -96,11 +103,26 @@ def _kernel(spec: GemmSpec, tiling: Tiling, upconverts: bool) -> KernelConfig:
     return kernel
 
 
+def _packed_kernel(spec: GemmSpec, tiling: Tiling, upconverts: bool) -> KernelConfig:
+    """With few tokens, scaling each group's result takes fewer instructions than scaling its weights."""
+    w, layout = spec.b, spec.packed or FOR_16_BITS
+    if layout == FOR_16_BITS:
+        a = b = "bf16" if upconverts else spec.a.element
+        promote = w.scheme == "group" and w.block in ("row", (1, BLOCK)) and tiling.tile_n <= _FEW_TOKENS
+    else:
+        a, b, promote = ("e4m3", spec.a.element, True) if spec.dequantizes else ("int4", "int8", False)
+    options: dict[str, Any] = {"row_scaled": spec.row_scaled, "ragged": spec.ragged, "packed": w, "layout": layout}
+    return KernelConfig(a, b, spec.out, "m_grouped", tiling, spec.epilogue, promote=promote, **options)
+
+
 def _is_possible(kernel: KernelConfig) -> bool:
     tiling = kernel.tiling
     if kernel.b_transposed and (tiling.swapped or tiling.tile_n // tiling.cluster_m % 64):
         return False
-    # The kernel reads two of b's block scales, and promotion needs a second accumulator.
+    # The kernel reads two of b's block scales.
     if kernel.b_scaling == "block" and tiling.tile_n - math.gcd(tiling.tile_n, 128) > 128:
         return False
-    return not (kernel.promote and tiling.tile_n > 192) and kernel.shared["stages"] >= 3
+    # Promotion needs a second accumulator.
+    if kernel.promote and kernel.packed and (tiling.tile_n > 160 or tiling.tile_m == 192):
+        return False
+    return not (kernel.gathers and tiling.cluster_n > 1) and kernel.shared["stages"] >= 3

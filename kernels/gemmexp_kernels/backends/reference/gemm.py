@@ -4,6 +4,7 @@ import torch
 
 from gemmexp_kernels.backends.interface import Operands
 from gemmexp_kernels.columnwise import split_columnwise
+from gemmexp_kernels.packed import Packed
 from gemmexp_kernels.quantized import Quantized, decode
 from gemmexp_kernels.spec import Accumulate, GemmSpec
 from gemmexp_kernels.splits import row_ranges
@@ -22,6 +23,7 @@ def m_grouped(spec: GemmSpec, operands: Operands) -> None:
 
 
 def _matmul(x: Quantized, w: Quantized) -> torch.Tensor:
+    w = w.unpack() if isinstance(w, Packed) else w
     if x.format.scheme != "integer" or x.scales is None or w.scales is None:
         return x.dequantize() @ w.dequantize().T
     exact = decode(x.codes, x.format).double() @ decode(w.codes, w.format).double().T

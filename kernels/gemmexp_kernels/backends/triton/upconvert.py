@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from gemmexp_kernels.backends.triton.chaining import chained, follow
 from gemmexp_kernels.formats import ROW_SCALED, Format
 from gemmexp_kernels.quantized import DTYPES, Quantized, batch_strides
 
@@ -25,7 +26,9 @@ def gemmexp_upconvert(
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    follow(PDL)
     PER_BYTE: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1
     tiles_down, tiles_across = tl.cdiv(rows, TILE_ROWS), tl.cdiv(columns, TILE_COLUMNS)
     down, across = tl.program_id(0) // tiles_across, (tl.program_id(0) % tiles_across).to(tl.int64)
@@ -88,4 +91,5 @@ def _launch(narrow: Quantized, out: torch.Tensor, tile: tuple[int, int]) -> None
         *(None if each is None else batch_strides(each) for each in (narrow.codes, scales, out)),
         *((1, 1) if by_row else narrow.format.block_shape(rows, columns)),
         *tile,
+        **chained(out.device),
     )

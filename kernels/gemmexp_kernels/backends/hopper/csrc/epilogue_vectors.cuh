@@ -2,17 +2,26 @@
 #pragma once
 #include "mainloop.cuh"
 
+template <Type TYPE> DEVICE u32 load_element(const void* array, i64 index) { return load_global<TYPE == Type::FP32 ? 4 : 2>(array, index); }
+
+template <Type TYPE> DEVICE float to_float(u32 bits) {
+  if constexpr (TYPE != Type::FP16) return __uint_as_float(TYPE == Type::BF16 ? bits << 16 : bits);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
+  return value;
+}
+
 // A thread needs a quarter of b's values, too many to hold. The warp loads each once and passes them round.
 template <bool OF_A> class EpilogueVector {
   static constexpr int HELD = OF_A ? PARTS * 2 : (TILE_N + 31) / 32;
   u32 held[HELD];
 
  public:
-  template <class Load> DEVICE void load(int warp, const Tile& tile, Load load_row) {
+  template <class Load> DEVICE void load(int warp, const Tile& tile, const Arguments& args, Load load_row) {
 #pragma unroll
     for (int i = 0; i < HELD; i++) {
-      const int row = OF_A ? warp_row(warp, i / 2) + lane() / 4 + i % 2 * 8 : i * 32 + lane();
-      if (row < (OF_A ? tile.rows : tile.columns)) held[i] = load_row((OF_A ? tile.row : tile.column) + row);
+      const int row = OF_A ? warp_row(warp, i / 2) + lane() / 4 + i % 2 * 8 : i * 32 % TILE_COLUMNS + lane();
+      if (row < (OF_A ? tile.rows : tile.columns)) held[i] = load_row((OF_A ? tile.row : tile.column + i * 32 / TILE_COLUMNS * args.n) + row);
     }
   }
 
@@ -44,13 +53,34 @@ class RowScales {
       };
     };
     if constexpr (ROW_SCALED) {
-      per_token.load(warp, tile, from(SWAPPED ? args.b_scales : args.a_scales));
-      per_channel.load(warp, tile, from(SWAPPED ? args.a_scales : args.b_scales));
+      per_token.load(warp, tile, args, from(SWAPPED ? args.b_scales : args.a_scales));
+      per_channel.load(warp, tile, args, from(SWAPPED ? args.a_scales : args.b_scales));
     }
   }
 
   DEVICE void apply(Values& values) const {
     const auto scale = [](float value, u32 bits) { return __fmul_rn(value, __uint_as_float(bits)); };
     if constexpr (ROW_SCALED) per_token.apply(values, scale), per_channel.apply(values, scale);
+  }
+};
+
+// Those scales, and then a bias of this type.
+template <Type TYPE> class ScalesAndBias {
+  RowScales scales;
+  EpilogueVector<SWAPPED> bias = {};
+
+ public:
+  DEVICE ScalesAndBias(int warp, const TileQueue& tiles, const Arguments& args) {
+    if constexpr (ROW_SCALED || TYPE != Type::NONE) {
+      const Tile tile = tiles.front();
+      scales.load(warp, tile, args);
+      if constexpr (TYPE != Type::NONE)
+        bias.load(warp, tile, args, [&](int row) { return load_element<TYPE>(args.bias, (i64)tile.group * HALVES * args.n + row); });
+    }
+  }
+
+  DEVICE void apply(Values& values) const {
+    scales.apply(values);
+    if constexpr (TYPE != Type::NONE) bias.apply(values, [](float value, u32 bits) { return value + to_float<TYPE>(bits); });
   }
 };

@@ -1,11 +1,12 @@
 // The one Hopper GEMM: persistent CTAs, each with one to three consumer warpgroups and two to four producer warps.
 #include "consumer.cuh"
 #include "converter.cuh"
-#include "producer.cuh"
+#include "copiers.cuh"
 
-// Three warpgroups share 504 registers a thread. A scale for each of b's rows needs the most that can be had.
+// Three warpgroups share 504 registers a thread. A scale for each of b's rows needs the most that can be had, as do
+// promoted packed weights.
 constexpr bool SHARES_REGISTERS = THREADS == 384;
-constexpr int CONSUMER_REGISTERS = B_SCALING == Scaling::ROW && TILE_N >= 128 ? 240 : 232;
+constexpr int CONSUMER_REGISTERS = (B_SCALING == Scaling::ROW || (PACKED && PROMOTE)) && TILE_N >= 128 ? 240 : 232;
 
 DEVICE void prefetch_maps(const Maps& maps) {
   if constexpr (!PACKED) tma_prefetch_map(maps.a);
@@ -21,16 +22,21 @@ KERNEL_NAME(const __grid_constant__ Arguments args, const __grid_constant__ Maps
   if (warp < CONSUMER_WARPS) {
     if (warp == 1 && elected()) prefetch_maps(maps);
     if (warp == 2 && elected()) init_barriers();
+    if (PREFETCHED && warp == 3 && elected()) prefetch_weights_while_waiting(maps, args);
     await_barriers();
+    if (PREFETCHED) store_word(finished_word(), 0);
+    wait_for_earlier_kernel();
     if constexpr (SHARES_REGISTERS) take_registers<CONSUMER_REGISTERS>();
     consume(warp, maps.out, args);
   } else {
     if constexpr (SHARES_REGISTERS) give_up_registers<504 - 2 * CONSUMER_REGISTERS>();
+    wait_for_earlier_kernel();
     if (warp == CONSUMER_WARPS) {
       produce_operands(maps, args);
     } else {
       await_barriers();
       if (SCALED && warp == CONSUMER_WARPS + 1) produce_scales(args);
+      if (GATHER_WARPS && warp > CONSUMER_WARPS + 1) gather_tokens(args);
       if constexpr (CONVERTER_WARPS) upconvert_tokens();
     }
   }

@@ -1,12 +1,14 @@
-// For mainloop_from_registers: dequantizes packed weights to the tokens' 16-bit type. packed.py has the records' layout.
+// For mainloop_from_registers: turns packed weights into the tokens' type. packed.py has the records' layout.
 #pragma once
-#include "mainloop.cuh"
+#include "mainloop_from_registers.cuh"
 
 constexpr bool IN_BF16 = TOKENS == Type::BF16;
 
 // Placing an e2m1 code's bits in a bf16 gives 2^-126 of its value. A scale has no room for all of 2^126, so this much is
 // left for the accumulator. Scales from 2^-77 to 2^49 are exact.
-constexpr float ACCUMULATOR_SCALE = WEIGHTS == Type::E2M1 && IN_BF16 ? 0x1p48f : 1;
+// An int4 code in an e4m3 is 2^-8 of its value.
+constexpr bool IN_BYTES = WGMMA_K == 32;
+constexpr float ACCUMULATOR_SCALE = IN_BYTES ? 0x1p8f : WEIGHTS == Type::E2M1 && IN_BF16 ? 0x1p48f : 1;
 
 DEVICE u32 multiply_pairs(u32 a, u32 b) {
   if constexpr (IN_BF16) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -63,12 +65,25 @@ DEVICE u32 from_int8(u32 word, bool high) {
   return subtract_pairs(plus_magic<0x007F007F>(bytes), plus_magic<0x00800080>(bytes));
 }
 
+// The e4m3 numbers up to 16 x 2^-9 are their own bits times 2^-9. A zigzag code's low bit is its sign, and adding that
+// bit to the code gives twice its magnitude.
+DEVICE u32 zigzag_to_e4m3(u32 word) { return (word & 0x0E0E0E0E) + (word & 0x01010101) * 0x82; }
+
 class PackedCodes {
-  static constexpr int WORDS = FRAGMENT_WGMMAS * WEIGHT_BITS / 4, CODE_BYTES = 16 * TILE_K * WEIGHT_BITS / 8;
+  static constexpr int WGMMA_BYTES = WGMMA_K * WEIGHT_BITS / 16;  // a thread's codes for one wgmma
+  static constexpr int WORDS = FRAGMENT_WGMMAS * WGMMA_BYTES / 4, CODE_BYTES = 16 * TILE_K * WEIGHT_BITS / 8;
   static constexpr int SCALE_SIZE = WEIGHT_SCALES == Type::FP32 ? 4 : WEIGHT_SCALES == Type::BF16 || WEIGHT_SCALES == Type::FP16 ? 2 : 1;
-  static constexpr int GROUP = TILE_K / (RECORD_GROUPS ? RECORD_GROUPS : 1), GROUPS = (FRAGMENT_WGMMAS * 16 + GROUP - 1) / GROUP;
+  static constexpr int GROUP = TILE_K / (RECORD_GROUPS ? RECORD_GROUPS : 1), GROUPS = (FRAGMENT_WGMMAS * WGMMA_K + GROUP - 1) / GROUP;
   u32 words[WORDS], scales[2], zeros;
 
+  DEVICE u32 scaled(u32 pair, int group, bool lower_row, float boost = 1) const {
+    if constexpr (!RECORD_GROUPS || PROMOTE) return pair;
+    const float2 wide = scales_in_fp32(group);
+    const u32 both = WEIGHT_SCALES == TOKENS ? scales[group % 2] : to_pair({wide.x * boost, wide.y * boost});
+    return multiply_pairs(pair, twice(both, lower_row));
+  }
+
+ public:
   // Of the thread's two rows.
   DEVICE float2 scales_in_fp32(int group) const {
     const u32 word = scales[group * SCALE_SIZE / 2 % 2];
@@ -80,16 +95,8 @@ class PackedCodes {
     return {__uint_as_float(exponents << 23), __uint_as_float(exponents << 7 & 0x7F800000)};
   }
 
-  DEVICE u32 scaled(u32 pair, int group, bool lower_row, float boost = 1) const {
-    if constexpr (!RECORD_GROUPS) return pair;
-    const float2 wide = scales_in_fp32(group);
-    const u32 both = WEIGHT_SCALES == TOKENS ? scales[group % 2] : to_pair({wide.x * boost, wide.y * boost});
-    return multiply_pairs(pair, twice(both, lower_row));
-  }
-
- public:
   DEVICE void load(u32 record, int first_wgmma) {
-    const int byte = first_wgmma * WEIGHT_BITS, group = lane() / 4 * RECORD_GROUPS + first_wgmma * 16 / GROUP;
+    const int byte = first_wgmma * WGMMA_BYTES, group = lane() / 4 * RECORD_GROUPS + first_wgmma * WGMMA_K / GROUP;
 #pragma unroll
     for (int i = 0; i < WORDS; i += 4) load_bytes<WORDS < 4 ? WORDS * 4 : 16>(words + i, record + (byte / 16 + i / 4) * 512 + lane() * 16 + byte % 16);
     if constexpr (RECORD_GROUPS > 0) load_bytes<GROUPS * 2 * SCALE_SIZE>(scales, record + CODE_BYTES + group * 2 * SCALE_SIZE);
@@ -98,9 +105,11 @@ class PackedCodes {
 
   // Register i % 4 of wgmma i / 4. The odd ones are of the lower row.
   DEVICE u32 upconverted(int i) const {
-    const int group = i / 4 * 16 / GROUP;
-    const u32 word = words[i * WEIGHT_BITS / 16];
-    if constexpr (WEIGHTS == Type::INT4) {
+    const int group = i / 4 * WGMMA_K / GROUP;
+    const u32 word = words[i * WGMMA_BYTES / 16];
+    if constexpr (IN_BYTES) {
+      return INT4_A ? nibbles(word, i % 2) : zigzag_to_e4m3(word >> i % 2 * 4);
+    } else if constexpr (WEIGHTS == Type::INT4) {
       const u32 zero = ZERO_POINTS ? twice(__byte_perm(zeros, MAGIC, group % 2 ? 0x5352 : 0x5150), i % 2) : MAGIC + 0x00080008;
       return scaled(subtract_pairs(plus_magic<0x000F000F>(word >> i % 4 * 4), zero), group, i % 2);
     } else if constexpr (WEIGHTS == Type::INT8) {
@@ -121,5 +130,5 @@ class PackedCodes {
     }
   }
 
-  DEVICE static u64 tokens(const Stage& stage, int wgmma) { return b_descriptor(stage, wgmma / 4, wgmma % 4); }
+  DEVICE static u64 tokens(const Stage& stage, int wgmma) { return b_descriptor(stage, wgmma / 4 * TILE_N, wgmma % 4); }
 };

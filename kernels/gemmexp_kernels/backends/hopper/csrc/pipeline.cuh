@@ -20,6 +20,16 @@ struct Topology {
 // See prologue.cuh.
 struct Prefetch { u32 clusters, reciprocal_height; };
 
+// What the GEMMs of an MoE layer have besides. All matrices are contiguous, and all but x have a row for each of out's.
+struct Experts {
+  const char* x;                // the tokens, if a's rows are gathered from them
+  const int *tokens, *choices;  // each row's place in x, and among the router's weights
+  const void* router;
+  char *pre, *weighted;
+  float* by_block;  // out's scales, or the router's gradient: a vector for each block of out's columns
+  i64 by_block_stride;
+};
+
 // arguments.py mirrors this struct and its members. Without splits there is one group.
 struct Arguments {
   const int* splits;
@@ -31,8 +41,9 @@ struct Arguments {
   const void* bias;
   Topology topology;
   const char* packed;
+  Experts experts;
 };
-static_assert(sizeof(Arguments) == 160);
+static_assert(sizeof(Arguments) == 224);
 
 // Only the M_GROUPED schedule has an edge: see TokenBoxes in loads.cuh.
 struct Maps { TensorMap a, b, out, edge; };
@@ -43,6 +54,9 @@ constexpr bool SCALED = A_SCALING != Scaling::NONE, SPARSE = SCHEDULE != Schedul
 constexpr int BLOCK = 128;  // the side of a sparse matrix's blocks
 constexpr int PART_ROWS = CONSUMER_WARPS * 16, PARTS = TILE_M / PART_ROWS;  // each warpgroup has 64 rows of each part
 constexpr int A_BYTES = TILE_M * A_ROW_BYTES, B_BOXES = INT4_A || PACKED ? 2 : 1, B_BYTES = B_BOXES * TILE_N * 128;
+// Under a gated activation b has 2 n rows, and a tile takes as many from each half.
+constexpr int TILE_COLUMNS = TILE_N / HALVES;
+constexpr int COPYING_WARPS = SCALED + GATHER_WARPS;  // they fill stages by cp.async
 constexpr int CHUNK_BYTES = 16 * 128;  // the epilogue's unit: one warp's 16 rows, one swizzle span wide
 
 struct Tile {
@@ -138,7 +152,7 @@ DEVICE u32 reduction_buffer(int warp) { return Shared::at(Shared::REDUCTION) + w
 
 DEVICE void init_landed(u32 from, u32 to) {
 #pragma unroll
-  for (u32 index = from; index < to; index++) barrier_init(Stage{index}.landed(), SCALED ? 1 + 32 : 1);
+  for (u32 index = from; index < to; index++) barrier_init(Stage{index}.landed(), 1 + 32 * COPYING_WARPS);
 }
 
 // All but those that the prologue prefetch needs first.

@@ -1,4 +1,4 @@
-// The producers fill the pipeline: one warp schedules and loads the operands by TMA, and another copies their scales.
+// One warp schedules, and fills the pipeline by TMA. Those of copiers.cuh add what TMA cannot load.
 // A tile with no k-blocks, and the end of the work, each take one stage that carries no data.
 #pragma once
 #include "prologue.cuh"
@@ -14,6 +14,12 @@ template <class Load> DEVICE void fill_stages(Stage& stage, int k_blocks, Load l
 // With small tiles the pace of this warp is the kernel's, so the common cases get loops with little to decide.
 // The weights of the first `started` k-blocks are on their way already.
 template <bool ONCE> DEVICE void fill_m_grouped(Stage& stage, const Maps& maps, const Arguments& args, const Tile& tile, int started) {
+  if constexpr (GATHER_WARPS) {
+    return fill_stages(stage, tile.k_blocks, [&](int k_block) {
+      barrier_arrive_expecting(stage.landed(), WEIGHT_BYTES);
+      load_weights<ONCE>(stage, maps, args, tile, k_block);
+    });
+  }
   const TokenBoxes tokens(maps, tile, args.splits);
   const auto load_weights_of = [&](int k_block) {
     barrier_arrive_expecting(stage.landed(), weight_bytes(tile, args) + tokens.bytes());
@@ -29,9 +35,9 @@ DEVICE auto make_scheduler(const Arguments& args) {
   else return GroupScheduler();
 }
 
-// Hands a tile from the operands' warp to the scales'.
+// Hands a tile to the copying warps.
 DEVICE void meet() {
-  if constexpr (SCALED) named_barrier<64>(PRODUCERS);
+  if constexpr (COPYING_WARPS) named_barrier<32 + 32 * COPYING_WARPS>(PRODUCERS);
 }
 
 // A template, so that only a sparse scheduler is asked to locate its k-blocks.
@@ -67,59 +73,8 @@ DEVICE void produce_operands(const Maps& maps, const Arguments& args) {
       }
     }
   }
+  let_next_kernel_start();
   // The other CTA still arrives on this one's barriers: outlive those arrivals.
   if constexpr (MULTICAST > 1)
     for (int i = 1; i < STAGES; i++, stage.advance()) stage.wait_empty();
-}
-
-// One lane's part in copying an operand's scales for a tile of ROWS rows.
-// Scales of rows that do not exist stay stale: they only reach outputs that are never stored.
-template <Scaling SCALING, int ROWS> struct ScaleCopier {
-  const float* from;
-  int left;
-
-  DEVICE ScaleCopier(const Scales& scales, const Tile& tile, int row, int rows) {
-    from = scales.first + (i64)tile.first * scales.k_stride + tile.group * scales.group_stride;
-    if constexpr (SCALING == Scaling::ROW) from += row + lane(), left = min(rows, ROWS) - lane();
-    else from += (i64)(row / 128 + lane()) * scales.row_stride, left = rows > 0 ? row % 128 + min(rows, ROWS) - lane() * 128 : 0;
-  }
-
-  DEVICE void copy(u32 to, int slot, const Scales& scales) {
-    to += (SCALING == Scaling::ROW ? slot : lane()) * 4;
-    pin(to);  // or each copy's offset gets one of this warp's few registers
-#pragma unroll
-    for (int i = 0; i < (SCALING == Scaling::ROW ? ROWS : 1); i += 32)
-      if (i < left) copy_float(to + i * 4, from + i);
-    from += scales.k_stride;
-  }
-};
-
-// Unlike TMA, 4-byte copies can start at any row, and can put side by side the scales that one consumer thread
-// needs: rows r and r + 8 of a, and rows c, c + 1, c + 8 and c + 9 of b.
-DEVICE void produce_scales(const Arguments& args) {
-  const int a_slot = lane() & 16 | lane() % 8 * 2 | lane() / 8 % 2;
-  const int b_slot = lane() & 17 | (lane() & 6) * 2 | (lane() & 8) / 4;
-  Stage stage;
-  TileQueue tiles;
-  const auto finish_stage = [&] {
-    barrier_arrive_after_copies(stage.landed());
-    stage.advance();
-  };
-
-  while (true) {
-    meet();
-    const Tile tile = tiles.pop();
-    if (tile.k_blocks <= 0) stage.wait_empty(), finish_stage();
-    if (tile.k_blocks < 0) break;
-    ScaleCopier<A_SCALING, TILE_M> a(args.a_scales, tile, tile.row, tile.rows);
-    ScaleCopier<B_SCALING, TILE_N> b(args.b_scales, tile, tile.column, tile.columns);
-#pragma unroll 1
-    for (int left = tile.k_blocks; left > 0; left--) {
-      stage.wait_empty();
-      a.copy(stage.a_scales(), a_slot, args.a_scales);
-      b.copy(stage.b_scales(), b_slot, args.b_scales);
-      finish_stage();
-    }
-  }
-  wait_for_copies();
 }

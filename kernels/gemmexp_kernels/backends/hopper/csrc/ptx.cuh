@@ -22,6 +22,12 @@ DEVICE bool elected() {
   return chosen;
 }
 
+// Programmatic dependent launch: this kernel may start before the one ahead of it in the stream has finished.
+
+// No thread reads or writes global memory before this.
+DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
 // Barriers
 
 DEVICE void barrier_init(u32 barrier, u32 arrivals) {
@@ -43,7 +49,7 @@ DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
 }
 
-// Arrives once this thread's earlier copy_float calls have landed.
+// Arrives once this thread's earlier cp.async copies have landed.
 DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
 }
@@ -56,9 +62,21 @@ DEVICE void copy_float(u32 to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(to), "l"(from) : "memory");
 }
 
+// 16 bytes of a matrix's row, or as many zeros. Left to itself, the compiler takes ten instructions for the address.
+DEVICE void copy_piece(u32 to, const char* first_row, u32 row, u32 row_bytes, bool exists) {
+  asm volatile("{.reg .b64 from; mad.wide.u32 from, %2, %3, %1; cp.async.cg.shared.global [%0], [from], 16, %4;}"
+               :: "r"(to), "l"(first_row), "r"(row), "r"(row_bytes), "r"(exists ? 16 : 0) : "memory");
+}
+
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
+DEVICE void prefetch_line_to_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
+DEVICE void bulk_prefetch(const void* from, u32 bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes)); }
+
+DEVICE void tma_prefetch(const TensorMap& map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" :: "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer));
+}
 
 // Stays where it is written, so that it can start long before its value is needed.
 template <int BYTES> DEVICE u32 load_global(const void* array, i64 index) {
@@ -66,6 +84,10 @@ template <int BYTES> DEVICE u32 load_global(const void* array, i64 index) {
   if constexpr (BYTES == 4) asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(v) : "l"((const char*)array + index * 4));
   else asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(v) : "l"((const char*)array + index * 2));
   return v;
+}
+
+DEVICE void load_global_words4(u32* v, const char* at) {
+  asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(at));
 }
 
 DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
@@ -149,6 +171,7 @@ template <int BYTES> DEVICE void load_bytes(u32* v, u32 at) {
   else load_words4(v, at);
 }
 
+DEVICE void store_half_word(u32 at, unsigned short v) { asm volatile("st.shared.b16 [%0], %1;" :: "r"(at), "h"(v) : "memory"); }
 DEVICE void store_word(u32 at, u32 v) { asm volatile("st.shared.b32 [%0], %1;" :: "r"(at), "r"(v) : "memory"); }
 
 DEVICE void store_words4(u32 at, const u32* v) {
@@ -202,6 +225,7 @@ template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
 DEVICE void pin(int& value) { asm volatile("" : "+r"(value) :: "memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
+DEVICE void pin(const char*& value) { asm volatile("" : "+l"(value) :: "memory"); }
 
 template <class Value, int COUNT> DEVICE void pin(Value (&values)[COUNT]) {
 #pragma unroll

@@ -9,14 +9,14 @@
 // There `first` is a block.
 constexpr bool BLOCKED = SCHEDULE == Schedule::K_GROUPED && !A_TRANSPOSED;
 
-constexpr u32 SPAN_A = TILE_M * CLUSTER_M, SPAN_B = TILE_N * CLUSTER_N;
+constexpr u32 SPAN_A = TILE_M * CLUSTER_M, SPAN_B = TILE_COLUMNS * CLUSTER_N;
 
 // Of a cluster's tile, within its group.
 struct Place { u32 down, right; };
 
 // This CTA's first row of a, and of b.
 DEVICE int first_of_a(Place place) { return (SWAPPED ? place.right : place.down) * SPAN_A + blockIdx.x % CLUSTER_M * TILE_M; }
-DEVICE int first_of_b(Place place) { return (SWAPPED ? place.down : place.right) * SPAN_B + blockIdx.x / CLUSTER_M % CLUSTER_N * TILE_N; }
+DEVICE int first_of_b(Place place) { return (SWAPPED ? place.down : place.right) * SPAN_B + blockIdx.x / CLUSTER_M % CLUSTER_N * TILE_COLUMNS; }
 
 DEVICE int first_k_block(const Arguments& args, u32 share) { return share * ((args.k + TILE_K - 1) / TILE_K) / SPLIT_K; }
 

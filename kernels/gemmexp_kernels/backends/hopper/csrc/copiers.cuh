@@ -1,0 +1,99 @@
+// The producer warps that use cp.async: one copies the operands' scales, and two gather tokens.
+#pragma once
+#include "producer.cuh"
+
+// Follows the scheduling warp. `copier_of(tile)` gives what fills a stage with this thread's part of the next k-block.
+template <class CopierOf> DEVICE void copy_tiles(CopierOf copier_of) {
+  Stage stage;
+  TileQueue tiles;
+  const auto finish_stage = [&] {
+    barrier_arrive_after_copies(stage.landed());
+    stage.advance();
+  };
+
+  while (true) {
+    meet();
+    const Tile tile = tiles.pop();
+    if (tile.k_blocks <= 0) stage.wait_empty(), finish_stage();
+    if (tile.k_blocks < 0) break;
+    auto copy = copier_of(tile);
+#pragma unroll 1
+    for (int left = tile.k_blocks; left > 0; left--) {
+      stage.wait_empty();
+      copy(stage);
+      finish_stage();
+    }
+  }
+  wait_for_copies();
+}
+
+// One lane's part in copying an operand's scales for a tile of ROWS rows.
+// Scales of rows that do not exist stay stale: they only reach outputs that are never stored.
+template <Scaling SCALING, int ROWS, bool GATHERED = false> struct ScaleCopier {
+  static constexpr int COPIES = SCALING == Scaling::ROW ? (ROWS + 31) / 32 : 1;
+  const float* from;
+  int left;
+  u32 gathered[GATHERED ? COPIES : 1];
+
+  DEVICE ScaleCopier(const Scales& scales, const Tile& tile, int row, int rows, const Arguments& args) {
+    from = scales.first + (i64)tile.first * scales.k_stride + tile.group * scales.group_stride;
+    if constexpr (SCALING == Scaling::ROW) from += GATHERED ? 0 : row + lane(), left = min(rows, ROWS) - lane();
+    else if constexpr (HALVES > 1) from += (i64)((row + lane() * args.n) / 128) * scales.row_stride, left = rows > 0 && lane() < HALVES;
+    else from += (i64)(row / 128 + lane()) * scales.row_stride, left = rows > 0 ? row % 128 + min(rows, ROWS) - lane() * 128 : 0;
+#pragma unroll
+    for (int i = 0; i < GATHERED * COPIES; i++)
+      gathered[i] = i * 32 < left ? load_global<4>(args.experts.tokens, row + lane() + i * 32) * scales.row_stride : 0;
+  }
+
+  DEVICE void copy(u32 to, int slot, const Scales& scales) {
+    to += (SCALING == Scaling::ROW ? slot : lane()) * 4;
+    pin(to);  // or each copy's offset gets one of this warp's few registers
+#pragma unroll
+    for (int i = 0; i < COPIES; i++)
+      if (i * 32 < left) copy_float(to + i * 128, from + (GATHERED ? gathered[i * GATHERED] : i * 32));
+    from += scales.k_stride;
+  }
+};
+
+// Unlike TMA, 4-byte copies can start at any row, and can put side by side the scales that one consumer thread
+// needs: rows r and r + 8 of a, and rows c, c + 1, c + 8 and c + 9 of b.
+DEVICE void produce_scales(const Arguments& args) {
+  const int a_slot = lane() & 16 | lane() % 8 * 2 | lane() / 8 % 2;
+  const int b_slot = lane() & 17 | (lane() & 6) * 2 | (lane() & 8) / 4;
+  copy_tiles([&](const Tile& tile) {
+    ScaleCopier<A_SCALING, TILE_M, SCALED && GATHER_WARPS> a(args.a_scales, tile, tile.row, tile.rows, args);
+    ScaleCopier<B_SCALING, TILE_N> b(args.b_scales, tile, tile.column, tile.columns, args);
+    return [=, &args](const Stage& stage) mutable {
+      a.copy(stage.a_scales(), a_slot, args.a_scales);
+      b.copy(stage.b_scales(), b_slot, args.b_scales);
+    };
+  });
+}
+
+// Hopper's TMA cannot gather. A thread copies the same 16-byte piece of every eighth row, so its place under the
+// swizzle never changes. Rows that do not exist stay stale, but the end of K is filled with zeros.
+DEVICE void gather_tokens(const Arguments& args) {
+  static_assert(!GATHER_WARPS || (GATHER_WARPS == 2 && !SWAPPED && SPLIT_K == 1 && CLUSTER_N == 1));
+  const int piece = threadIdx.x % 8, first = threadIdx.x % 64 / 8;
+  const u32 row_bytes = args.k * (128 / TILE_K);
+  copy_tiles([&](const Tile& tile) {
+    // The eight threads of a row share its token, and each holds an eighth of their rows'.
+    int tokens[TILE_M / 64];
+#pragma unroll
+    for (int i = 0; i < TILE_M / 64; i++) {
+      const int row = i * 64 + piece * 8 + first;
+      tokens[i] = row < tile.rows ? load_global<4>(args.experts.tokens, tile.row + row) : -1;
+    }
+    return [=, &args, at = piece * 16u](const Stage& stage) mutable {
+      u32 to = stage.a() + first * 128 + (piece ^ first) * 16;
+      const char* from = args.experts.x + at;
+      pin(to), pin(from);
+#pragma unroll
+      for (int i = 0; i < TILE_M / 8; i++) {
+        const int token = __shfl_sync(~0u, tokens[i / 8], i % 8, 8);
+        if (token >= 0) copy_piece(to + i * 1024, from, token, row_bytes, at < row_bytes);
+      }
+      at += 128;
+    };
+  });
+}
