@@ -161,6 +161,7 @@ class Launched(NamedTuple):
     maps: tuple
     arguments: bytes
     ctas: int
+    shared_bytes: int
 
 
 @pytest.fixture
@@ -171,13 +172,15 @@ def launches(monkeypatch, tmp_path):
 
     made = []
 
-    class Kernel(launch.Kernel):
-        def __init__(self, config, device_index):
-            self.config, self.device_index = config, device_index
-            self.resident_clusters = 132 * config.tiling.ctas_per_sm // config.tiling.cluster
+    class Function:
+        def __init__(self, *_):
+            pass
 
-    def listed(kernel, maps, arguments, ctas):
-        return lambda: made.append(Launched(kernel.config, maps, bytes(arguments), ctas))
+        def resident_clusters(self, shape):
+            return 132 * (228 * 1024 // (shape.shared_bytes + 1024)) // shape.ctas
+
+    def listed(kernel, maps, arguments, shape):
+        return lambda: made.append(Launched(kernel.config, maps, bytes(arguments), shape.ctas, shape.shared_bytes))
 
     monkeypatch.setenv("GEMMEXP_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(backends, "why_not", lambda *_: None)
@@ -185,7 +188,8 @@ def launches(monkeypatch, tmp_path):
     monkeypatch.setattr(backends, "gpu_name", lambda _: "Fake GPU")
     monkeypatch.setattr(backends, "sm_count", lambda _: 132)
     monkeypatch.setattr(launch, "gpu", lambda _: Gpu(132, 3.2e6))
-    monkeypatch.setattr(launch, "load", functools.cache(Kernel))
+    monkeypatch.setattr(launch, "Function", Function)
+    monkeypatch.setattr(launch, "load", functools.cache(launch.Kernel))
     monkeypatch.setattr(binding, "Launch", listed)
     plan.forget()
     yield made

@@ -147,10 +147,7 @@ def launch_moe(arch):
     if arch == 90:
         portable.gather(x, routing, allocate(rows.shape, fp8, x.device))
         portable.activate(pre, routing, swiglu, allocate(a.shape, fp8, x.device))
-        rows_t, pre_t, a_t = (allocate((2, each.shape[1], 128), fp8, x.device) for each in (rows, pre, a))
-        portable.gather_columnwise(x, routing, rows_t)
-        copies = allocate(pre.shape, fp8, x.device), pre_t, a_t
-        portable.activation_gradient(pre, a, weights, routing, swiglu, None, None, *copies)
+        portable.gather_columnwise(x, routing, allocate((2, 2048, 128), fp8, x.device))
         for activation in (ACTIVATIONS["geglu"], replace(ACTIVATIONS["swiglu_clamped"], interleaved=True)):
             portable.activation_gradient(pre, a, weights, routing, activation, pre, a)
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gemmexp_kernels import Format, Quantized, quantize, quantize_dual, quantize_grouped
+from gemmexp_kernels.quantizers import hopper
 
 ROWS, SQUARES = Format("e4m3", (1, 128)), Format("e4m3", (128, 128))
 FORMATS = [ROWS, SQUARES, Format("e5m2", (1, 128), "pow2"), Format("e4m3", (128, 128), "pow2")]
@@ -55,6 +56,26 @@ def test_both_orientations_equal_the_reference(target, assert_same, seed):
     assert_same(rowwise, by_reference(x, format))
     assert_same(transposed, by_reference(x.mT, format))
     assert_same(quantize(x, format, backend=target.backend), rowwise)
+
+
+@pytest.mark.parametrize("target", [pytest.param("hopper-cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
+def test_hoppers_own_quantizer_equals_tritons(target, format, dtype):
+    """With zeros, subnormal values, an infinity and a NaN, in a window, and with splits that overrun the rows."""
+    x = target.draw("x", 2, 1040, 464, dtype=dtype)[..., 8:408]
+    x[0, :128], x[1, :128, :128], x[1, 500, 7], x[1, 900, 300] = 0, torch.finfo(dtype).tiny / 8, -torch.inf, torch.nan
+    assert hopper.filled("hopper", x, *quantize_dual(x, format, backend="triton"))
+    splits = torch.tensor([0, 129, -4, *[3] * 70, 256, 9999, 5], dtype=torch.int32, device=x.device)
+
+    def copies(backend):
+        made = list(quantize_dual(x, format, backend=backend))
+        if format.block == ROWS.block:
+            rowwise, columnwise = quantize_grouped(x[1], format, splits, backend=backend)
+            made += rowwise, columnwise[: 2 + 70 + 2 + 4]
+        return [each.float() for copy in made for each in (copy.codes, copy.scales)]
+
+    torch.testing.assert_close(copies("hopper"), copies("triton"), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(

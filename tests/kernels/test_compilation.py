@@ -15,12 +15,13 @@ import pytest
 
 from gemmexp_kernels import disk_cache
 from gemmexp_kernels.backends import hopper
-from gemmexp_kernels.backends.hopper.config import SHARED_LIMIT_BYTES
+from gemmexp_kernels.backends.hopper.config import SHARED_LIMIT_BYTES, KernelConfig
 from gemmexp_kernels.formats import NAMED
 from gemmexp_kernels.spec import FOR_8_BITS, SPARSE, Accumulate, Activate, ActivationGradient, GemmSpec, Linear
 
 pytest.importorskip("cuda.bindings.nvrtc")
 from gemmexp_kernels.backends.hopper import compiler
+from gemmexp_kernels.backends.hopper.quantizer import Quantizer
 
 KERNELS = Path(__file__).parents[2] / "kernels"
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
@@ -67,8 +68,10 @@ CONFIGS = {
         GemmSpec("m_grouped", ROWS, SQUARES, "bf16", Activate(*CLAMPED, "bf16", "e4m3", True, True), gathers=True),
         GemmSpec("m_grouped", ROWS, SQUARES, "fp16", Activate(*RELU2, "fp32", "e5m2", False, False), gathers=True),
         GemmSpec("m_grouped", BF16, BF16, "bf16", Activate(*CLAMPED, "bf16", None, False, True), gathers=True),
+        GemmSpec("m_grouped", ROWS, SQUARES, "bf16", ActivationGradient(*CLAMPED, "fp32")),
         GemmSpec("m_grouped", BF16, BF16, "bf16", ActivationGradient(*CLAMPED, "bf16"), b_transposed=True),
     ),
+    "quantizers": [Quantizer("bf16", ROWS), Quantizer("fp16", NAMED["e5m2/128x128/pow2"])],
     "packed_formats": [
         kernel
         for x, w in PACKED_PAIRS
@@ -84,7 +87,8 @@ def test_hopper(config):
     log = disk_cache.fetch(entry, lambda: compiler.compile_kernel(config).log.encode()).decode()
     assert re.findall(r"(\d+) bytes (?:spill|stack frame)", log) == ["0"] * 3
     assert "serialized" not in log and "ignored" not in log
-    assert config.shared["shared_bytes"] * config.tiling.ctas_per_sm <= SHARED_LIMIT_BYTES
+    if isinstance(config, KernelConfig):
+        assert config.shared["shared_bytes"] * config.tiling.ctas_per_sm <= SHARED_LIMIT_BYTES
 
 
 def test_every_family_has_kernels():

@@ -125,11 +125,12 @@ def test_each_recipes_gradients_are_near_the_exact_ones(device, name):
         ("fp8_block", "swiglu", 128),
         ("fp8_sub_channel", "geglu", 80),
         ("bf16", "swiglu_clamped", 80),
-        ("fp8_delayed", "relu2", 32),
+        ("fp8_delayed", "relu2", 176),
     ],
 )
 def test_the_kernels_match_their_twins_and_drop_other_ids(target, assert_near, name, activation, width):
     # Hopper's FP8 accumulators move a few codes by a step, and one step of e5m2 is a quarter of the value.
+    # Squared ReLU puts most of a short row into one code, so its rows are long.
     recipe = dataclasses.replace(Recipe.named(name), dy=Recipe.named(name).x)
     target.require(recipe.x)
     layer = make(target.device, recipe, width, activation=activation, bias=True, backend=target.backend)

@@ -51,7 +51,7 @@ def compare(target, assert_near, monkeypatch, recipe, activation, hidden, width,
     x, dy = (target.draw(name, tokens, hidden, dtype=dtype) * 6 for name in ("x", "dy"))
     call = x, routed(tokens, x.device), torch.rand(tokens, TOP_K, device=x.device).to(dtype if bias else torch.float32)
     found, epilogues = step(layer, *call, dy)
-    assert epilogues == ({Activate, ActivationGradient} if layer.recipe.x.bits == 16 else {Activate})
+    assert epilogues == {Activate, ActivationGradient}
     with torch.no_grad():
         assert torch.equal(layer(*call), found[0])
     with monkeypatch.context() as patch:

@@ -190,6 +190,23 @@ def test_quantizers(target, assert_same, name):
         assert_same(*pair)
 
 
+@pytest.mark.parametrize("target", ON_HOPPER, indirect=True)
+def test_hoppers_own_quantizer(target, assert_same):
+    recipe, x, w = Recipe.named("fp8_block"), target.draw("x", 146, 144), target.draw("w", 2, 48, 144)
+
+    def results(x, w, backend):
+        return *quantize_dual(w, recipe.w, backend=backend), quantize_grouped(
+            x, recipe.x, [129, 0, 17], backend=backend
+        )[0]
+
+    guarded = among_nans(x), among_nans(w)
+    with Guards() as guards:
+        actual = results(*guarded, "hopper")
+    assert guards.intact()
+    for pair in zip(actual, results(x, w, "triton"), strict=True):
+        assert_same(*pair)
+
+
 def test_routing_and_a_layers_step(target):
     backend, x = target.backend, target.draw("x", 37, 40)
     ids, guarded = torch.arange(74, device=x.device).view(37, 2) % 3, among_nans(x).requires_grad_()

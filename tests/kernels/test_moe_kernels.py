@@ -10,6 +10,7 @@ from gemmexp_kernels.formats import BLOCK, NAMED
 from gemmexp_kernels.moe import reference
 from gemmexp_kernels.moe.activation import ACTIVATIONS
 from gemmexp_kernels.quantized import allocate
+from gemmexp_kernels.quantizers import hopper
 from gemmexp_kernels.splits import most_tiles
 
 portable = pytest.importorskip("gemmexp_kernels.moe.portable")
@@ -86,6 +87,18 @@ def test_gather_columnwise(device, assert_columnwise):
     assert_columnwise(copy, x[routing.tokens[:live]], counts)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", [FP8, POW2])
+def test_hoppers_quantizer_gathers(assert_same, assert_columnwise, format):
+    if backends.capability(cuda := torch.device("cuda", 0)) != (9, 0):
+        pytest.skip("needs compute capability 9.0")
+    (routing, counts, live), x = routed(cuda), draw(cuda, 24, 208)
+    rowwise, copy = allocate((len(routing.tokens), 208), format, cuda), empty_columnwise(routing, 208, format)
+    assert hopper.filled("auto", x, rowwise, copy, routing.counts, routing.tokens)
+    assert_same(rowwise[:live], quantize(x[routing.tokens[:live]], format, backend="reference"))
+    assert_columnwise(copy, x[routing.tokens[:live]], counts)
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 def test_combine(device, weighted):
     routing, _, live = routed(device)
@@ -109,25 +122,14 @@ def test_activation(device, assert_same, name):
         assert_same(codes[:live], quantize(found[:live], FP8, backend="reference"))
 
 
-@pytest.mark.parametrize(
-    ("name", "width", "format"),
-    [("swiglu", 256, FP8), ("relu2", 48, POW2), ("geglu", 48, None), ("interleaved", 144, None)],
-)
-def test_activation_gradient(device, assert_same, assert_columnwise, name, width, format):
-    (routing, counts, live), activation = routed(device), VARIANTS[name]
+@pytest.mark.parametrize(("name", "width"), [("swiglu", 256), ("relu2", 48), ("geglu", 48), ("interleaved", 144)])
+def test_activation_gradient(device, name, width):
+    (routing, _, live), activation = routed(device), VARIANTS[name]
     pre, da = (draw(device, len(routing.tokens), halves * width) for halves in (activation.halves, 1))
     pre[live:], da[live:] = torch.nan, torch.nan
     call, results = (pre, da, torch.rand(24, 8, device=device), routing, activation), []
-    copies = []
-    if format:
-        copies = [allocate(pre.shape, format, device), empty_columnwise(routing, pre.shape[1], format)]
-        copies.append(empty_columnwise(routing, width, FP8))
-    for kernels, rest in ((reference, []), (portable, copies)):
+    for kernels in (reference, portable):
         dpre, weighted = torch.empty_like(pre), torch.empty_like(da)
-        dots = kernels.activation_gradient(*call, dpre, weighted, *rest)
+        dots = kernels.activation_gradient(*call, dpre, weighted)
         results.append((dpre[:live], weighted[:live], dots))
     torch.testing.assert_close(results[1], results[0], rtol=1.6e-2, atol=2e-2)
-    if format:
-        assert_same(copies[0][:live], quantize(dpre[:live], format, backend="reference"))
-        assert_columnwise(copies[1], dpre[:live], counts)
-        assert_columnwise(copies[2], weighted[:live], counts)

@@ -17,6 +17,7 @@ from gemmexp_kernels.moe import fused
 from gemmexp_kernels.moe.forward import Spec, Stages
 from gemmexp_kernels.moe.routing import Routing
 from gemmexp_kernels.quantized import Quantized, allocate
+from gemmexp_kernels.quantizers import hopper
 from gemmexp_kernels.quantizers.operands import RowQuantizer
 from gemmexp_kernels.splits import most_tiles
 
@@ -91,15 +92,17 @@ class _Inner(NamedTuple):
 
 class _Backward(Stages):
     def both_copies(self, dy: Tensor, quantizer: RowQuantizer, columnwise: bool) -> tuple[Quantized, Any]:
-        if columnwise and self.fuses(quantizer.format):
-            return self.gathered(dy, quantizer)[0], self._gathered_columnwise(dy, quantizer.format)
-        return self.gathered(dy, quantizer, columnwise)
+        format = quantizer.format
+        if not (columnwise and self.fuses(format)):
+            return self.gathered(dy, quantizer, columnwise)
+        rowwise = allocate((len(self.routing.tokens), dy.shape[1]), format, self.device)
+        return rowwise, self._gathered_columnwise(dy, format, rowwise)
 
     def columnwise(self, x: Tensor) -> Quantized:
         """Made from the 16-bit x, with scales from its own values even in a delayed recipe."""
         format = self.spec.recipe.x
         if self.fuses(format):
-            return self._gathered_columnwise(x, format)
+            return self._gathered_columnwise(x, format, None)
         return self.gathered(x, self.quantizer(format, None), True)[1]
 
     def through_down(
@@ -107,29 +110,32 @@ class _Backward(Stages):
     ) -> _Inner:
         """Back through the down-projection and the activation."""
         assert down.w_t is not None
-        activation, x_format, counts = self.spec.activation, self.spec.recipe.x, self.routing.counts
-        rest, width, wants_weighted = (weights, self.routing, activation), down.w_t.shape[1], bool(down.gradient)
-        whole_blocks = activation.halves == 1 or (width % BLOCK == 0 and not activation.interleaved)
-        if self.fuses(quantizer.format) and whole_blocks:
-            arguments = pre, self.multiply(dy, down.w_t, None, pre.dtype), *rest
-            values = None if up.bias is None else torch.empty_like(pre)
-            copies = (
-                None if up.w_t is None else allocate(pre.shape, quantizer.format, self.device),
-                self._empty_columnwise(pre.shape[1], quantizer.format) if up.gradient else None,
-                self._empty_columnwise(width, x_format) if wants_weighted else None,
-            )
-            return _Inner(values, *copies, self.kernels.activation_gradient(*arguments, values, None, *copies))
-        values, weighted = torch.empty_like(pre), self.empty(width, pre.dtype) if wants_weighted else None
+        width, rest = down.w_t.shape[1], (weights, self.routing, self.spec.activation)
+        values, weighted = torch.empty_like(pre), self.empty(width, pre.dtype) if down.gradient else None
         if self.in_epilogue(dy.format, down.w_t, width):
             dots = fused.activation_gradient(dy, down.w_t, pre, *rest, values, weighted)
         else:
             da = self.multiply(dy, down.w_t, None, pre.dtype)
             dots = self.kernels.activation_gradient(pre, da, *rest, values, weighted)
-        weighted_columns = None if weighted is None else self.quantizer(x_format, None)(weighted, counts, True)[1]
-        return _Inner(values, *quantizer(values, counts, bool(up.gradient)), weighted_columns, dots)
+        weighted_columns = None if weighted is None else self._columnwise_of_sorted(weighted)
+        del weighted
+        return _Inner(values, *quantizer(values, self.routing.counts, bool(up.gradient)), weighted_columns, dots)
 
-    def _gathered_columnwise(self, x: Tensor, format: Format) -> Quantized:
-        self.kernels.gather_columnwise(x, self.routing, copy := self._empty_columnwise(x.shape[1], format))
+    def _columnwise_of_sorted(self, rows: Tensor) -> Quantized:
+        format, counts = self.spec.recipe.x, self.routing.counts
+        if self.fuses(format):
+            copy = self._empty_columnwise(rows.shape[1], format)
+            if hopper.filled(self.spec.backend, rows, None, copy, counts):
+                return copy
+        return self.quantizer(format, None)(rows, counts, True)[1]
+
+    def _gathered_columnwise(self, x: Tensor, format: Format, rowwise: Quantized | None) -> Quantized:
+        """Also fills `rowwise`."""
+        copy, routing = self._empty_columnwise(x.shape[1], format), self.routing
+        if not hopper.filled(self.spec.backend, x, rowwise, copy, routing.counts, routing.tokens):
+            self.kernels.gather_columnwise(x, routing, copy)
+            if rowwise is not None:
+                self.kernels.gather(x, routing, rowwise)
         return copy
 
     def _empty_columnwise(self, width: int, format: Format) -> Quantized:

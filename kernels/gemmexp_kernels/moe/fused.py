@@ -20,7 +20,7 @@ from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, allocate
 from gemmexp_kernels.quantizers.api import quantize, quantize_into
 from gemmexp_kernels.spec import Activate, ActivationGradient, Epilogue
 
-LEAST_ROWS = 48
+LEAST_ROWS = 16
 """For each expert, on average. With fewer, reading the weights is all the work, and small tiles share it better."""
 
 

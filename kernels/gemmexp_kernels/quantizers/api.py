@@ -11,7 +11,7 @@ from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.columnwise import allocate_grouped
 from gemmexp_kernels.formats import NAMED, WEIGHTS_ONLY, Format
 from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES, Quantized, allocate, describe
-from gemmexp_kernels.quantizers import reference
+from gemmexp_kernels.quantizers import hopper, reference
 from gemmexp_kernels.quantizers.reference import Rounding
 from gemmexp_kernels.splits import Splits
 from gemmexp_kernels.traced import flat, one_way, pair, two_ways, whole
@@ -99,6 +99,8 @@ def quantize_grouped_into(
 ) -> None:
     """Fills what `allocate_grouped` returned."""
     if x.numel():
+        if len(results) > 1 and hopper.filled(backend, x, results[0], results[1], splits):
+            return
         fill = implementation(backend, x.device, results[0].format, grouped=True).fill_grouped
         with backends.on(x.device):
             fill(x, splits, results[0], results[1] if len(results) > 1 else None, rounding)
@@ -117,6 +119,8 @@ def quantize_into(
     """Fills destinations of x's shape and of its transpose's. Their codes need only be contiguous along a row."""
     destinations = [to for to in (rowwise, transposed) if to is not None]
     if x.numel():
+        if transposed is not None and hopper.filled(backend, x, rowwise, transposed):
+            return
         with backends.on(x.device):
             fill = implementation(backend, x.device, rowwise.format).fill
             fill(x, rowwise, transposed, *(() if seed is None else (seed,)))

@@ -24,7 +24,7 @@ _Addresses = tuple[int, ...]
 class _Launcher:
     def __init__(self, kernel: Kernel, problem: Problem) -> None:
         self._kernel, self._config, self._problem = kernel, kernel.config, problem
-        self._ctas, tiling = kernel.ctas(problem), kernel.config.tiling
+        self._shape, tiling = kernel.shape(problem), kernel.config.tiling
         self._boxes = tiling.tile_m // tiling.cluster_n, tiling.tile_n // tiling.cluster_m // kernel.config.halves
         """The rows of wgmma's a, and of its b, that each CTA of a multicast loads."""
         self._launches: dict[_Addresses, Launch] = {}
@@ -38,7 +38,7 @@ class _Launcher:
         to = batched_map(out, OUT_BOX)
         arguments = Arguments(m=m, n=n // self._config.halves, k=k, groups=groups, out=to.address, **fields)
         arguments.out_row_bytes, arguments.out_group_bytes = to.strides_bytes
-        launch = Launch(self._kernel, (a, b, to, edge), arguments, self._ctas)
+        launch = Launch(self._kernel, (a, b, to, edge), arguments, self._shape)
         return self._launches.setdefault(addresses, launch)
 
     def _edge(self, tokens: TensorMap, splits: Any) -> TensorMap:

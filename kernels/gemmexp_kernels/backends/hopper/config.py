@@ -1,12 +1,13 @@
 """The kernel's compile-time choices, and the header that carries them into CUDA."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from gemmexp_kernels.formats import BLOCK, Element, Float, Format
-from gemmexp_kernels.spec import RECORD_ROWS, Activate, Epilogue, Linear, Problem, Record, file_of
+from gemmexp_kernels.spec import FOR_16_BITS, RECORD_ROWS, Activate, Epilogue, Linear, Problem, Record, file_of
 from gemmexp_kernels.splits import most_tiles
 
 SHARED_LIMIT_BYTES = 227 * 1024
@@ -114,8 +115,8 @@ class KernelConfig:
         return Record.of(self.packed, self.layout) if self.packed else None
 
     @property
-    def epilogue_file(self) -> str:
-        return f"epilogues/{file_of(self.epilogue)}.cuh"
+    def files(self) -> dict[str, str]:
+        return {"main.cu": "kernel.cu", "epilogue.cuh": f"epilogues/{file_of(self.epilogue)}.cuh"}
 
     @property
     def halves(self) -> int:
@@ -126,6 +127,10 @@ class KernelConfig:
     def wgmma_n(self) -> int:
         """A promoted tile of 256 columns is multiplied in two slices."""
         return BLOCK if self.promote and self.tiling.tile_n == 2 * BLOCK else self.tiling.tile_n
+
+    @property
+    def has_half_wgmma(self) -> bool:
+        return self.layout == FOR_16_BITS and self.tiling.tile_n == 16
 
     @property
     def takes_two_steps(self) -> bool:
@@ -224,19 +229,18 @@ class KernelConfig:
         constants |= {name: getattr(self.tiling, name) for name in ("consumer_warps", "warpgroup_store")}
         constants |= {"edge_rows": EDGE_ROWS, "swizzle_group": SWIZZLE_GROUP, "int4_a": self.a == "int4"}
         constants |= {"gather_warps": 2 * self.gathers, "halves": self.halves, "wgmma_n": self.wgmma_n}
+        constants |= {"has_half_wgmma": self.has_half_wgmma}
         constants |= vars(self.tiling) | self.shared | vars(self.epilogue) | self._packed_constants()
         lines = [
-            '#pragma once\n#include "ptx.cuh"',
-            f"#define KERNEL_NAME {self.name}",
-            "enum class Type { NONE, BF16, FP16, FP32, E4M3, E5M2, E2M1, E8M0, INT8, INT4 };",
+            header_of(self.name, constants),
             "enum class Schedule { M_GROUPED, K_GROUPED, SDD, DSD, DDS };",
             "enum class Scaling { NONE, BLOCK, ROW };",
             f"using Acc = {'int' if self.b in _INTEGERS else 'float'};",
             f"constexpr Schedule SCHEDULE = Schedule::{self.scheduler.upper()};",
             f"constexpr Scaling A_SCALING = Scaling::{self.a_scaling.upper()};",
             f"constexpr Scaling B_SCALING = Scaling::{self.b_scaling.upper()};",
-            *(f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in constants.items()),
-            self._wgmma(),
+            "template <int N, class A> DEVICE void wgmma(Acc* d, A a, u64 b, int add);",
+            *map(self._wgmma, (self.wgmma_n, self.wgmma_n // 2)[: 1 + self.has_half_wgmma]),
         ]
         return "\n".join(lines) + "\n"
 
@@ -253,25 +257,31 @@ class KernelConfig:
             "zero_points": bool(packed and packed.zero_point),
         }
 
-    def _wgmma(self) -> str:
+    def _wgmma(self, n: int) -> str:
         """Inline PTX names each accumulator register, so this one function is generated."""
-        count, integer, is_16_bit = self.wgmma_n // 2, self.b in _INTEGERS, self.b in ("bf16", "fp16")
+        count, integer, is_16_bit = n // 2, self.b in _INTEGERS, self.b in ("bf16", "fp16")
         types = ".".join(("s32" if integer else "f32", *(_PTX_TYPES.get(name, name) for name in (self.a, self.b))))
         transposed = (self.a_transposed, self.b_transposed)[self.from_registers :] if is_16_bit else ()
         options = "" if integer else ", 1, 1" + "".join(f", {each:d}" for each in transposed)
         outputs = ", ".join(f'"+{"r" if integer else "f"}"(d[{i}])' for i in range(count))
         a_type, a_operand, a_inputs = "u64", f"%{count + 2}", '"l"(a)'
         if self.from_registers:
-            a_type, a_operand = "const u32*", _registers(count + 2, 4)
+            a_type, a_operand = "u32*", _registers(count + 2, 4)
             a_inputs = ", ".join(f'"r"(a[{i}])' for i in range(4))
         return (
-            f"DEVICE void wgmma(Acc* d, {a_type} a, u64 b, int add) {{\n"
+            f"template <> DEVICE void wgmma<{n}>(Acc* d, {a_type} a, u64 b, int add) {{\n"
             f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 1}, 0; "\n'
-            f'    "wgmma.mma_async.sync.aligned.m64n{self.wgmma_n}k{16 if is_16_bit else 32}.{types} "\n'
+            f'    "wgmma.mma_async.sync.aligned.m64n{n}k{16 if is_16_bit else 32}.{types} "\n'
             f'    "{_registers(0, count)}, {a_operand}, %{count}, p{options};}}"\n'
             f'    : {outputs} : "l"(b), "r"(add), {a_inputs});\n'
             "}"
         )
+
+
+def header_of(name: str, constants: Mapping[str, float | str | None]) -> str:
+    """A string, or None, names a `Type`."""
+    lines = (f"constexpr auto {constant.upper()} = {_literal(value)};" for constant, value in constants.items())
+    return "\n".join(('#pragma once\n#include "numbers.cuh"', f"#define KERNEL_NAME {name}", *lines, ""))
 
 
 def _literal(value: float | str | None) -> str:

@@ -27,7 +27,7 @@ _INT4_WEIGHTS = [
     Tiling(128, 160, True),
     *(Tiling(m, n, True, split_k=split) for m, n in ((64, 64), (64, 128), (128, 128)) for split in (1, 2)),
     Tiling(64, 64, True, split_k=4),
-    *(Tiling(m, n, True, split_k=2) for m, n in ((128, 64), (192, 128), (256, 64))),
+    *(Tiling(m, n, True, split_k=2) for m, n in ((128, 64), (192, 64), (192, 128), (256, 64))),
     *(Tiling(m, n, True) for m, n in ((128, 64), (128, 96), (128, 176), (192, 96), (192, 128), (256, 64), (256, 128))),
 ]
 # So do packed ones. A tall tile reads the tokens fewer times.
@@ -123,6 +123,6 @@ def _is_possible(kernel: KernelConfig) -> bool:
     if kernel.b_scaling == "block" and tiling.tile_n - math.gcd(tiling.tile_n, 128) > 128:
         return False
     # Promotion needs a second accumulator.
-    if kernel.promote and kernel.packed and (tiling.tile_n > 160 or tiling.tile_m == 192):
+    if kernel.promote and kernel.packed and tiling.tile_n > (64 if tiling.tile_m == 192 else 160):
         return False
     return not (kernel.gathers and tiling.cluster_n > 1) and kernel.shared["stages"] >= 3

@@ -7,10 +7,6 @@
 static_assert(SCHEDULE == Schedule::M_GROUPED && !SWAPPED && PARTS == 1 && SPLIT_K == 1 && OUT_BYTES == 2);
 constexpr bool SKIPS_EMPTY_GROUPS = false;
 
-DEVICE float half_of(u32 pair, bool high) {
-  return OUT == Type::BF16 ? __uint_as_float(high ? pair & 0xFFFF0000 : pair << 16) : to_float<OUT>(high ? pair >> 16 : pair);
-}
-
 struct Activated { float value, by_gate, by_up; };
 
 // With its derivatives. An ungated activation has only a gate. The comparisons let a NaN through.

@@ -47,15 +47,6 @@ DEVICE void finish_tile(const Accumulator (&acc)[PARTS], const Epilogue& epilogu
   epilogue.finish(values, warp, tile, out, args);
 }
 
-// A warpgroup with no tokens, in a group's last tile, leaves the tensor cores to the other.
-constexpr bool SKIPS_ROWS = SCHEDULE == Schedule::M_GROUPED && !SWAPPED && SPLIT_K == 1 && CONSUMER_WARPS > 4;
-
-DEVICE void skip_tile(Stage& stage, TileQueue& tiles, int k_blocks) {
-#pragma unroll 1
-  for (; k_blocks > 0; k_blocks--, stage.advance()) stage.wait_full(), stage.release();
-  tiles.count++;
-}
-
 // A template, so that the loops for other operand types are not compiled.
 template <class D = Accumulator> DEVICE void consume(int warp, const TensorMap& out, const Arguments& args) {
   Stage stage;
@@ -63,14 +54,10 @@ template <class D = Accumulator> DEVICE void consume(int warp, const TensorMap& 
   // With the wait at the head of this loop, ptxas takes the warp to diverge and gives up the uniform registers.
   stage.wait_full();
   for (int k_blocks; (k_blocks = tiles.field(0)) >= 0; stage.wait_full()) {
-    if (SKIPS_ROWS && tiles.field(3) <= part_row(warp, 0)) {
-      skip_tile(stage, tiles, k_blocks);
-      continue;
-    }
     const Epilogue epilogue(warp, tiles, args);
     D acc[PARTS] = {};
     if (k_blocks == 0) stage.release(), stage.advance();
-    else if constexpr (PACKED) mainloop_from_registers<PackedCodes>(acc, stage, warp, k_blocks);
+    else if constexpr (PACKED) mainloop_packed(acc, stage, warp, k_blocks, tiles);
     else if constexpr (PROMOTE) mainloop_promoted(acc, stage, warp, k_blocks, B_SCALING == Scaling::BLOCK ? tiles.field(4) : 0);
     else if constexpr (CONVERTER_WARPS) mainloop_from_registers<CodesByNibble>(acc, stage, warp, k_blocks);
     else if constexpr (INT4_A) mainloop_from_registers<CodesInOrder>(acc, stage, warp, k_blocks);

@@ -4,13 +4,6 @@
 
 template <Type TYPE> DEVICE u32 load_element(const void* array, i64 index) { return load_global<TYPE == Type::FP32 ? 4 : 2>(array, index); }
 
-template <Type TYPE> DEVICE float to_float(u32 bits) {
-  if constexpr (TYPE != Type::FP16) return __uint_as_float(TYPE == Type::BF16 ? bits << 16 : bits);
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
-  return value;
-}
-
 // A thread needs a quarter of b's values, too many to hold. The warp loads each once and passes them round.
 template <bool OF_A> class EpilogueVector {
   static constexpr int HELD = OF_A ? PARTS * 2 : (TILE_N + 31) / 32;

@@ -22,9 +22,7 @@ KERNEL_NAME(const __grid_constant__ Arguments args, const __grid_constant__ Maps
   if (warp < CONSUMER_WARPS) {
     if (warp == 1 && elected()) prefetch_maps(maps);
     if (warp == 2 && elected()) init_barriers();
-    if (PREFETCHED && warp == 3 && elected()) prefetch_weights_while_waiting(maps, args);
     await_barriers();
-    if (PREFETCHED) store_word(finished_word(), 0);
     wait_for_earlier_kernel();
     if constexpr (SHARES_REGISTERS) take_registers<CONSUMER_REGISTERS>();
     consume(warp, maps.out, args);

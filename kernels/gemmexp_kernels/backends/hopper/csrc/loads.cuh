@@ -60,22 +60,17 @@ DEVICE int weight_bytes(const Tile& tile, const Arguments& args) {
   return PACKED ? min(TILE_M, args.n - tile.row + 15 & -16) * A_ROW_BYTES : WEIGHT_BYTES;
 }
 
-DEVICE const char* records_of(const Arguments& args, const Tile& tile, int k_block) {
-  const int block = tile.group * ((args.k + TILE_K - 1) / TILE_K) + tile.first + k_block;
-  return args.packed + ((i64)block * (args.n + 15 & -16) + tile.row) * A_ROW_BYTES;
-}
-
-DEVICE Box weights_box(const Tile& tile, int k_block) {
-  return {SWAPPED ? tile.row : tile.column, (tile.first + k_block) * (INT4_A ? TILE_K / 2 : TILE_K), tile.group};
-}
-
 constexpr int WEIGHT_ROWS = WEIGHT_BYTES / 128 / HALVES, WEIGHT_CTAS = MULTICAST / TOKEN_CTAS;
 
 template <bool ONCE, bool APART = false>
 DEVICE void load_weights(const Stage& stage, const Maps& maps, const Arguments& args, const Tile& tile, int k_block) {
-  if constexpr (PACKED) return bulk_load<ONCE>(stage.a(), records_of(args, tile, k_block), weight_bytes(tile, args), stage.landed());
+  if constexpr (PACKED) {
+    const int block = tile.group * ((args.k + TILE_K - 1) / TILE_K) + tile.first + k_block;
+    const char* const from = args.packed + ((i64)block * (args.n + 15 & -16) + tile.row) * A_ROW_BYTES;
+    return bulk_load<ONCE>(stage.a(), from, weight_bytes(tile, args), stage.landed());
+  }
   const TensorMap& map = SWAPPED ? maps.a : maps.b;
-  Box box = weights_box(tile, k_block);
+  Box box = {SWAPPED ? tile.row : tile.column, (tile.first + k_block) * (INT4_A ? TILE_K / 2 : TILE_K), tile.group};
 #pragma unroll
   for (int half = 0; half < HALVES; half++, box.row += args.n) {
     const u32 to = (SWAPPED ? stage.a() : stage.b()) + half * WEIGHT_ROWS * 128;

@@ -28,7 +28,7 @@ DEVICE u64 b_descriptor(const Stage& stage, int row, int quarter) {
 template <class D> DEVICE void multiply_stage(D& d, const Stage& stage, int row, int column, bool add) {
 #pragma unroll
   for (int quarter = 0; quarter < 4; quarter++)
-    wgmma(&d[0], descriptor<A_TRANSPOSED>(Shared::A, stage.index * (A_BYTES >> 4) + row * 8, quarter), b_descriptor(stage, column, quarter), add || quarter > 0);
+    wgmma<WGMMA_N>(&d[0], descriptor<A_TRANSPOSED>(Shared::A, stage.index * (A_BYTES >> 4) + row * 8, quarter), b_descriptor(stage, column, quarter), add || quarter > 0);
 }
 
 template <class D> DEVICE void finish_mainloop(D (&acc)[PARTS], const Stage& last) {

@@ -47,11 +47,12 @@ class CodesByNibble {
 };
 
 // While the tensor cores read one fragment, the next is upconverted and the one after it is loaded.
-template <class Codes, class D> DEVICE void mainloop_from_registers(D (&acc)[PARTS], Stage& stage, int warp, int k_blocks) {
+template <class Codes, int TOKEN_ROWS = TILE_N, class D>
+DEVICE void mainloop_from_registers(D (&acc)[PARTS], Stage& stage, int warp, int k_blocks) {
   Stage previous;
   Codes codes;
   Fragment upconverted[2];
-  D partial = {};
+  Acc partial[TOKEN_ROWS / 2] = {};
   float2 scales = {};
   const auto load = [&](const Stage& from, int fragment) {
     codes.load(from.a() + warp_row(warp, part_of(fragment)) * A_ROW_BYTES, first_wgmma_of(fragment));
@@ -60,7 +61,7 @@ template <class Codes, class D> DEVICE void mainloop_from_registers(D (&acc)[PAR
     wgmma_wait<0>();
     pin(partial);
 #pragma unroll
-    for (int i = 0; i < TILE_N / 2; i++) to[i] += (i / 2 % 2 ? scales.y : scales.x) * partial[i];
+    for (int i = 0; i < TOKEN_ROWS / 2; i++) to[i] += (i / 2 % 2 ? scales.y : scales.x) * partial[i];
     pin(partial);
   };
   load(stage, 0);
@@ -81,7 +82,7 @@ template <class Codes, class D> DEVICE void mainloop_from_registers(D (&acc)[PAR
       wgmma_begin();
 #pragma unroll
       for (int i = 0; i < FRAGMENT_WGMMAS; i++)
-        wgmma(PROMOTE ? partial : acc[part_of(fragment)], a + i * 4, Codes::tokens(stage, first_wgmma_of(fragment) + i), !promotes || i > 0);
+        wgmma<TOKEN_ROWS>(PROMOTE ? partial : acc[part_of(fragment)], a + i * 4, Codes::tokens(stage, first_wgmma_of(fragment) + i), !promotes || i > 0);
       wgmma_commit();
       if (!promotes) wgmma_wait<1>();
       if (fragment == 0 && k_block > 0) previous.release();

@@ -29,18 +29,7 @@ DEVICE u32 twice(u32 pair, bool high) {
   return pair;
 }
 
-DEVICE u32 to_pair(float2 v) {
-  u32 pair;
-  if constexpr (IN_BF16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(v.x), "f"(v.y));
-  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(v.x), "f"(v.y));
-  return pair;
-}
-
-DEVICE float2 from_fp16(u32 pair) {
-  float2 v;
-  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}" : "=f"(v.x), "=f"(v.y) : "r"(pair));
-  return v;
-}
+DEVICE float2 from_fp16(u32 pair) { return {half_of<Type::FP16>(pair, false), half_of<Type::FP16>(pair, true)}; }
 
 template <Type FP8> DEVICE u32 fp8_to_fp16(u32 word, bool high) {
   const unsigned short codes = high ? word >> 16 : word;
@@ -79,7 +68,7 @@ class PackedCodes {
   DEVICE u32 scaled(u32 pair, int group, bool lower_row, float boost = 1) const {
     if constexpr (!RECORD_GROUPS || PROMOTE) return pair;
     const float2 wide = scales_in_fp32(group);
-    const u32 both = WEIGHT_SCALES == TOKENS ? scales[group % 2] : to_pair({wide.x * boost, wide.y * boost});
+    const u32 both = WEIGHT_SCALES == TOKENS ? scales[group % 2] : to_pair<TOKENS>(wide.x * boost, wide.y * boost);
     return multiply_pairs(pair, twice(both, lower_row));
   }
 
@@ -126,9 +115,17 @@ class PackedCodes {
       if constexpr (!IN_BF16 && !RECORD_GROUPS) return codes;
       const float2 values = from_fp16(codes), both = RECORD_GROUPS ? scales_in_fp32(group) : float2{1, 1};
       const float scale = i % 2 ? both.y : both.x;
-      return to_pair({values.x * scale, values.y * scale});
+      return to_pair<TOKENS>(values.x * scale, values.y * scale);
     }
   }
 
   DEVICE static u64 tokens(const Stage& stage, int wgmma) { return b_descriptor(stage, wgmma / 4 * TILE_N, wgmma % 4); }
 };
+
+// With few tokens, 16-bit wgmmas and their operands' conversion fill the issue slots. One of half the width takes fewer.
+template <class D> DEVICE void mainloop_packed(D (&acc)[PARTS], Stage& stage, int warp, int k_blocks, const TileQueue& tiles) {
+  if constexpr (HAS_HALF_WGMMA) {
+    if (tiles.field(5) <= TILE_N / 2) return mainloop_from_registers<PackedCodes, TILE_N / 2>(acc, stage, warp, k_blocks);
+  }
+  mainloop_from_registers<PackedCodes>(acc, stage, warp, k_blocks);
+}

@@ -12,8 +12,20 @@ struct Coordinates { int inner, middle, outer; };
 template <int REGISTERS> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(REGISTERS)); }
 template <int REGISTERS> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS)); }
 
+DEVICE int lane() { return threadIdx.x % 32; }
+
 // Tells the compiler that a value is the same in all lanes, so that it can live in a uniform register.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// The sum of this lane's value and those of the lanes before it.
+DEVICE u32 running_sum(u32 value) {
+#pragma unroll
+  for (int i = 1; i < 32; i *= 2) {
+    const u32 earlier = __shfl_up_sync(~0u, value, i);
+    if (lane() >= i) value += earlier;
+  }
+  return value;
+}
 
 // True in one lane of the warp, the same one every time.
 DEVICE bool elected() {
@@ -72,11 +84,6 @@ DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 
 DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
 DEVICE void prefetch_line_to_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
-DEVICE void bulk_prefetch(const void* from, u32 bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes)); }
-
-DEVICE void tma_prefetch(const TensorMap& map, Coordinates at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" :: "l"(&map), "r"(at.inner), "r"(at.middle), "r"(at.outer));
-}
 
 // Stays where it is written, so that it can start long before its value is needed.
 template <int BYTES> DEVICE u32 load_global(const void* array, i64 index) {
@@ -182,8 +189,11 @@ DEVICE void store_floats2(u32 at, const float* v) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" :: "r"(at), "f"(v[0]), "f"(v[1]) : "memory");
 }
 
-DEVICE void load_matrices4(u32* v, u32 at) {
-  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(at) : "memory");
+template <bool TRANSPOSE = false> DEVICE void load_matrices4(u32* v, u32 at) {
+  if constexpr (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(at) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(at) : "memory");
 }
 
 template <bool TRANSPOSE> DEVICE void store_matrices4(u32 at, u32 a, u32 b, u32 c, u32 d) {

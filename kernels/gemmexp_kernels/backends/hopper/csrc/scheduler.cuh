@@ -54,12 +54,7 @@ class GroupScheduler {
       const bool exists = group + lane() < args.groups - 1;  // the last group is always entered
       const u32 left = args.m - first - size, rows = exists ? min((u32)max(__ldg(args.splits + group + lane()), 0), left) : 0;
       const u32 tiles = (rows + SPAN_DOWN - 1) / SPAN_DOWN * across;
-      u32 end = tiles;
-#pragma unroll
-      for (int i = 1; i < 32; i *= 2) {
-        const u32 earlier = __shfl_up_sync(~0u, end, i);
-        if (lane() >= i) end += earlier;
-      }
+      const u32 end = running_sum(tiles);
       const bool passed = exists && end <= index;
       skipped = __popc(__ballot_sync(~0u, passed));
       index -= __reduce_add_sync(~0u, passed ? tiles : 0);

@@ -8,12 +8,7 @@ enum class Write { STORE, ADD };
 constexpr int OUT_BYTES = OUT == Type::FP32 ? 4 : 2, CHUNK_COLUMNS = 128 / OUT_BYTES;
 static_assert(!SWAPPED || OUT_BYTES == 2);
 
-DEVICE u32 to_16_bits(const float* v) {
-  u32 pair;
-  if constexpr (OUT == Type::BF16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(v[0]), "f"(v[1]));
-  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(v[0]), "f"(v[1]));
-  return pair;
-}
+DEVICE u32 to_16_bits(const float* v) { return to_pair<OUT>(v[0], v[1]); }
 
 // A chunk is rows of the output in 16-byte pieces: 16 rows of 8, under TMA's swizzle. A warp of a swapped tile has only
 // 2 pieces of each row. In a WARPGROUP_STORE, the four of a warpgroup fill each other's chunks; otherwise a chunk is 64 rows of 2.

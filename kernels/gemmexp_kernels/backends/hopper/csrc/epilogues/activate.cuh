@@ -4,14 +4,6 @@
 #include "activation.cuh"
 
 class Epilogue : ScalesAndBias<BIAS> {
-  DEVICE static void round(float* v, int count) {
-#pragma unroll
-    for (int i = 0; i < count; i += 2) {
-      const u32 pair = to_16_bits(v + i);
-      v[i] = half_of(pair, false), v[i + 1] = half_of(pair, true);
-    }
-  }
-
   template <class StageChunk> DEVICE static void store(const WarpRows& to, int byte, int warp, const Tile& tile, StageChunk stage) {
     const u32 chunk = chunk_of(warp, 0);
     u32 words[4][4];
@@ -31,40 +23,23 @@ class Epilogue : ScalesAndBias<BIAS> {
       if (column < tile.columns) store(to, (skipped + column) * 2, warp, tile, [&](u32 chunk) { stage_chunk(chunk, v + column / 2, 64, warp); });
   }
 
-  DEVICE static float larger(float a, float b) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-  }
-
-  // Of the row that has v[0] and v[1], by the rule of quantizers/arithmetic.py.
-  DEVICE static float multiplier_of(const float* v) {
-    const float infinity = __uint_as_float(0x7F800000), ceiling = OUT == Type::BF16 ? 0x1.FEp127f : 65504;
-    float amax = 0;
-#pragma unroll
-    for (int i = 0; i < 32; i++) amax = larger(amax, fabsf(v[i / 2 * 4 + i % 2]));
-    amax = larger(amax, __shfl_xor_sync(~0u, amax, 1));
-    amax = larger(amax, __shfl_xor_sync(~0u, amax, 2));
-    float multiplier = __fdiv_rn(CODES == Type::E4M3 ? 448 : 57344, amax);
-    if (multiplier == infinity) multiplier = ceiling;
-    if (POW2) multiplier = __uint_as_float(__float_as_uint(multiplier) & 0x7F800000);
-    return amax > 0 && amax < infinity ? multiplier : 1;
-  }
-
   DEVICE static void store_codes(const float* v, int column, int warp, const Tile& tile, const Arguments& args) {
-    const float multipliers[] = {multiplier_of(v), multiplier_of(v + 2)};
+    u32 pairs[2][16];
+#pragma unroll
+    for (int i = 0; i < 32; i++) pairs[i % 2][i / 2] = to_16_bits(v + i * 2);
+    const u32 amaxes = amax_of_blocks<OUT>(pairs);
+    const float own = multiplier_for<OUT, CODES, POW2>(amaxes, lane() % 2);
+    const float multipliers[] = {__shfl_sync(~0u, own, 0, 2), __shfl_sync(~0u, own, 1, 2)};
     store(WarpRows(args.out, args.n, 1, warp, tile), column, warp, tile, [&](u32 chunk) {
 #pragma unroll
       for (int i = 0; i < 32; i++) {
-        const float low = v[i * 2] * multipliers[i % 2], high = v[i * 2 + 1] * multipliers[i % 2];
-        unsigned short pair;
-        if constexpr (CODES == Type::E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
-        else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
-        store_half_word(piece_at(chunk, lane() / 4, i / 4) + i % 2 * 8 * 128 + i / 2 % 2 * 8 + lane() % 4 * 2, pair);
+        const u32 at = piece_at(chunk, lane() / 4, i / 4) + i % 2 * 8 * 128 + i / 2 % 2 * 8 + lane() % 4 * 2;
+        store_half_word(at, to_codes<OUT, CODES>(pairs[i % 2][i / 2], multipliers[i % 2]));
       }
     });
     const int row = warp * 16 + lane() / 4 + lane() % 2 * 8;
     float* const scales = args.experts.by_block + (tile.column + column) / 128 * args.experts.by_block_stride + tile.row;
-    if (lane() % 4 < 2 && row < tile.rows) scales[row] = __frcp_rn(lane() % 2 ? multipliers[1] : multipliers[0]);
+    if (lane() % 4 < 2 && row < tile.rows) scales[row] = __frcp_rn(own);
   }
 
  public:
@@ -77,11 +52,13 @@ class Epilogue : ScalesAndBias<BIAS> {
 #pragma unroll
     for (int half = 0; half < KEPT * HALVES; half++)
       store_16_bits(v + half * COUNT, WarpRows(args.experts.pre, HALVES * args.n, 2, warp, tile), half * args.n, warp, tile);
-    round(v, HALVES * COUNT);
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) v[i] = activated(v[i], v[i + GATED * COUNT]).value;
+    for (int i = 0; i < COUNT; i += 2) {
+      const u32 gates = to_16_bits(v + i), ups = to_16_bits(v + i + GATED * COUNT);
+#pragma unroll
+      for (int j = 0; j < 2; j++) v[i + j] = activated(half_of<OUT>(gates, j), half_of<OUT>(ups, j)).value;
+    }
     if constexpr (CODES == Type::NONE) return store_16_bits(v, WarpRows(args.out, args.n, 2, warp, tile), 0, warp, tile);
-    round(v, COUNT);
 #pragma unroll
     for (int column = 0; column < TILE_COLUMNS; column += 128)
       if (column < tile.columns) store_codes(v + column / 2, column, warp, tile, args);

@@ -67,8 +67,8 @@ class Epilogue {
           float pairs[3][2];
 #pragma unroll
           for (int i = 0; i < 2; i++) {
-            const Activated a = activated(half_of(inputs[0][word], i), half_of(inputs[GATED][word], i));
-            const float gradient = half_of(gradients[word], i);
+            const Activated a = activated(half_of<OUT>(inputs[0][word], i), half_of<OUT>(inputs[GATED][word], i));
+            const float gradient = half_of<OUT>(gradients[word], i);
             dots[pass] += gradient * a.value;
             pairs[0][i] = gradient * weight * a.by_gate, pairs[1][i] = gradient * weight * a.by_up, pairs[2][i] = a.value * weight;
           }
