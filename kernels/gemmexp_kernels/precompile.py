@@ -77,8 +77,7 @@ def _compile(
         list(pool.map(lambda m: chosen[m].build(spec, problem._replace(m=m), device), fewest.values()))
 
     # Triton compiles on a launch, and anew by whether m, or the stride of its scales, is 1 or a multiple of 16.
-    # A quantizer's tile may change at a power of two.
-    kinds = {(chosen[m].config.id, m == 1, m % 16 == 0, -m % 16 < 4, (m - 1).bit_length()): m for m in counts}
+    kinds = {(chosen[m].config.id, m == 1, m % 16 == 0, -m % 16 < 4): m for m in counts}
     options: dict[str, Any] = {"bias": bias, "out_dtype": dtype, "fast_accumulation": recipe.fast_accumulation}
     options |= {"backend": backend, "sm_margin": sm_margin}
     for m in kinds.values():

@@ -256,7 +256,9 @@ def test_bad_input_names_its_cause():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "tokens"), [("bf16", 90), ("fp8_block", 90), ("fp8_block", 3000), ("fp8_tensor", 90)])
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("bf16", 90), ("fp8_block", 90), ("fp8_block", 3000), ("bf16", 3000), ("fp8_tensor", 90)]
+)
 def test_a_step_in_a_cuda_graph_follows_its_routing_bit_for_bit(name, tokens):
     layer = make("cuda", name, bias=True)
     x, ids, weights, dy = inputs("cuda", tokens)

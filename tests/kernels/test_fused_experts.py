@@ -1,13 +1,12 @@
 """The Hopper GEMMs with a gather and an activation, against the same layer made of separate kernels."""
 
 import dataclasses
-import math
 
 import pytest
 import torch
 
 from gemmexp_kernels import Experts, Recipe, quantize
-from gemmexp_kernels.backends.hopper import arguments, tilings
+from gemmexp_kernels.backends.hopper import arguments
 from gemmexp_kernels.formats import NAMED
 from gemmexp_kernels.matmul import plan
 from gemmexp_kernels.moe import fused, reference
@@ -25,8 +24,14 @@ LAYERS = [
     ("fp8_block", "swiglu", 1168, 384, False),
     ("fp8_sub_channel", "swiglu_clamped", 144, 128, True),
     ("fp8_block", "relu2", 512, 384, True),
+    ("fp8_block", "swiglu", 272, fused.WIDE_FP8 // 2, True),
     (E5M2, "geglu", 256, 256, False),
 ]
+
+
+@pytest.fixture(autouse=True)
+def fusing_few_rows(monkeypatch):
+    monkeypatch.setattr(fused, "LEAST_ROWS", {16: 100, 8: 100})
 
 
 def routed(tokens, device):
@@ -48,14 +53,15 @@ def compare(target, assert_near, monkeypatch, recipe, activation, hidden, width,
     torch.manual_seed(0)
     options = {"recipe": recipe, "activation": activation, "bias": bias, "device": target.device, "dtype": dtype}
     layer = Experts(EXPERTS, hidden, width, **options)
-    x, dy = (target.draw(name, tokens, hidden, dtype=dtype) * 6 for name in ("x", "dy"))
+    x, dy = (target.draw(name, tokens, hidden, dtype=dtype) for name in ("x", "dy"))
+    x, dy = (x / 4, dy / 16) if recipe == "fp16" else (x * 6, dy * 6)  # Past the clamps, but within the type.
     call = x, routed(tokens, x.device), torch.rand(tokens, TOP_K, device=x.device).to(dtype if bias else torch.float32)
     found, epilogues = step(layer, *call, dy)
     assert epilogues == {Activate, ActivationGradient}
     with torch.no_grad():
         assert torch.equal(layer(*call), found[0])
     with monkeypatch.context() as patch:
-        patch.setattr(fused, "LEAST_ROWS", math.inf)
+        patch.setattr(fused, "applies", lambda *_: False)
         expected, epilogues = step(layer, *call, dy)
     assert not epilogues
     for actual, exact in zip(found, expected, strict=True):
@@ -67,16 +73,6 @@ def compare(target, assert_near, monkeypatch, recipe, activation, hidden, width,
 def test_fusing_changes_only_a_few_last_bits(target, assert_near, monkeypatch, recipe, activation, hidden, width, bias):
     for tokens in (101, 9000):
         compare(target, assert_near, monkeypatch, recipe, activation, hidden, width, bias, tokens)
-
-
-@on_hopper
-@pytest.mark.parametrize("tiling", tilings._ACTIVATIONS, ids=lambda tiling: tiling.name)
-def test_every_tiling(target, assert_near, monkeypatch, tiling):
-    monkeypatch.setattr("gemmexp_kernels.backends.hopper.cost", lambda _, config, *__: config.kernel.tiling != tiling)
-    plan.forget()
-    for layer in (LAYERS[0], LAYERS[4]):
-        compare(target, assert_near, monkeypatch, *layer, 2000)
-    plan.forget()
 
 
 @on_hopper

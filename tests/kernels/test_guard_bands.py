@@ -223,7 +223,8 @@ def test_routing_and_a_layers_step(target):
 
 @pytest.mark.parametrize("target", ON_HOPPER, indirect=True)
 @pytest.mark.parametrize(("name", "width"), [("bf16", 64), ("bf16", 192), ("fp8_block", 128)])
-def test_the_fused_experts(target, name, width):
+def test_the_fused_experts(target, monkeypatch, name, width):
+    monkeypatch.setattr("gemmexp_kernels.moe.fused.LEAST_ROWS", {16: 0, 8: 0})
     x = among_nans(target.draw("x", 1, 211 * 80)).view(211, 80).requires_grad_()
     ids, weights = torch.arange(422, device=x.device).view(211, 2) % 3, torch.ones(211, 2, device=x.device)
     layer = Experts(3, 80, width, recipe=name, bias=True, device=x.device, dtype=x.dtype)

@@ -20,8 +20,11 @@ from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, allocate
 from gemmexp_kernels.quantizers.api import quantize, quantize_into
 from gemmexp_kernels.spec import Activate, ActivationGradient, Epilogue
 
-LEAST_ROWS = 16
-"""For each expert, on average. With fewer, reading the weights is all the work, and small tiles share it better."""
+LEAST_ROWS = {16: 2048, 8: 4096}
+"""Sorted rows, by the codes' bits. With fewer, there is little to save, and small tiles read the weights faster."""
+WIDE_FP8 = 3072
+"""Every tile across gathers its tokens anew, which slows an FP8 GEMM by up to a tenth. From so many rows of weights
+on, gathering once beforehand costs less."""
 
 
 def applies(
@@ -33,9 +36,9 @@ def applies(
     plain = format.scheme in ("wide", "block") and w.format.scheme == format.scheme and not isinstance(w, Packed)
     aligned = width * format.bits % (8 * BLOCK) == 0 and w.shape[2] % 16 == 0 and w.codes.data_ptr() % 16 == 0
     dense = w.codes.is_contiguous() or (format.bits == 16 and w.codes.mT.is_contiguous())
-    return (
-        plain and aligned and dense and not activation.interleaved and len(routing.tokens) >= LEAST_ROWS * len(w.codes)
-    )
+    gains = plain and len(routing.tokens) >= LEAST_ROWS[format.bits]
+    countable = len(routing.rows) * w.shape[2] < 2**35  # The gather counts pieces of 16 bytes in 32 bits.
+    return gains and aligned and dense and countable and not activation.interleaved
 
 
 def up(
@@ -54,8 +57,14 @@ def up(
     options = None if bias is None else FLOAT_NAMES[bias.dtype], format.element if is_fp8 else None
     epilogue = Activate(*_constants(activation), *options, format.scale == "pow2", pre is not None)
     bias, scales = None if bias is None else bias.contiguous(), None if out.scales is None else out.scales.T
-    operands = ExpertOperands(_tokens(x, format), w, out.codes, routing.counts, bias, routing.tokens, pre, scales)
-    _launch(operands, epilogue, dtype)
+    if is_fp8 and w.shape[1] >= WIDE_FP8:
+        from gemmexp_kernels.moe.portable import gather
+
+        gather(x, routing, rows := allocate((shape[0], x.shape[1]), format, x.device))
+        tokens = None
+    else:
+        rows, tokens = _tokens(x, format), routing.tokens
+    _launch(ExpertOperands(rows, w, out.codes, routing.counts, bias, tokens, pre, scales), epilogue, dtype)
     return out
 
 
@@ -94,7 +103,7 @@ def _constants(activation: Activation) -> tuple[bool, float, float, bool, float,
 
 def _launch(operands: ExpertOperands, epilogue: Epilogue, dtype: torch.dtype) -> None:
     a, w, out, splits, *_ = operands
-    key = plan.operand_key(a), plan.operand_key(w), len(out), epilogue, dtype
+    key = plan.operand_key(a), plan.operand_key(w), len(out), operands.tokens is None, epilogue, dtype
     if (found := plan.cached(key)) is None:
         product = torch.empty(len(out), w.shape[1], dtype=dtype, device="meta")
         spec, problem = describe.m_grouped(Operands(a, w, product, splits), False)

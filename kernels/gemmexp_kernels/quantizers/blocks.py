@@ -10,7 +10,7 @@ from gemmexp_kernels.locate import find_tile, slots
 from gemmexp_kernels.quantized import Quantized, batch_strides
 from gemmexp_kernels.quantizers.arithmetic import larger, load_tile, multiplier_for, span, store_tile, unshared
 
-_FEW_ROWS, _ROWS_OF_FEW, _ROWS_OF_MANY = 64, 8, 32
+_ROWS = 16
 
 
 @triton.jit
@@ -126,10 +126,9 @@ def fill_grouped(x: torch.Tensor, splits: torch.Tensor, rowwise: Quantized, colu
 def _fill_runs(x: torch.Tensor, to: Quantized) -> None:
     assert to.scales is not None
     (rows, columns), format, tensors = x.shape[-2:], to.format, (x, to.codes, to.scales)
-    height = _ROWS_OF_FEW if rows <= _FEW_ROWS else _ROWS_OF_MANY
-    gemmexp_quantize_runs[(triton.cdiv(rows, height) * triton.cdiv(columns, BLOCK), len(x) if x.ndim == 3 else 1)](
+    gemmexp_quantize_runs[(triton.cdiv(rows, _ROWS) * triton.cdiv(columns, BLOCK), len(x) if x.ndim == 3 else 1)](
         *(*tensors, rows, columns, *map(batch_strides, tensors)),
-        *(format.largest, torch.finfo(x.dtype).max, format.scale == "pow2", height),
+        *(format.largest, torch.finfo(x.dtype).max, format.scale == "pow2", _ROWS),
         **chained(x.device),
     )
 

@@ -30,7 +30,7 @@ def filled(
 
 
 def _in_whole_pieces(matrices: Tensor) -> bool:
-    """Each row starts and ends at a multiple of 16 bytes."""
+    """Each row starts and ends at a multiple of 16 bytes, and 32 bits can count such pieces."""
     *outer, inner = matrices.stride()
     sizes = matrices.data_ptr(), *(each * matrices.itemsize for each in (*outer, matrices.shape[-1]))
-    return inner == 1 and not any(size % 16 for size in sizes) and outer[-1] < 2**31
+    return inner == 1 and not any(size % 16 for size in sizes) and outer[-1] * max(matrices.shape[-2], 32) < 2**35

@@ -158,6 +158,11 @@ class KernelConfig:
         return 3 if self.b == "int4" else 0
 
     @property
+    def gather_warps(self) -> int:
+        """All the producer warps that have nothing else to do."""
+        return self.gathers * (3 if self.a_scaling == "none" else 2)
+
+    @property
     def threads(self) -> int:
         """The producer warps must be a whole warpgroup where they give their registers to the consumers."""
         consumers, others = self.tiling.consumer_warps, 1 + max(1, self.converter_warps)
@@ -228,7 +233,7 @@ class KernelConfig:
         constants = {name: getattr(self, name) for name in (*own, "a_transposed", "b_transposed", "ragged", "out")}
         constants |= {name: getattr(self.tiling, name) for name in ("consumer_warps", "warpgroup_store")}
         constants |= {"edge_rows": EDGE_ROWS, "swizzle_group": SWIZZLE_GROUP, "int4_a": self.a == "int4"}
-        constants |= {"gather_warps": 2 * self.gathers, "halves": self.halves, "wgmma_n": self.wgmma_n}
+        constants |= {"gather_warps": self.gather_warps, "halves": self.halves, "wgmma_n": self.wgmma_n}
         constants |= {"has_half_wgmma": self.has_half_wgmma}
         constants |= vars(self.tiling) | self.shared | vars(self.epilogue) | self._packed_constants()
         lines = [

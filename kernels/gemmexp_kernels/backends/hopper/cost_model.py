@@ -86,7 +86,7 @@ def cost(config: Config[KernelConfig], problem: Problem, gpu: Gpu) -> float:
 
 def mainloop_of(kernel: KernelConfig) -> str:
     if kernel.from_registers:
-        return "packed" if kernel.layout == FOR_16_BITS else "int4"
+        return "packed" if kernel.layout == FOR_16_BITS else "int4_promoted" if kernel.promote else "int4"
     return "promoted" if kernel.promote else "plain"
 
 

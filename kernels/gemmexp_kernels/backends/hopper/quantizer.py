@@ -13,6 +13,8 @@ from gemmexp_kernels.formats import BLOCK, Float, Format
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, batch_strides
 
 _THREADS = 256
+_STRIP_TILES, _LARGE = 2, 1 << 25
+"""With so many values that all SMs stay busy, a CTA finds its rows once for several tiles."""
 _Strides = c_int64 * 3
 
 
@@ -43,7 +45,7 @@ class Arguments(Structure):
         *((name, c_void_p) for name in ("x", "splits", "tokens")),
         ("x_batch_bytes", c_int64),
         ("x_row_bytes", c_uint),
-        *((name, c_int) for name in ("groups", "rows", "columns")),
+        *((name, c_int) for name in ("groups", "rows", "columns", "strip")),
         ("rowwise", _Copy),
         ("columnwise", _Copy),
     )
@@ -65,7 +67,8 @@ def fill(
     if rowwise is not None:
         arguments.rowwise = _copy(rowwise, by_block=False)
     tiles_down = -(-rows // BLOCK) if splits is None else len(columnwise.codes)
-    shape = Shape(tiles_down * -(-columns // BLOCK), _THREADS, batch=len(x) if x.ndim == 3 else 1)
+    arguments.strip = BLOCK * (_STRIP_TILES if splits is not None and rows * columns >= _LARGE else 1)
+    shape = Shape(tiles_down * -(-columns // arguments.strip), _THREADS, batch=len(x) if x.ndim == 3 else 1)
     function = _load(Quantizer(FLOAT_NAMES[x.dtype], columnwise.format), x.device.index)
     function.launch(shape, (c_void_p * 1)(ctypes.addressof(arguments)))
 

@@ -40,8 +40,8 @@ _PACKED_WEIGHTS = [
     *(Tiling(128, n, True, split_k=3, ctas_per_sm=2) for n in (16, 32)),
     *(Tiling(m, n, True) for m, n in ((64, 128), (128, 192), (256, 96), (256, 128), (256, 160))),
 ]
-# An activation's tile has a whole block of 128 gates, and of their up-projections.
-_ACTIVATIONS = [Tiling(128, 256), Tiling(128, 256, cluster_m=2), Tiling(128, 256, cluster_n=2)]
+# An activation's tile has a whole block of 128 gates, and of their up-projections. Multicast does not speed it up.
+_ACTIVATIONS = [Tiling(128, 256)]
 _FEW_TOKENS = 32
 _K_GROUPED = [Tiling(128, 256, cluster_m=2), Tiling(128, 128)]
 _K_GROUPED_PROMOTED = [Tiling(256, 128, cluster_m=2), Tiling(128, 128)]
@@ -125,4 +125,4 @@ def _is_possible(kernel: KernelConfig) -> bool:
     # Promotion needs a second accumulator.
     if kernel.promote and kernel.packed and tiling.tile_n > (64 if tiling.tile_m == 192 else 160):
         return False
-    return not (kernel.gathers and tiling.cluster_n > 1) and kernel.shared["stages"] >= 3
+    return kernel.shared["stages"] >= 3

@@ -51,6 +51,7 @@ DEVICE void finish_tile(const Accumulator (&acc)[PARTS], const Epilogue& epilogu
 template <class D = Accumulator> DEVICE void consume(int warp, const TensorMap& out, const Arguments& args) {
   Stage stage;
   TileQueue tiles;
+  if (warp >= 4) pass_turn(warp);
   // With the wait at the head of this loop, ptxas takes the warp to diverge and gives up the uniform registers.
   stage.wait_full();
   for (int k_blocks; (k_blocks = tiles.field(0)) >= 0; stage.wait_full()) {

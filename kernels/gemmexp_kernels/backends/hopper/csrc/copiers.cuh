@@ -1,4 +1,4 @@
-// The producer warps that use cp.async: one copies the operands' scales, and two gather tokens.
+// The producer warps that use cp.async: one copies the operands' scales, and the others gather tokens.
 #pragma once
 #include "producer.cuh"
 
@@ -70,29 +70,28 @@ DEVICE void produce_scales(const Arguments& args) {
   });
 }
 
-// Hopper's TMA cannot gather. A thread copies the same 16-byte piece of every eighth row, so its place under the
-// swizzle never changes. Rows that do not exist stay stale, but the end of K is filled with zeros.
-DEVICE void gather_tokens(const Arguments& args) {
-  static_assert(!GATHER_WARPS || (GATHER_WARPS == 2 && !SWAPPED && SPLIT_K == 1 && CLUSTER_N == 1));
-  const int piece = threadIdx.x % 8, first = threadIdx.x % 64 / 8;
+// Hopper's TMA cannot gather. The warps take runs of 4 rows in turn, and a thread the same 16-byte piece of each of its
+// rows. They barely keep up with the tensor cores, so each copy must cost few instructions. Rows that do not exist
+// stay stale, and the end of K is filled with zeros.
+DEVICE void gather_tokens(const Arguments& args, int warp) {
+  static_assert(!GATHER_WARPS || (!SWAPPED && SPLIT_K == 1 && CLUSTER_N == 1));
+  constexpr int STRIDE = 4 * (GATHER_WARPS ? GATHER_WARPS : 1), RUNS = (TILE_M + STRIDE - 1) / STRIDE;
+  const int piece = lane() % 8, first = warp * 4 + lane() / 8;
   const u32 row_bytes = args.k * (128 / TILE_K);
   copy_tiles([&](const Tile& tile) {
-    // The eight threads of a row share its token, and each holds an eighth of their rows'.
-    int tokens[TILE_M / 64];
+    const int left = min(tile.rows, TILE_M) - first;
+    u32 starts[RUNS];
 #pragma unroll
-    for (int i = 0; i < TILE_M / 64; i++) {
-      const int row = i * 64 + piece * 8 + first;
-      tokens[i] = row < tile.rows ? load_global<4>(args.experts.tokens, tile.row + row) : -1;
-    }
+    for (int i = 0; i < RUNS; i++) starts[i] = i * STRIDE < left ? load_global<4>(args.experts.tokens + tile.row + first, i * STRIDE) : 0;
+#pragma unroll
+    for (int i = 0; i < RUNS; i++) starts[i] *= row_bytes / 16;
     return [=, &args, at = piece * 16u](const Stage& stage) mutable {
-      u32 to = stage.a() + first * 128 + (piece ^ first) * 16;
+      u32 to = stage.a() + first * 128 + (piece ^ first % 8) * 16;
       const char* from = args.experts.x + at;
       pin(to), pin(from);
 #pragma unroll
-      for (int i = 0; i < TILE_M / 8; i++) {
-        const int token = __shfl_sync(~0u, tokens[i / 8], i % 8, 8);
-        if (token >= 0) copy_piece(to + i * 1024, from, token, row_bytes, at < row_bytes);
-      }
+      for (int i = 0; i < RUNS; i++)
+        copy_piece((to ^ i * STRIDE % 8 * 16) + i * STRIDE * 128, from, starts[i], at < row_bytes, i * STRIDE < left);
       at += 128;
     };
   });

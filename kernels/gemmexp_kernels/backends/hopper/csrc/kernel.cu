@@ -34,7 +34,7 @@ KERNEL_NAME(const __grid_constant__ Arguments args, const __grid_constant__ Maps
     } else {
       await_barriers();
       if (SCALED && warp == CONSUMER_WARPS + 1) produce_scales(args);
-      if (GATHER_WARPS && warp > CONSUMER_WARPS + 1) gather_tokens(args);
+      if (GATHER_WARPS && warp >= THREADS / 32 - GATHER_WARPS) gather_tokens(args, THREADS / 32 - 1 - warp);
       if constexpr (CONVERTER_WARPS) upconvert_tokens();
     }
   }

@@ -5,7 +5,8 @@
 // Narrow weights go to wgmma through registers, in fragments of a few wgmmas each. The parts of a tile take turns, a
 // fragment at a time. Issuing a wgmma waits for the one before, so where those are long, shorter fragments overlap more
 // of the upconversion.
-constexpr int FRAGMENT_WGMMAS = CONSUMER_WARPS > 4 && TILE_N > 64 ? 2 : 4, FRAGMENTS = PARTS * 8 / FRAGMENT_WGMMAS;
+constexpr int FRAGMENT_WGMMAS = CONSUMER_WARPS > 4 && TILE_N > 64 && !(PROMOTE && PARTS == 1) ? 2 : 4;
+constexpr int FRAGMENTS = PARTS * 8 / FRAGMENT_WGMMAS;
 using Fragment = u32[FRAGMENT_WGMMAS * 4];
 
 // With PROMOTE the codes are multiplied as they are, and each 128 of K are scaled into the accumulator on the CUDA cores.
@@ -13,6 +14,17 @@ using Fragment = u32[FRAGMENT_WGMMAS * 4];
 constexpr int WGMMA_K = TILE_K / 8, TURN = PROMOTE && PACKED ? 128 / WGMMA_K / FRAGMENT_WGMMAS : 1;
 DEVICE constexpr int part_of(int fragment) { return fragment / TURN % PARTS; }
 DEVICE constexpr int first_wgmma_of(int fragment) { return (fragment / (TURN * PARTS) * TURN + fragment % TURN) * FRAGMENT_WGMMAS; }
+
+// Left alone, two warpgroups would interleave their FP8 wgmmas, and then both promote while the tensor cores idle.
+constexpr bool PINGPONG = PROMOTE && PACKED && WGMMA_K == 32 && CONSUMER_WARPS == 8;
+
+DEVICE void wait_for_turn(int warp) {
+  if constexpr (PINGPONG) named_barrier<256>(FIRST_TURN + warp / 4);
+}
+
+DEVICE void pass_turn(int warp) {
+  if constexpr (PINGPONG) named_barrier_arrive<256>(FIRST_TURN + 1 - warp / 4);
+}
 
 // Against int8 tokens, a thread needs, of every 32 codes in two rows, 4 (lane % 4) to 3 more, and those + 16: half of
 // each of the words that it loads.
@@ -65,7 +77,8 @@ DEVICE void mainloop_from_registers(D (&acc)[PARTS], Stage& stage, int warp, int
     pin(partial);
   };
   load(stage, 0);
-#pragma unroll 1
+  // Where issue slots are the limit, the loop's own instructions count.
+#pragma unroll(PROMOTE && WGMMA_K == 16 ? 2 : 1)
   for (int k_block = 0; k_block < k_blocks; k_block++, previous = stage, stage.advance()) {
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
@@ -79,11 +92,13 @@ DEVICE void mainloop_from_registers(D (&acc)[PARTS], Stage& stage, int warp, int
       }
       if (last && k_block + 1 < k_blocks) stage.next().wait_full();
       load(last ? stage.next() : stage, (fragment + 1) % FRAGMENTS);
+      if (promotes) wait_for_turn(warp);
       wgmma_begin();
 #pragma unroll
       for (int i = 0; i < FRAGMENT_WGMMAS; i++)
         wgmma<TOKEN_ROWS>(PROMOTE ? partial : acc[part_of(fragment)], a + i * 4, Codes::tokens(stage, first_wgmma_of(fragment) + i), !promotes || i > 0);
       wgmma_commit();
+      if (fragment % TURN == TURN - 1) pass_turn(warp);
       if (!promotes) wgmma_wait<1>();
       if (fragment == 0 && k_block > 0) previous.release();
     }

@@ -68,7 +68,9 @@ class PackedCodes {
   DEVICE u32 scaled(u32 pair, int group, bool lower_row, float boost = 1) const {
     if constexpr (!RECORD_GROUPS || PROMOTE) return pair;
     const float2 wide = scales_in_fp32(group);
-    const u32 both = WEIGHT_SCALES == TOKENS ? scales[group % 2] : to_pair<TOKENS>(wide.x * boost, wide.y * boost);
+    u32 both = WEIGHT_SCALES == TOKENS ? scales[group % 2] : to_pair<TOKENS>(wide.x * boost, wide.y * boost);
+    if constexpr (WEIGHT_SCALES == Type::E8M0 && IN_BF16)  // Its bits are a bf16's exponent already.
+      both = multiply_pairs(spread_bytes(scales[group / 2], group % 2) << 7, (__float_as_uint(boost) >> 16) * 0x10001);
     return multiply_pairs(pair, twice(both, lower_row));
   }
 

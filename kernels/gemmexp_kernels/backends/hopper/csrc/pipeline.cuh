@@ -87,7 +87,7 @@ struct Shared {
   }
 };
 
-enum NamedBarrier { EVERYONE, PRODUCERS, FIRST_WARPGROUP };
+enum NamedBarrier { EVERYONE, PRODUCERS, FIRST_TURN, FIRST_WARPGROUP = FIRST_TURN + 2 };
 
 // Hopper has no int4 wgmma, but a nibble in the top half of a byte is an int8 of 16 times its value.
 DEVICE u32 nibbles(u32 packed, bool high) { return (high ? packed : packed << 4) & 0xF0F0F0F0; }

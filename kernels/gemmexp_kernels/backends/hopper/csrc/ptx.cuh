@@ -67,6 +67,7 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
 }
 
 template <int THREADS> DEVICE void named_barrier(int name) { asm volatile("barrier.sync %0, %1;" :: "r"(name), "n"(THREADS) : "memory"); }
+template <int THREADS> DEVICE void named_barrier_arrive(int name) { asm volatile("barrier.arrive %0, %1;" :: "r"(name), "n"(THREADS) : "memory"); }
 
 // Asynchronous copies
 
@@ -74,10 +75,12 @@ DEVICE void copy_float(u32 to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(to), "l"(from) : "memory");
 }
 
-// 16 bytes of a matrix's row, or as many zeros. Left to itself, the compiler takes ten instructions for the address.
-DEVICE void copy_piece(u32 to, const char* first_row, u32 row, u32 row_bytes, bool exists) {
-  asm volatile("{.reg .b64 from; mad.wide.u32 from, %2, %3, %1; cp.async.cg.shared.global [%0], [from], 16, %4;}"
-               :: "r"(to), "l"(first_row), "r"(row), "r"(row_bytes), "r"(exists ? 16 : 0) : "memory");
+// A piece of 16 bytes, `pieces` on from `first`; or zeros, if it does not exist. Written in C++, the address would take
+// ten instructions, and the condition a branch.
+DEVICE void copy_piece(u32 to, const char* first, u32 pieces, bool exists, bool wanted = true) {
+  asm volatile("{.reg .b64 from; .reg .pred p; setp.ne.b32 p, %4, 0; mad.wide.u32 from, %2, 16, %1;"
+               " @p cp.async.cg.shared.global [%0], [from], 16, %3;}"
+               :: "r"(to), "l"(first), "r"(pieces), "r"(exists ? 16 : 0), "r"((int)wanted) : "memory");
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -1,5 +1,5 @@
 // Quantizes 16-bit matrices to FP8 in blocks of 128, along the rows and along the columns, from one read.
-// A CTA takes a tile of 128 x 128. Each warp quantizes 16 of its rows, and then, through ldmatrix, 16 of its columns.
+// A CTA takes a few tiles of 128 x 128, side by side. Each warp quantizes 16 of a tile's rows, and then, through ldmatrix, 16 of its columns.
 #include "config.cuh"
 
 constexpr int TILE = 128, WARPS = 8;
@@ -21,7 +21,7 @@ struct Arguments {
   const int *splits, *tokens;  // `tokens` picks each row from x
   i64 x_batch_bytes;
   u32 x_row_bytes;
-  int groups, rows, columns;
+  int groups, rows, columns, strip;  // `strip` is a CTA's columns
   Copy rowwise, columnwise;  // the first may be missing
 };
 
@@ -79,32 +79,19 @@ DEVICE u32 amax_of_tile(u32 amaxes) {
   return __reduce_max_sync(~0u, of_warps[lane() % WARPS]) * 0x10001;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) KERNEL_NAME(const __grid_constant__ Arguments args) {
-  __shared__ __align__(128) char memory[TILE * TILE * 2];
-  const u32 tile = __cvta_generic_to_shared(memory), tiles_across = (args.columns + TILE - 1) / TILE;
-  const int down = blockIdx.x / tiles_across, across = blockIdx.x % tiles_across, columns = args.columns - across * TILE;
-  const int warp = threadIdx.x / 32;
-  wait_for_earlier_kernel();
-  let_next_kernel_start();
-  const Rows rows = rows_of(down, args);
-  if (rows.count <= 0) return;
-
-  const int piece = threadIdx.x % 16;
-  const char* const x = args.x + blockIdx.y * args.x_batch_bytes + (i64)across * TILE * 2 + piece * 16;
-  u32 sources[8];
-#pragma unroll
-  for (int i = 0; i < 8; i++) {
-    const int row = rows.first + min(i * 16 + (int)threadIdx.x / 16, rows.count - 1);
-    sources[i] = args.tokens ? load_global<4>(args.tokens, row) : row;
-  }
+DEVICE void load_tile(u32 tile, const u32* sources, int across, Rows rows, const Arguments& args) {
+  const int piece = threadIdx.x % 16, column = across * TILE + piece * 8;
+  const char* const x = args.x + blockIdx.y * args.x_batch_bytes + (i64)column * 2;
 #pragma unroll
   for (int i = 0; i < 8; i++) {
     const int row = i * 16 + threadIdx.x / 16;
-    copy_piece(piece_at(tile, row, piece), x, sources[i], args.x_row_bytes, row < rows.count && piece * 8 < columns);
+    copy_piece(piece_at(tile, row, piece), x, sources[row], row < rows.count && column < args.columns);
   }
   wait_for_copies();
-  __syncthreads();
+}
 
+DEVICE void quantize_tile(u32 tile, int down, int across, Rows rows, const Arguments& args) {
+  const int warp = threadIdx.x / 32, columns = args.columns - across * TILE;
   u32 pairs[2][16], amaxes = 0;
   if (SQUARE || args.rowwise.codes) {
 #pragma unroll
@@ -122,4 +109,30 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) KERNEL_NAME(const __
   }
   if constexpr (!SQUARE) amaxes = amax_of_blocks<SOURCE>(pairs);
   quantize(pairs, amaxes, args.columnwise, across * TILE, down, columns, args.splits ? TILE : rows.count);
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) KERNEL_NAME(const __grid_constant__ Arguments args) {
+  __shared__ __align__(128) char memory[TILE * TILE * 2];
+  __shared__ u32 sources[TILE];  // where each row starts in x, in pieces
+  __shared__ struct { Rows rows; int down, right; } strip;  // kept here, since registers are short
+  const u32 tile = __cvta_generic_to_shared(memory), strips = (args.columns + args.strip - 1) / args.strip;
+  const int down = blockIdx.x / strips, left = blockIdx.x % strips * args.strip;
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+  if (threadIdx.x < TILE) {
+    const Rows rows = rows_of(down, args);
+    if (threadIdx.x == 0) strip = {rows, down, min(left + args.strip, args.columns)};
+    const int row = rows.first + min((int)threadIdx.x, rows.count - 1);
+    sources[threadIdx.x] = (args.tokens && rows.count > 0 ? load_global<4>(args.tokens, row) : row) * (args.x_row_bytes / 16);
+  }
+  __syncthreads();
+  if (strip.rows.count <= 0) return;
+#pragma unroll 1
+  for (int across = left / TILE; across * TILE < strip.right; across++) {
+    load_tile(tile, sources, across, strip.rows, args);
+    __syncthreads();
+    quantize_tile(tile, strip.down, across, strip.rows, args);
+    if constexpr (SQUARE) break;  // Only groups come in strips.
+    __syncthreads();
+  }
 }
