@@ -39,6 +39,7 @@ def every_spec():
         if recipe.dy:
             yield layer.dgrad(recipe, 64, 256, 256, 2, dtype)[0]
             yield layer.wgrad(recipe, 64, 256, 256, 2, dtype)[0]
+    yield GemmSpec("m_grouped", NAMED["bf16"], NAMED["int4/1x32/bf16"], packed=FOR_16_BITS)
     yield GemmSpec("dense", RECIPES["w4afp8"].x, RECIPES["w4afp8"].w, packed=FOR_16_BITS)
     for epilogue in (Linear(), Accumulate()):
         yield GemmSpec("k_grouped", BLOCK.x, BLOCK.x, "fp32", epilogue)

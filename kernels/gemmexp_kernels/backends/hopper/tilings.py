@@ -13,9 +13,11 @@ _M_GROUPED = [
     *(Tiling(64, n, True, split_k=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 2, 4)),
     Tiling(64, 16, True, split_k=8, ctas_per_sm=2),
     *(Tiling(64, n, split_k=split, ctas_per_sm=2) for n in (32, 64) for split in (1, 2, 4)),
+    *(Tiling(64, n, split_k=split, ctas_per_sm=2) for n, split in ((48, 1), (80, 1), (80, 2))),
     *(Tiling(128, n, split_k=split) for n, split in ((32, 1), (64, 2), (64, 4), (96, 2), (128, 4), (192, 2))),
-    *(Tiling(128, n, cluster_m=cluster) for n in (64, 96, 112, 128, 144, 176, 192, 256) for cluster in (1, 2)),
-    *(Tiling(m, n, cluster_n=2) for m, n in ((128, 128), (128, 192), (128, 256), (256, 112), (256, 128))),
+    Tiling(256, 128, cluster_n=2),  # The cost model cannot tell it from 128x256, and the first of equals wins.
+    *(Tiling(128, n, cluster_m=cluster) for n in (64, 80, 96, 112, 128, 144, 176, 192, 256) for cluster in (1, 2)),
+    *(Tiling(m, n, cluster_n=2) for m, n in ((128, 128), (128, 192), (128, 256), (256, 112))),
     Tiling(128, 160),
     Tiling(128, 160, True),
 ]

@@ -48,7 +48,6 @@ class Epilogue {
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk++) {
       if (chunk * 64 >= tile.columns) break;
-      if (chunk + 1 < CHUNKS) load(pre[(chunk + 1) % 2], chunk + 1, warp, tile, args);
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < 4; i++) {
@@ -56,10 +55,12 @@ class Epilogue {
         store_matrices4<false>(piece_at(buffer, lane() % 16, i * 2 + lane() / 16), v[0], v[1], v[2], v[3]);
       }
       __syncwarp();
+      if (chunk + 1 < CHUNKS) load(pre[(chunk + 1) % 2], chunk + 1, warp, tile, args);
 #pragma unroll
       for (int pass = 0; pass < 4; pass++) {
         const auto& inputs = pre[chunk % 2][pass];
         const float weight = to_float<ROUTER>(__shfl_sync(~0u, own_weight, row_in_pass(pass)));
+        if (!exists(pass, chunk, warp, tile)) continue;
         u32 gradients[4], results[3][4];
         load_words4(gradients, piece_at(buffer, row_in_pass(pass), lane() % 8));
 #pragma unroll
@@ -75,7 +76,6 @@ class Epilogue {
 #pragma unroll
           for (int i = 0; i < 3; i++) results[i][word] = to_16_bits(pairs[i]);
         }
-        if (!exists(pass, chunk, warp, tile)) continue;
 #pragma unroll
         for (int i = 0; i < INPUTS; i++) out.store(pass, chunk * 128 + i * args.n * 2, results[i]);
         if (args.experts.weighted) weighted.store(pass, chunk * 128, results[2]);
