@@ -92,8 +92,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         config, rows = AutoConfig.from_pretrained(options.config), options.output_dir or f"{scratch}/outputs"
         config.num_hidden_layers = options.blocks
-        config.save_pretrained(f"{scratch}/model")
-        job = ["-m", "model=hf", f"model.path='{scratch}/model'", f"recipe={','.join(options.recipes)}"]
+        config.save_pretrained(cut := f"{scratch}/{options.config.resolve().parent.name}-{options.blocks}-blocks")
+        job = ["-m", "model=hf", f"model.path='{cut}'", f"recipe={','.join(options.recipes)}", "tag=advice"]
         job += [f"m={options.tokens}", "routing=random", "provider=[gemmexp]", f"output_dir='{rows}'"]
         quietly(*job, "variant=layer")
         kinds = kinds_of_modules(rows)

@@ -53,6 +53,9 @@ def compare(target, assert_near, monkeypatch, recipe, activation, hidden, width,
     torch.manual_seed(0)
     options = {"recipe": recipe, "activation": activation, "bias": bias, "device": target.device, "dtype": dtype}
     layer = Experts(EXPERTS, hidden, width, **options)
+    if activation == "geglu":  # As some of transformers' modules store them.
+        for weight in (layer.gate_up_proj, layer.down_proj):
+            weight.data = weight.data.mT.contiguous().mT
     x, dy = (target.draw(name, tokens, hidden, dtype=dtype) for name in ("x", "dy"))
     x, dy = (x / 4, dy / 16) if recipe == "fp16" else (x * 6, dy * 6)  # Past the clamps, but within the type.
     call = x, routed(tokens, x.device), torch.rand(tokens, TOP_K, device=x.device).to(dtype if bias else torch.float32)

@@ -108,6 +108,15 @@ def test_no_launch_has_more_ctas_than_the_sms_that_are_left(launches, margin):
     assert len(ctas) == 6 and min(ctas) > 0 and 130 - margin <= max(ctas) <= 132 - margin
 
 
+def test_a_small_grid_asks_for_enough_shared_memory_to_spread_out(launches):
+    """Three of these CTAs fit on an SM."""
+    x = layer.unfilled(NAMED["int8/row/fp32"], 16, 1024, device=torch.device("cpu"))
+    for tiles in (132, 133, 265):
+        w = layer.unfilled(NAMED["int4/row/fp32"], 64 * tiles, 1024, device=x.device)
+        gemm(x, w, config="hopper_64x16_swapped_3ctas")
+    assert [228 * 1024 // (each.shared_bytes + 1024) for each in launches] == [1, 2, 3]
+
+
 @pytest.mark.parametrize("margin", [-1, 132, 2.5, "8", None])
 def test_a_margin_must_leave_an_sm(launches, margin):
     with pytest.raises(ValueError, match=r"sm_margin .* fewer than the GPU's 132"):

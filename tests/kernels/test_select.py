@@ -173,7 +173,7 @@ def test_warm_up_names_bad_arguments():
 def test_after_warm_up_no_token_count_compiles(monkeypatch, name, groups):
     import triton
 
-    from gemmexp_kernels.backends.hopper import launch
+    from gemmexp_kernels.backends.hopper import function
 
     def refuse(*arguments, **keywords):
         raise AssertionError(f"compiled {arguments or keywords['repr']}")
@@ -181,7 +181,7 @@ def test_after_warm_up_no_token_count_compiles(monkeypatch, name, groups):
     recipe, x = Recipe.named(name), torch.randn(600, 1408, device="cuda").bfloat16()
     w = quantize(torch.randn(*([groups] if groups else []), 1664, 1408, device="cuda"), recipe.w)
     warm_up(name, 1664, 1408, groups, max_m=600)
-    monkeypatch.setattr(launch, "cached_cubin", refuse)
+    monkeypatch.setattr(function, "cached_cubin", refuse)
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", refuse)
     for m in range(1, 601):
         x_q = quantize(x[:m], recipe.x)

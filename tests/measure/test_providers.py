@@ -42,7 +42,7 @@ def test_gemm(measure, device, recipe, variant):
     assert_sound(outcomes)
     if variant == "matmul":
         assert outcomes["gemmexp"].accuracy.format_rel_l2 == pytest.approx(FORMAT_ERRORS.get(recipe, 0.037), rel=0.15)
-    assert outcomes["gemmexp"].emulated == (device.type == "cpu" or recipe in ("mxfp8", "nvfp4", "w4afp8", "mxfp4afp8"))
+    assert outcomes["gemmexp"].emulated == (device.type == "cpu" or recipe in ("mxfp8", "nvfp4", "mxfp4afp8"))
 
 
 @pytest.mark.parametrize("variant", ["fwd", "dgrad", "wgrad", "layer_fwd", "layer_step"])
