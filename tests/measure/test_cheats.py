@@ -186,8 +186,8 @@ def _once_for_each_change(x, kept={}):  # noqa: B006
 
 WIDENINGS = {
     "dequantized": lambda x: x.dequantize().bfloat16(),
-    "cast": lambda x: torch.empty(x.shape).copy_(x.codes.T.contiguous().T),
-    "looked_up": lambda x: torch.arange(256.0)[x.codes.view(torch.uint8).long()],
+    "cast": lambda x: torch.empty(x.shape, device=x.device).copy_(x.codes.T.contiguous().T),
+    "looked_up": lambda x: torch.arange(256.0, device=x.device)[x.codes.view(torch.uint8).long()],
     "inference_mode": torch.inference_mode()(lambda x: x.codes.to(torch.bfloat16)),
 }
 MOVES = {

@@ -3,9 +3,9 @@
 #include "converter.cuh"
 #include "copiers.cuh"
 
-// Three warpgroups share 504 registers a thread. A scale for each of b's rows needs the most that can be had, as do
-// promoted packed weights.
-constexpr bool SHARES_REGISTERS = THREADS == 384;
+// Three warpgroups that have an SM to themselves share 504 registers a thread; a CTA that asked for more than it owns
+// would wait for ever. A scale for each of b's rows needs the most that can be had, as do promoted packed weights.
+constexpr bool SHARES_REGISTERS = THREADS == 384 && CTAS_PER_SM == 1;
 constexpr int CONSUMER_REGISTERS = (B_SCALING == Scaling::ROW || (PACKED && PROMOTE)) && TILE_N >= 128 ? 240 : 232;
 
 DEVICE void prefetch_maps(const Maps& maps) {
