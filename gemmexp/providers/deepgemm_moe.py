@@ -12,13 +12,15 @@ from gemmexp.providers.peer_moe import with_weights
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized
 
+_MEGA_WIDTH = 4096
+"""The widest expert that the one-kernel layer takes."""
 _TILE_ROWS = (128, 64)
 _MOST_MEAN_ROWS = 256
 """Of an expert. Beyond this the shorter tile saves too little padding to make up for its slower main loop."""
 
 
 def moe_layers(library: Any, case: Case, inputs: LayerFwdInputs) -> dict[str, Callable[[bool], torch.Tensor]]:
-    ways = {"mega_moe": _mega_moe(library, case, inputs)} if case.recipe.w.bits == 8 else {}
+    ways = {"mega_moe": _mega_moe(library, case, inputs)} if case.recipe.w.bits == 8 and case.n <= _MEGA_WIDTH else {}
     mean_rows = max(-(-sum(case.splits) // case.groups), 1)
     for tile_rows in _TILE_ROWS[: 1 + (mean_rows <= _MOST_MEAN_ROWS)]:
         ways[f"grouped_{tile_rows}"] = _grouped(library, inputs, tile_rows, mean_rows)
