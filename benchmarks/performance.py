@@ -25,12 +25,14 @@ PAGES = ROOT / "docs/performance.md", ROOT / "README.md"
 
 _LINE = ("work", "recipe", "variant")
 _HEADLINES = {
-    ("`moe_serving`", "fp8_block", "`layer_fwd`"): "Qwen3-30B-A3B's whole MoE layer, block FP8",
+    ("`moe_serving`", "fp8_block", "`layer_fwd`"): "four models' whole MoE layers, block FP8",
     ("`moe_serving`", "bf16", "`layer_fwd`"): "the same in bf16",
     ("`deepseek_dense`", "fp8_block", "`matmul`"): "DeepSeek's dense GEMMs, block FP8",
     ("`deepseek_moe`", "fp8_block", "`layer_step`"): "a training step of DeepSeek-V3's experts, block FP8",
-    ("`weight_only`", "mxfp4a16", "`matmul`"): "Llama-3-70B, MXFP4 weights, up to 256 tokens",
-    ("`weight_only`", "w4a16", "`matmul`"): "Llama-3-70B, int4 weights in groups of 128",
+    ("`weight_only`", "w4a16", "`matmul`, m ≤ 256"): "Llama-3-70B, int4 weights in groups of 128, up to 256 tokens",
+    ("`weight_only`", "w4a16", "`matmul`, m ≥ 1024"): "the same from 1024 tokens",
+    ("`weight_only`", "w4afp8", "`matmul`, m ≤ 256"): "the same weights with FP8 activations, up to 256 tokens",
+    ("`weight_only`", "w4afp8", "`matmul`, m ≥ 1024"): "the same from 1024 tokens",
 }
 _PATHS = re.compile(r" '(?:output_dir|model\.path)=\S+")
 
@@ -52,7 +54,13 @@ def timed() -> pl.DataFrame:
     rows = rows.unique(["run_id", "case_id", "provider"], maintain_order=True)  # Layers of one shape share a timing.
     name = pl.coalesce("experiment", "model=" + col("model"))
     sparse = (col("op") == "block_sparse") & (col("variant") != "route")
-    variant = pl.when(sparse).then(pl.format("six GEMMs, `{}`", "routing")).otherwise(pl.format("`{}`", "variant"))
+    tokens = pl.when(col("m") <= 256).then(pl.lit("m ≤ 256")).otherwise(pl.lit("m ≥ 1024"))
+    variant = pl.coalesce(
+        pl.when(sparse).then(pl.format("six GEMMs, `{}`", "routing")),
+        pl.when(experiment="weight_only").then(pl.format("`{}`, {}", "variant", tokens)),
+        pl.when(experiment="moe_training").then(pl.format("`{}` of {}", "variant", "microbatches")),
+        pl.format("`{}`", "variant"),
+    )
     sizes = pl.concat_str("m", "n", "k", separator="x", ignore_nulls=True)
     return rows.with_columns(work=pl.format("`{}`", name), variant=variant, sizes=sizes)
 
@@ -79,7 +87,7 @@ def tables() -> dict[str, str]:
         against(rows, col("is_baseline")),
     )
     by_line = peers.rows_by_key(_LINE, named=True, unique=True)
-    layer = rows.filter(op="moe").sort("variant", "recipe", "m", "provider")
+    layer = rows.filter(op="moe", layer="qwen3_30b_a3b").sort("variant", "recipe", "m", "provider")
     layer = layer.pivot("provider", index=["variant", "recipe", "m"], values="median_us")
     providers = ["gemmexp", *sorted(set(layer.columns[3:]) - {"gemmexp", "baseline"}), "baseline"]
     return {

@@ -87,13 +87,13 @@ def test_gather_columnwise(device, assert_columnwise):
     assert_columnwise(copy, x[routing.tokens[:live]], counts)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("format", [FP8, POW2])
-def test_hoppers_quantizer_gathers(assert_same, assert_columnwise, format):
-    if backends.capability(cuda := torch.device("cuda", 0)) != (9, 0):
+def test_hoppers_quantizer_gathers(device, assert_same, assert_columnwise, format):
+    if backends.capability(device) != (9, 0):
         pytest.skip("needs compute capability 9.0")
-    (routing, counts, live), x = routed(cuda), draw(cuda, 24, 208)
-    rowwise, copy = allocate((len(routing.tokens), 208), format, cuda), empty_columnwise(routing, 208, format)
+    (routing, counts, live), x = routed(device), draw(device, 24, 208)
+    rowwise, copy = allocate((len(routing.tokens), 208), format, device), empty_columnwise(routing, 208, format)
     assert hopper.filled("auto", x, rowwise, copy, routing.counts, routing.tokens)
     assert_same(rowwise[:live], quantize(x[routing.tokens[:live]], format, backend="reference"))
     assert_columnwise(copy, x[routing.tokens[:live]], counts)

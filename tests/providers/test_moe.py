@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from gemmexp.providers.deepgemm_moe import moe_layers
 from gemmexp.spec.case import Case
 from tests.kernels.conftest import interpreter  # noqa: F401
 from tests.providers.cases import admitted, provider, recipe_config
@@ -42,6 +43,15 @@ def test_deepgemm_has_grouped_gemms_with_both_tiles(recipe, splits, m, monkeypat
     peer.moe_layer_fwd = grouped_only
     assert list(admitted(peer, case).ways) == ["grouped_128", "grouped_64"]
     assert sys.modules["deep_gemm"]._C.get_mk_alignment_for_contiguous_layout() == 128
+
+
+@with_glue
+@pytest.mark.parametrize(("n", "one_kernel"), [(4096, True), (4224, False)])
+def test_deepgemm_keeps_its_grouped_gemms_for_experts_too_wide_for_one_kernel(n, one_kernel, monkeypatch):
+    monkeypatch.setattr("gemmexp.providers.deepgemm_moe._mega_moe", lambda *_: None)
+    monkeypatch.setattr("gemmexp.providers.deepgemm_moe._grouped", lambda *_: None)
+    ways = moe_layers(None, moe_case("fp8_block", LOCAL, n=n), None)
+    assert "grouped_128" in ways and ("mega_moe" in ways) == one_kernel
 
 
 @with_glue
