@@ -51,6 +51,8 @@ def _layers(path: Path, _modified_ns: int) -> list[Loads]:
             raise ValueError(f"its layers have {min(widths)} to {max(widths)} experts" if widths else "it has no loads")
         if max(widths) > MOST_GROUPS:
             raise ValueError(f"{max(widths)} experts are more than the limit of {MOST_GROUPS}")
+    except json.JSONDecodeError as error:
+        raise InputError(f"routing: {path}, line {error.lineno}: this is not JSON: {error.msg}") from None
     except (ValueError, RecursionError, csv.Error) as error:
         raise InputError(f"routing: {path}: {error}; give each layer's tokens for each expert") from None
     return layers

@@ -28,7 +28,10 @@ def loads_in_csv(text: str) -> list[list[float]]:
 
     def load(cell: str) -> float:
         if re.fullmatch(r"[1-9]\d?\d?([,.' ]\d{3})+", cell) and (delimiter == ";" or "." not in cell):
-            return whole_number(cell, grouping)
+            try:
+                return whole_number(cell, grouping)
+            except ValueError as error:
+                raise ValueError(f"{reprlib.repr(cell)} {error}") from None
         if not _NUMBER.fullmatch(cell):
             raise ValueError(f"{reprlib.repr(cell)} is not a number of tokens")
         return float(cell.replace(",", "."))
@@ -41,6 +44,8 @@ def loads_in_csv(text: str) -> list[list[float]]:
     numbered = {index(name): place for place, name in enumerate(header) if re.fullmatch(r"(e(xp(ert)?)?_?)?\d+", name)}
     if numbered and sorted(numbered) != list(range(min(numbered), max(numbered) + 1)):
         raise ValueError("its header skips an expert")
+    if (layer or numbered) and _has_numbers_beyond(len(header), rows):
+        raise ValueError("its header has fewer columns than its rows; if that line is a title, begin it with #")
     others = [
         place for place in range(max(map(len, rows), default=0)) if header[place : place + 1] not in ([layer], [""])
     ]
@@ -68,7 +73,15 @@ def _header_and_body(rows: Rows) -> tuple[list[str], Rows]:
             return row, rows[number + 1 :]
         if start == number and not any(map(_NUMBER.fullmatch, rows[number])):
             start += 1
-    return names[start - 1] if start else [], rows[start:]
+    header, body = names[start - 1] if start else [], rows[start:]
+    named = [place for place, name in enumerate(header) if name]
+    # A spreadsheet pads a title to the table's width, which would leave the other columns unnamed.
+    is_title = len(named) == 1 and _has_numbers_beyond(named[0] + 1, body)
+    return [] if is_title else header, body
+
+
+def _has_numbers_beyond(columns: int, rows: Rows) -> bool:
+    return any(_NUMBER.fullmatch(cell) for row in rows for cell in row[columns:])
 
 
 def _by_expert(
