@@ -1,5 +1,6 @@
 """A call that is like an earlier one reuses its plan, but must launch just the same. The driver is left out."""
 
+import dataclasses
 import sys
 import weakref
 
@@ -13,14 +14,18 @@ from gemmexp_kernels import (
     gemm,
     grouped_gemm,
     grouped_wgrad,
+    prepack,
     quantize,
     quantize_dual,
     quantize_grouped,
     sparse,
 )
+from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import hopper
 from gemmexp_kernels.formats import NAMED
+from gemmexp_kernels.formats import RECIPES as SHIPPED
 from gemmexp_kernels.matmul import layer, plan
+from gemmexp_kernels.quantized import DTYPES
 
 RECIPES = ["bf16", "fp8_block", "fp8_rowwise", "s8s4"]
 
@@ -37,17 +42,59 @@ def planned(call):
     return only
 
 
+def moved(value):
+    """Each copy of `value` in which just one tensor has another address."""
+    if isinstance(value, torch.Tensor):
+        yield value.clone()
+    elif isinstance(value, Quantized):
+        for name in ("codes", "scales", "tensor_scale"):
+            yield from (dataclasses.replace(value, **{name: each}) for each in moved(getattr(value, name)))
+    elif isinstance(value, dict):
+        yield from (value | {name: each} for name in value for each in moved(value[name]))
+
+
+def assert_follows_each_tensor(launches, call, **arguments):
+    for changed in list(moved(arguments)):
+        plan.forget()
+        with plan.recording() as plans:
+            call(**arguments)
+            call(**changed)
+        plan.forget()
+        call(**changed)
+        first, reused, new = launches[-3:]
+        assert len(plans) == 1 and first != reused == new
+
+
+@pytest.fixture
+def steady_addresses(monkeypatch):
+    """What a call makes of the same tensors always gets the same address, as it may from a caching allocator."""
+    upconvert, kept = pytest.importorskip("gemmexp_kernels.backends.triton.upconvert"), {}
+
+    def unfilled(narrow):
+        format = NAMED["int8/row/fp32" if narrow.format.scheme == "integer" else "bf16"]
+        read = narrow.codes.data_ptr(), isinstance(narrow.format.block, tuple) and narrow.scales.data_ptr()
+        codes = kept.setdefault(read, torch.empty(narrow.shape, dtype=DTYPES[format.element]))
+        return Quantized(codes, narrow.scales if format.bits == 8 else None, format)
+
+    splits = torch.zeros(1, dtype=torch.int32)
+    monkeypatch.setattr(upconvert, "upconvert", unfilled)
+    monkeypatch.setattr(split_rules, "on_device", lambda *_: splits)
+
+
 @pytest.mark.parametrize("m", [16, 1000])
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_reused_plan_launches_what_a_new_one_would(launches, name, m):
-    first, second, bias = operands(name, m), operands(name, m), torch.ones(2, 256)
-    out = torch.empty(m, 256, dtype=torch.bfloat16)
-    with plan.recording() as plans:
-        gemm(*first, bias=bias[0], out=out)
-        gemm(*second, bias=bias[1], out=out)
-    plan.forget()
-    gemm(*second, bias=bias[1], out=out)
-    assert len(plans) == 1 and launches[0] != launches[1] == launches[2]
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_reused_plan_launches_what_a_new_one_would(launches, steady_addresses, name, m):
+    (x, w), out = operands(name, m), torch.empty(m, 256, dtype=torch.bfloat16)
+    # int4 activations also take the weights that were packed for int8.
+    w = prepack(w) if name == "s4s4" and m == 16 else prepack(w, x.format)
+    assert_follows_each_tensor(launches, gemm, x=x, w=w, bias=torch.ones(256), out=out)
+    assert_follows_each_tensor(launches, grouped_gemm, x=x, w=w[None], splits=[m], out=out)
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8_block"])
+def test_so_does_that_of_a_weight_gradient(launches, steady_addresses, name):
+    dy, x = (quantize_grouped(torch.ones(100, 256), SHIPPED[name].x, [100], backend="reference")[1] for _ in range(2))
+    assert_follows_each_tensor(launches, grouped_wgrad, dy=dy, x=x, splits=[100], out=torch.empty(1, 256, 256))
 
 
 def test_a_plan_keeps_no_tensor_alive(launches):

@@ -114,7 +114,7 @@ class PackedLauncher(_Launcher):
 
     def __call__(self, operands: Operands) -> None:
         x, w, out, splits, bias, gathered = operands
-        scales = gathered or (w.scales, w.tensor_scale)
+        scales = gathered or (x.scales, w.scales, w.tensor_scale)
         addresses = tuple(map(_address, (x.codes, w.codes, out, splits, bias, *scales)))
         if (launch := self._launches.get(addresses)) is None:
             tokens, (x_scales, w_scales) = batched_map(x.codes, self._boxes[1]), map(_row_scales, operands.row_scales())
