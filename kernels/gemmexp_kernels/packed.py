@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemmexp_kernels.formats import NAMED, Format
+from gemmexp_kernels.formats import NAMED, Format, why_not_multiplied
 from gemmexp_kernels.quantized import DTYPES, Quantized, describe
 from gemmexp_kernels.spec import FOR_8_BITS, FOR_16_BITS, LAYOUTS, RECORD_ROWS, Record, layout_for
 
@@ -122,13 +122,18 @@ def prepack(w: Quantized, activations: Format | None = None) -> Quantized:
 
     That is w itself where the tensor cores take its codes as they are, and on GPUs other than Hopper. Unless
     `activations` says otherwise, FP8 is taken to meet its own kind, row-scaled integers int8, and the rest 16 bits.
+    Weights that were packed for other activations are packed anew.
     """
     if not isinstance(w, Quantized) or len(w.shape) > 3:
         raise TypeError(f"w must be a Quantized matrix or a batch of them, as `quantize` returns, not {describe(w)}")
+    if activations is not None and not isinstance(activations, Format):
+        raise TypeError(f"activations must be a Format, such as a recipe's x, not {describe(activations)}")
+    if activations and (reason := why_not_multiplied(activations, w.format)):
+        raise ValueError(reason)
     layout = layout_for(activations or (NAMED["int8/row/fp32"] if w.format.scheme == "integer" else w.format), w.format)
-    if isinstance(w, Packed) or not layout:
-        return w
-    if w.codes.is_cuda and torch.cuda.get_device_capability(w.device) != (9, 0):
+    if isinstance(w, Packed):
+        return prepack(w.unpack(), activations) if activations and layout != w.layout else w
+    if not layout or (w.codes.is_cuda and torch.cuda.get_device_capability(w.device) != (9, 0)):
         return w
     format, record, (*batch, rows, columns) = w.format, Record.of(w.format, layout), w.shape
     sizes = _sizes(format, layout, rows, columns)

@@ -1,6 +1,7 @@
 """Narrow weights times wider activations: the formats, their packed layout, and the GEMMs."""
 
 import dataclasses
+import itertools
 import pickle
 import random
 
@@ -137,6 +138,22 @@ def test_the_layout_for_8_bit_activations(assert_same, name, stored):
         gemm(quantize(torch.ones(1, 256), BF16), prepack(w, recipe.x))
 
 
+@pytest.mark.parametrize("name", ["w4afp8", "s8s4", "fp8_rowwise"])
+def test_weights_are_packed_anew_for_other_activations(name):
+    recipe = Recipe.named(name)
+    w = quantize(weights(torch.bfloat16, 20, 160), recipe.w)
+    for before, now in itertools.permutations((recipe.x, BF16)):
+        packed, x = prepack(prepack(w, before), now), quantize(weights(torch.bfloat16, 3, 160), now)
+        assert getattr(packed, "layout", 0) == layout_for(now, recipe.w) and prepack(packed, now) is packed
+        assert torch.equal(gemm(x, packed), gemm(x, w))
+
+
+@pytest.mark.parametrize("activations", ["bf16", torch.bfloat16, Recipe.named("w4a16")])
+def test_the_activations_are_given_as_a_format(activations):
+    with pytest.raises(TypeError, match="activations must be a Format"):
+        prepack(quantize(torch.ones(16, 128), W4), activations)
+
+
 def test_int4_activations_take_weights_as_they_are_or_packed_for_int8(target):
     int4 = NAMED["int4/row/fp32"]
     x, w = (quantize(target.draw(name, 40, 288), int4, backend="reference") for name in "xw")
@@ -212,7 +229,7 @@ def test_unpacked_weights_go_to_triton_and_packed_ones_need_no_tensor_map(launch
 
 def test_under_torch_compile(device):
     def layer(x, w):
-        return gemm(quantize(x, TOKENS), prepack(quantize(w, ASYM))), gemm(quantize(x, BF16), packed)
+        return gemm(quantize(x, TOKENS), prepack(quantize(w, ASYM), TOKENS)), gemm(quantize(x, BF16), packed)
 
     x, w = torch.randn(5, 256, device=device).bfloat16(), torch.randn(40, 256, device=device).bfloat16()
     packed = prepack(quantize(w, NAMED["e2m1/1x16/e4m3"]))
@@ -230,6 +247,7 @@ def test_bad_input_names_its_cause():
         (lambda: gemm(q(TOKENS.name), q(W4.name), fast_accumulation=True), "fast_accumulation"),
         (lambda: gemm(q(TOKENS.name), prepack(q(TOKENS.name), BF16)), "prepacked for 16-bit activations"),
         (lambda: gemm(prepack(q("e4m3/1x32/e8m0")), q("e4m3/1x32/e8m0")), "for weights only"),
+        (lambda: prepack(q(W4.name), NAMED["int8/row/fp32"]), "needs activations in 16 bits, or in FP8"),
         (lambda: prepack(q(W4.name))[:8], "cannot be sliced"),
         (lambda: Format("int4", (1, 128)), "needs scale bf16 or fp16"),
         (lambda: Format("e4m3", "row", zero_point=True), "zero points are for"),

@@ -38,7 +38,7 @@ def check_gemm(
         raise ValueError("x is prepacked, which is for weights only")
     if isinstance(w, Packed) and not _is_packed_for(x.format, w):
         bits = 16 if w.layout == FOR_16_BITS else 8
-        raise ValueError(f"w was prepacked for {bits}-bit activations; for {x.format.name}, pass w.unpack()")
+        raise ValueError(f"w was prepacked for {bits}-bit activations; pass prepack(w, x.format)")
     counts = None if splits is None else split_rules.checked(splits, w_shape[0], x_shape[0])
     if bias is not None:
         _check_float(bias, "bias", w_shape[:-1], x.device)

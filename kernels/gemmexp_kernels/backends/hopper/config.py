@@ -1,11 +1,11 @@
-"""The kernel's compile-time choices, and the header that carries them into CUDA."""
+"""The kernel's compile-time choices, and the sizes that follow from them."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from gemmexp_kernels.backends.hopper.header import INTEGERS, header_of, wgmma
 from gemmexp_kernels.formats import BLOCK, Element, Float, Format
 from gemmexp_kernels.spec import FOR_16_BITS, RECORD_ROWS, Activate, Epilogue, Linear, Problem, Record, file_of
 from gemmexp_kernels.splits import most_tiles
@@ -20,8 +20,6 @@ Scheduler = Literal["m_grouped", "k_grouped", "sdd", "dsd", "dds"]
 """A dense GEMM is an M-grouped one with one group."""
 
 _CHUNK_BYTES, _QUEUE_BYTES, _MOST_STAGES = 2048, 512, 14
-_INTEGERS = ("int8", "int4")
-_PTX_TYPES = {"fp16": "f16", "int8": "s8", "int4": "s8"}
 
 
 @dataclass(frozen=True)
@@ -236,16 +234,17 @@ class KernelConfig:
         constants |= {"gather_warps": self.gather_warps, "halves": self.halves, "wgmma_n": self.wgmma_n}
         constants |= {"has_half_wgmma": self.has_half_wgmma}
         constants |= vars(self.tiling) | self.shared | vars(self.epilogue) | self._packed_constants()
+        widths = (self.wgmma_n, self.wgmma_n // 2)[: 1 + self.has_half_wgmma]
         lines = [
             header_of(self.name, constants),
             "enum class Schedule { M_GROUPED, K_GROUPED, SDD, DSD, DDS };",
             "enum class Scaling { NONE, BLOCK, ROW };",
-            f"using Acc = {'int' if self.b in _INTEGERS else 'float'};",
+            f"using Acc = {'int' if self.b in INTEGERS else 'float'};",
             f"constexpr Schedule SCHEDULE = Schedule::{self.scheduler.upper()};",
             f"constexpr Scaling A_SCALING = Scaling::{self.a_scaling.upper()};",
             f"constexpr Scaling B_SCALING = Scaling::{self.b_scaling.upper()};",
             "template <int N, class A> DEVICE void wgmma(Acc* d, A a, u64 b, int add);",
-            *map(self._wgmma, (self.wgmma_n, self.wgmma_n // 2)[: 1 + self.has_half_wgmma]),
+            *(wgmma(n, self.a, self.b, (self.a_transposed, self.b_transposed), self.from_registers) for n in widths),
         ]
         return "\n".join(lines) + "\n"
 
@@ -261,39 +260,3 @@ class KernelConfig:
             "record_groups": self.record.groups if self.record else 0,
             "zero_points": bool(packed and packed.zero_point),
         }
-
-    def _wgmma(self, n: int) -> str:
-        """Inline PTX names each accumulator register, so this one function is generated."""
-        count, integer, is_16_bit = n // 2, self.b in _INTEGERS, self.b in ("bf16", "fp16")
-        types = ".".join(("s32" if integer else "f32", *(_PTX_TYPES.get(name, name) for name in (self.a, self.b))))
-        transposed = (self.a_transposed, self.b_transposed)[self.from_registers :] if is_16_bit else ()
-        options = "" if integer else ", 1, 1" + "".join(f", {each:d}" for each in transposed)
-        outputs = ", ".join(f'"+{"r" if integer else "f"}"(d[{i}])' for i in range(count))
-        a_type, a_operand, a_inputs = "u64", f"%{count + 2}", '"l"(a)'
-        if self.from_registers:
-            a_type, a_operand = "u32*", _registers(count + 2, 4)
-            a_inputs = ", ".join(f'"r"(a[{i}])' for i in range(4))
-        return (
-            f"template <> DEVICE void wgmma<{n}>(Acc* d, {a_type} a, u64 b, int add) {{\n"
-            f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 1}, 0; "\n'
-            f'    "wgmma.mma_async.sync.aligned.m64n{n}k{16 if is_16_bit else 32}.{types} "\n'
-            f'    "{_registers(0, count)}, {a_operand}, %{count}, p{options};}}"\n'
-            f'    : {outputs} : "l"(b), "r"(add), {a_inputs});\n'
-            "}"
-        )
-
-
-def header_of(name: str, constants: Mapping[str, float | str | None]) -> str:
-    """A string, or None, names a `Type`."""
-    lines = (f"constexpr auto {constant.upper()} = {_literal(value)};" for constant, value in constants.items())
-    return "\n".join(('#pragma once\n#include "numbers.cuh"', f"#define KERNEL_NAME {name}", *lines, ""))
-
-
-def _literal(value: float | str | None) -> str:
-    if isinstance(value, float):
-        return f"{value!r}f"
-    return str(value).lower() if isinstance(value, int) else f"Type::{str(value).upper()}"
-
-
-def _registers(first: int, count: int) -> str:
-    return "{" + ", ".join(f"%{i}" for i in range(first, first + count)) + "}"

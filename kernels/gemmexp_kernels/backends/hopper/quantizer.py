@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gemmexp_kernels.backends.hopper.config import header_of
 from gemmexp_kernels.backends.hopper.function import Function, Shape
+from gemmexp_kernels.backends.hopper.header import header_of
 from gemmexp_kernels.formats import BLOCK, Float, Format
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, batch_strides
 
