@@ -75,7 +75,7 @@ def read_cases(path: Path, gpus: dict[str, tuple[int, float]]) -> dict[str, list
     cases = defaultdict(list)
     for (device, kind, name, *_), measured in times.items():
         if device not in gpus:
-            raise SystemExit(f"describe the card with --gpu '{device}' SMS GB_PER_S")
+            raise SystemExit(f"describe the GPU with --gpu '{device}' SMS GB_PER_S")
         problem, gpu = Problem(*map(int, re.findall(r"\d+", name))), Gpu.with_peak(*gpus[device])
         configs = [config for config in hopper.candidates(specs[kind]) if cost(config, problem, gpu) < np.inf]
         us = np.array([measured.get(config.id, np.nan) for config in configs])
@@ -113,7 +113,7 @@ def regret(cases: list[TunedCase], costs: Costs) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="?", type=Path, default=_ROWS, help="a Parquet file, or a folder of them")
-    parser.add_argument("--gpu", nargs=3, metavar=("NAME", "SMS", "GB_PER_S"), help="another card, and its peak")
+    parser.add_argument("--gpu", nargs=3, metavar=("NAME", "SMS", "GB_PER_S"), help="another GPU, and its peak")
     parser.add_argument("--write", action="store_true", help=f"store the constants in {COSTS_FILE.name}")
     options = parser.parse_args()
     gpus = _GPUS | ({options.gpu[0]: (int(options.gpu[1]), float(options.gpu[2]))} if options.gpu else {})

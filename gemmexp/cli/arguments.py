@@ -166,7 +166,7 @@ def _compare_parser() -> _Parser:
     parser.add_argument("after", metavar="RUN_B", help="the run to judge against RUN_A")
     failing = "exit with 1 if a row is slower by more than this, lost or wrong"
     parser.add_argument("--fail-above", type=_percent, metavar="PERCENT", help=failing)
-    parser.add_argument("--allow-mixed", action="store_true", help="compare across cards, timing policies or data")
+    parser.add_argument("--allow-mixed", action="store_true", help="compare across GPUs, timing policies or data")
     parser.add_output_dir()
     return parser
 

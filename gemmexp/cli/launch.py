@@ -88,7 +88,7 @@ def _elsewhere(command: Command, lines: list[str], runs: list[Run], task: Task, 
     task.device = launcher_device(command.library, name)
     if plugin.endswith("SlurmLauncher") and not shutil.which("sbatch"):
         raise InputError("sbatch is not on the PATH; submit from a Slurm login node")
-    # Local jobs that ran together would share a card, and spoil each other's times.
+    # Local jobs that ran together would share a GPU, and spoil each other's times.
     if plugin.endswith("LocalLauncher") and not command.searching and hydra.sweeper.max_batch_size is None:
         lines.append("hydra.sweeper.max_batch_size=1")
     if not command.searching:

@@ -156,9 +156,9 @@ class Settings(BaseModel):
             if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?", device):
                 raise ValueError(f"should be auto, cpu, cuda, cuda:1 or a list such as [cuda:0,cuda:1], not {device!r}")
             if len(devices) > 1 and ":" not in device:
-                raise ValueError(f"a list names cards by number, as in [cuda:0,cuda:1], so it cannot hold {device!r}")
+                raise ValueError(f"a list names GPUs by number, as in [cuda:0,cuda:1], so it cannot hold {device!r}")
             if devices.count(device) > 1:
-                raise ValueError(f"{device} is listed twice; two workers on one card would spoil each other's times")
+                raise ValueError(f"{device} is listed twice; two workers on one GPU would spoil each other's times")
         return devices
 
     @field_validator("compile_ahead", mode="before")

@@ -18,7 +18,7 @@ def check_launcher(hydra: DictConfig) -> None:
         for option in hydra.launcher.keys() - known:  # The plugin would refuse it only as it submits.
             raise InputError(f"hydra.launcher: {unknown('option', option, known)}")
     if hydra.launcher.get("nodes", 1) != 1 or hydra.launcher.get("tasks_per_node", 1) != 1:
-        cure = "for several cards, set gpus_per_node and device=[cuda:0,cuda:1]"
+        cure = "for several GPUs, set gpus_per_node and device=[cuda:0,cuda:1]"
         raise InputError(f"hydra.launcher: a job runs on one node, as one task; {cure}")
     if (size := hydra.sweeper.get("max_batch_size")) is not None and size < 1:
         raise InputError(f"hydra.sweeper.max_batch_size should be a whole number of at least 1, not {size}")

@@ -53,7 +53,7 @@ class Bench:
         self._freeze_imports()
         candidates = [Candidate(spec, request.case, self.device, watch) for spec in request.candidates]
         self._sampler.telemetry.own_processes = request.workers
-        # Before any provider has heated the card, and not under a profiler, where wrong ones would be cached.
+        # Before any provider has heated the GPU, and not under a profiler, where wrong ones would be cached.
         if not request.profile:
             _ = self.ceilings
         if least_memory(request.case) > _CACHED_SHARE * self._memory_bytes:
@@ -148,7 +148,7 @@ class Bench:
             return
         candidate.note(roofline_fraction=(fraction := ceilings.floor_us(case, is_baseline) / median_us))
         if fraction > IMPLAUSIBLE:
-            candidate.warn("faster than the card's measured ceilings allow, unless the data stays in the cache")
+            candidate.warn("faster than the GPU's measured ceilings allow, unless the data stays in the cache")
 
     def _with_gates(self, candidates: list[Candidate], data: str) -> Iterator[tuple[Candidate, Gate]]:
         """Candidates with the same formats share one gate, and so the very same operands."""

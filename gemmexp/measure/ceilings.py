@@ -1,4 +1,4 @@
-"""The most that this very card can read and multiply, measured once and cached."""
+"""The most that this very GPU can read and multiply, measured once and cached."""
 
 import contextlib
 import functools
@@ -62,8 +62,8 @@ def load_ceilings(sampler: Sampler, machine: Machine) -> Ceilings | None:
     """None on a CPU, or without the memory to measure them. Those measured beside another process are not kept."""
     if not machine.on_gpu:
         return None
-    card = (machine.device, machine.device_uuid or machine.host, machine.power_limit_w, machine.torch_version)
-    name = f"ceilings/{digest([*card, machine.driver_version])}"
+    gpu = (machine.device, machine.device_uuid or machine.host, machine.power_limit_w, machine.torch_version)
+    name = f"ceilings/{digest([*gpu, machine.driver_version])}"
     if stored := disk_cache.read(name):
         return Ceilings(**json.loads(stored))
     try:

@@ -1,4 +1,4 @@
-"""What NVML knows about the GPU. Every reading is None, or empty, where NVML or the card does not give it."""
+"""What NVML knows about the GPU. Every reading is None, or empty, where it is not to be had."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import pynvml
 import torch
 
-# NVML's clock event reasons, leaving out those that only say that the card is idle or was set up so.
+# NVML's clock event reasons, leaving out those that only say that the GPU is idle or was set up so.
 _THROTTLES = {0x4: "power_cap", 0x8: "hardware_slowdown", 0x20: "thermal", 0x40: "thermal", 0x80: "power_brake"}
 
 
@@ -57,7 +57,7 @@ class Telemetry:
         return {name for bit, name in _THROTTLES.items() if mask & bit}
 
     def energy_j(self) -> float | None:
-        """A running total, which the card updates about ten times a second. A MIG instance has none."""
+        """A running total, which the GPU updates about ten times a second. A MIG instance has none."""
         millijoules = self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption) if self._instance is self._card else None
         return None if millijoules is None else millijoules / 1e3
 

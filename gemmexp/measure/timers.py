@@ -84,7 +84,7 @@ class Events(Timer):
 class Cupti(Timer):
     """From the start of a sample's first kernel to the end of its last, by the GPU's own records.
 
-    A sample's kernels are those between two marks: launches of a kernel that no matrix product has a use for.
+    A sample's kernels are those between two marks: launches of a kernel that no GEMM has a use for.
     """
 
     _MARK = "heaviside"

@@ -1,4 +1,4 @@
-"""The block-sparse op: a mixture of experts' two layers, as products with one block-diagonal hidden matrix s.
+"""The block-sparse op: a mixture of experts' two layers, as GEMMs with one block-diagonal hidden matrix s.
 
 Expert g has `case.splits[g]` tokens, which zeros pad to whole blocks: `rows` rows in all. s is [rows, groups * n], and
 expert g has its columns from g * n on. Both layers' weights are [groups * n, k].
@@ -59,10 +59,10 @@ def padded(splits: Sequence[int]) -> list[int]:
     return [count + -count % BLOCK for count in splits]
 
 
-def token_rows(splits: Sequence[int], room: Sequence[int], device: torch.device) -> torch.Tensor:
-    """The row of each token, in order of experts, when expert g has `room[g]` rows."""
+def token_rows(splits: Sequence[int], capacity: Sequence[int], device: torch.device) -> torch.Tensor:
+    """The row of each token, in order of experts, when expert g has `capacity[g]` rows."""
     counts = torch.tensor(splits)
-    gaps = torch.tensor(room) - counts
+    gaps = torch.tensor(capacity) - counts
     return (torch.arange(sum(splits)) + (gaps.cumsum(0) - gaps).repeat_interleave(counts)).to(device)
 
 
@@ -91,9 +91,9 @@ class _BlockSparse(Workload):
         return Topology.from_mask(owners.repeat_interleave(heights, 0).repeat_interleave(self.case.n // BLOCK, 1))
 
     def pad(self, tokens: torch.Tensor) -> torch.Tensor:
-        room = padded(self.case.splits)
-        rows = tokens.new_zeros(sum(room), tokens.shape[1])
-        return rows.index_copy_(0, token_rows(self.case.splits, room, self.device), tokens)
+        capacity = padded(self.case.splits)
+        rows = tokens.new_zeros(sum(capacity), tokens.shape[1])
+        return rows.index_copy_(0, token_rows(self.case.splits, capacity, self.device), tokens)
 
     def x(self) -> torch.Tensor:
         return self.source.draw("x", self.case.m, self.case.k)
@@ -115,9 +115,9 @@ class _BlockSparse(Workload):
         """From a sign for each row of s to one for each row of its stored blocks."""
         return signs.view(-1, BLOCK, 1).repeat_interleave(self.case.n // BLOCK, 0)
 
-    def _each(self, product: Callable[..., torch.Tensor], *operands: Any) -> torch.Tensor:
+    def _each(self, gemm: Callable[..., torch.Tensor], *operands: Any) -> torch.Tensor:
         """The experts' fp32 products, one under another. 16-bit operands need no decoding."""
-        return torch.cat([product(a.float(), b.float()) for a, b in zip(*operands, strict=True)])
+        return torch.cat([gemm(a.float(), b.float()) for a, b in zip(*operands, strict=True)])
 
 
 class ToHidden(_BlockSparse):

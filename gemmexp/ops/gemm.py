@@ -45,7 +45,7 @@ class LayerInputs:
 
 
 def why_not_summed(case: Case, length: int) -> str | None:
-    """Why the case's formats cannot hold a product's sum of this length."""
+    """Why the case's formats cannot hold a K of this length."""
     if case.recipe.x.scheme == "integer" and length > LONGEST_INTEGER_K:
         return f"integer sums of more than {LONGEST_INTEGER_K} terms can overflow"
     return case.recipe.w.why_not(length)

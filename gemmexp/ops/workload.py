@@ -21,7 +21,7 @@ Rows = Callable[[str], slice]
 
 
 class Decode(Protocol):
-    """From a 16-bit matrix to the fp32 values that a product sees. A seed makes the rounding stochastic."""
+    """From a 16-bit matrix to the fp32 values that a GEMM sees. A seed makes the rounding stochastic."""
 
     def __call__(self, x: torch.Tensor, format: Format, seed: int | None = None) -> torch.Tensor: ...
 
@@ -100,7 +100,7 @@ class Workload(ABC):
 
     @abstractmethod
     def exact(self, decode: Decode) -> Tensors:
-        """The results in fp32. Plain PyTorch, sharing no code with any provider's product."""
+        """The results in fp32. Plain PyTorch, sharing no code with any provider's GEMM."""
 
     def results(self, inputs: Any, returned: Any, steps: int, expected: Tensors) -> Mapping[str, Result]:
         """Keyed like `exact`. By default the call returns the one result, in the case's 16-bit type."""

@@ -121,7 +121,7 @@ def _sparse_wgrad(case: Case, formats: Recipe) -> int:
     return _WIDE.nbytes(case.m, case.k + case.n) + case.groups * _WIDE.nbytes(case.n, case.k)
 
 
-def _sparse_product(case: Case, formats: Recipe) -> int:
+def _sparse_gemm(case: Case, formats: Recipe) -> int:
     return _layer_fwd(case, _BASELINE_FORMATS)
 
 
@@ -162,11 +162,11 @@ _GROUPED = {
     ),
 }
 _BLOCK_SPARSE = {
-    "up_fwd": Variant(_sparse_product, "mn"),
-    "up_dgrad": Variant(_sparse_product, "mk"),
+    "up_fwd": Variant(_sparse_gemm, "mn"),
+    "up_dgrad": Variant(_sparse_gemm, "mk"),
     "up_wgrad": Variant(_sparse_wgrad, "gnk"),
-    "down_fwd": Variant(_sparse_product, "mk"),
-    "down_dgrad": Variant(_sparse_product, "mn"),
+    "down_fwd": Variant(_sparse_gemm, "mk"),
+    "down_dgrad": Variant(_sparse_gemm, "mn"),
     "down_wgrad": Variant(_sparse_wgrad, "gnk"),
     "route": Variant(_route, "mk mk", flops=None, gemms=()),
 }

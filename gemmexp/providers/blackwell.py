@@ -1,11 +1,12 @@
-"""MXFP8 and NVFP4 through PyTorch's native product, which needs compute capability 10.0 or more."""
+"""MXFP8 and NVFP4 through PyTorch's native GEMM, which needs compute capability 10.0 or more."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from gemmexp.providers.dense_peer import Product
+from gemmexp.providers.dense_peer import PeerGemm
+from gemmexp.providers.requirements import why_not_multiples
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized
 
@@ -13,13 +14,13 @@ from gemmexp_kernels import Quantized
 def why_not_native(case: Case) -> str | None:
     x, w = case.recipe.x, case.recipe.w
     if x.scheme not in ("mx", "nvfp4"):
-        return "the native block-scaled product is for MXFP8 and NVFP4"
+        return "the native block-scaled GEMM is for MXFP8 and NVFP4"
     if "e5m2" in (x.element, w.element):
-        return "PyTorch's MXFP8 product takes only e4m3"
-    return "cuBLASLt needs N to be a multiple of 16, and K of 32" if case.n % 16 or case.k % 32 else None
+        return "PyTorch's MXFP8 GEMM takes only e4m3"
+    return why_not_multiples(case, "cuBLASLt", 16, 32)
 
 
-def native_product(case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Product:
+def native_gemm(case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> PeerGemm:
     """No strides describe the order in which cuBLASLt reads scales, so each call reorders those of the activations."""
     assert w.scales is not None
     fp4, across = w.format.scheme == "nvfp4", w.scales.shape[1]
@@ -45,13 +46,13 @@ def native_product(case: Case, w: Quantized, bias: torch.Tensor | None, out_dtyp
         x_codes, x_scales = x.codes.view(code_type), levels(x_tiles, x.tensor_scale)
         return F.scaled_mm(x_codes, w_codes, x_scales, kinds, w_scales, kinds, orders, orders, bias, out_dtype)
 
-    room = Quantized(
+    staging = Quantized(
         w.codes.new_zeros(case.m, w.codes.shape[1]),
         x_tiles.view(w.scales.dtype)[: case.m, :across],
         case.recipe.x,
         torch.ones((), device=w.device) if fp4 else None,
     )
-    return Product(multiply, room)
+    return PeerGemm(multiply, staging)
 
 
 def _swizzle(scales: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""DeepGEMM: its dense product, and its grouped ones in the contiguous layout and, for decoding, the masked one."""
+"""DeepGEMM: its dense GEMM, and its grouped ones in the contiguous layout and, for decoding, the masked one."""
 
 import importlib.util
 from collections.abc import Callable
@@ -9,13 +9,13 @@ import torch
 from gemmexp.ops.moe import LayerFwdInputs
 from gemmexp.planning.ops import OPS
 from gemmexp.providers.deepgemm_moe import moe_layers
-from gemmexp.providers.dense_peer import DensePeer, Product
-from gemmexp.providers.peer_layer import PeerLayer, Products
+from gemmexp.providers.dense_peer import DensePeer, PeerGemm, biased, column_scaled_zeros
+from gemmexp.providers.peer_layer import GroupedGemms, PeerLayer
 from gemmexp.providers.peer_moe import why_not_served
-from gemmexp.providers.requirements import needs, why_not_alike
+from gemmexp.providers.requirements import Peer, why_not_alike, why_not_multiples
 from gemmexp.providers.staging import Staged
 from gemmexp.spec.case import Case
-from gemmexp_kernels import Format, Quantized, backends
+from gemmexp_kernels import Format, Quantized
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.quantized import DTYPES, allocate
 from gemmexp_kernels.splits import row_ranges
@@ -28,15 +28,8 @@ _MOST_MASKED_ROWS = 1 << 16
 """Of all groups, each of which gets room for the fullest."""
 
 
-class DeepGemm(PeerLayer, DensePeer):
-    def version(self) -> str | None:
-        return getattr(_deep_gemm(), "__version__", None)
-
-    def why_unavailable(self, case: Case, device: torch.device) -> str | None:
-        missing = [] if backends.capability(device) == (9, 0) else ["a GPU of compute capability 9.0"]
-        if importlib.util.find_spec("deep_gemm") is None:
-            missing.append('DeepGEMM: in the gemmexp folder, pip install ".[deepgemm]"')
-        return needs(missing)
+class DeepGemm(Peer, PeerLayer, DensePeer):
+    module, cure = "deep_gemm", 'DeepGEMM: in the gemmexp folder, pip install ".[deepgemm]"'
 
     def why_not(self, case: Case) -> str | None:
         if reason := why_not_alike(case, "DeepGEMM"):
@@ -52,16 +45,14 @@ class DeepGemm(PeerLayer, DensePeer):
         ):
             return "DeepGEMM multiplies bf16, or e4m3 in blocks of 128, into bf16"
         multiple = 64 if "bf16" in elements else 16
-        return (
-            f"DeepGEMM needs N and K to be multiples of {multiple}" if case.n % multiple or case.k % multiple else None
-        )
+        return why_not_multiples(case, "DeepGEMM", multiple, multiple)
 
     def moe_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> dict[str, Callable[[bool], torch.Tensor]]:
         return moe_layers(_launching_early(), case, inputs)
 
-    def dense_products(
+    def dense_gemms(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
-    ) -> dict[str, Product]:
+    ) -> dict[str, PeerGemm]:
         library = _launching_early()
 
         def multiply(x: Quantized) -> torch.Tensor:
@@ -70,28 +61,24 @@ class DeepGemm(PeerLayer, DensePeer):
                 library.bf16_gemm_nt(x.codes, w.codes, y, compiled_dims="nk")
             else:
                 library.fp8_gemm_nt((x.codes, x.scales), (w.codes, w.scales), y, compiled_dims="nk")
-            return y if bias is None else y.add_(bias)
+            return biased(y, bias)
 
         # Scales in any layout but that of `allocate` would be converted in each call.
         return {
-            "": Product(multiply, None if w.scales is None else allocate((case.m, case.k), case.recipe.x, w.device))
+            "": PeerGemm(multiply, None if w.scales is None else allocate((case.m, case.k), case.recipe.x, w.device))
         }
 
-    def products(self, case: Case, device: torch.device) -> dict[str, Products]:
-        ways: dict[str, Products] = {"contiguous": _Contiguous(case.splits, device)}
+    def grouped_gemms(self, case: Case, device: torch.device) -> dict[str, GroupedGemms]:
+        ways: dict[str, GroupedGemms] = {"contiguous": _Contiguous(case.splits, device)}
         decoding = case.variant in ("fwd", "layer_fwd") and case.m <= _MOST_MEAN_ROWS * case.groups
         if decoding and case.groups * _capacity(case.splits) <= _MOST_MASKED_ROWS:
             ways["masked"] = _Masked(case.splits, device)
         return ways
 
 
-def _deep_gemm() -> Any:
-    return importlib.import_module("deep_gemm")
-
-
 def _launching_early() -> Any:
     """With programmatic dependent launch, as SGLang calls it: a kernel's prologue overlaps the one before it."""
-    library = _deep_gemm()
+    library: Any = importlib.import_module("deep_gemm")
     if hasattr(library, "set_pdl"):
         library.set_pdl(True)
     return library
@@ -102,7 +89,7 @@ def _capacity(splits: tuple[int, ...]) -> int:
     return max(splits) + -max(splits) % BLOCK
 
 
-class _Contiguous(Products):
+class _Contiguous(GroupedGemms):
     """Each group's rows are padded to a multiple of 128."""
 
     def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
@@ -120,9 +107,7 @@ class _Contiguous(Products):
         rows = sum(self.padded)
         if format.bits == 16 and rows == sum(self.splits):
             return None
-        codes = torch.zeros(rows, columns, dtype=DTYPES[format.element], device=self.device)
-        scales = None if format.bits == 16 else torch.ones(-(-columns // BLOCK), rows, device=self.device).T
-        whole = Quantized(codes, scales, format)
+        whole = column_scaled_zeros(rows, columns, format, self.device)
         return Staged(whole, [whole[real] for real in self.real])
 
     def stage_columns(self, columns: int, format: Format) -> Staged | None:
@@ -139,8 +124,8 @@ class _Contiguous(Products):
     def gemm(self, x: Quantized, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
         y = torch.empty(x.shape[0], w.shape[1], dtype=out_dtype, device=self.device)
         if x.format.bits == 8:
-            product, a, b = self.library.m_grouped_fp8_gemm_nt_contiguous, (x.codes, x.scales), (w.codes, w.scales)
-            product(a, b, y, self.group_of_row, compiled_dims="nk")
+            gemm, a, b = self.library.m_grouped_fp8_gemm_nt_contiguous, (x.codes, x.scales), (w.codes, w.scales)
+            gemm(a, b, y, self.group_of_row, compiled_dims="nk")
         elif w.codes.is_contiguous():
             self.library.m_grouped_bf16_gemm_nt_contiguous(x.codes, w.codes, y, self.group_of_row, compiled_dims="nk")
         else:
@@ -155,18 +140,18 @@ class _Contiguous(Products):
         if total is not grad or not accumulate:
             total.zero_()
         if isinstance(x, Quantized):
-            product, dy, x = self.library.k_grouped_bf16_gemm_tn_contiguous, dy.codes, x.codes
+            gemm, dy, x = self.library.k_grouped_bf16_gemm_tn_contiguous, dy.codes, x.codes
         else:
-            product = self.library.k_grouped_fp8_gemm_nt_contiguous
-        product(dy, x, total, self.padded, self.padded_on_device, total)
+            gemm = self.library.k_grouped_fp8_gemm_nt_contiguous
+        gemm(dy, x, total, self.padded, self.padded_on_device, total)
         if total is not grad:
             (grad.add_ if accumulate else grad.copy_)(total)
 
-    def unpack(self, product: torch.Tensor) -> torch.Tensor:
-        return product if len(product) == sum(self.splits) else torch.cat([product[rows] for rows in self.real])
+    def unpack(self, result: torch.Tensor) -> torch.Tensor:
+        return result if len(result) == sum(self.splits) else torch.cat([result[rows] for rows in self.real])
 
 
-class _Masked(Products):
+class _Masked(GroupedGemms):
     """Operands are [groups, capacity, columns], and the kernel reads how many rows of each group are real."""
 
     def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
@@ -190,12 +175,12 @@ class _Masked(Products):
         y = torch.empty(*x.shape[:2], w.shape[1], dtype=out_dtype, device=self.device)
         if x.format.bits == 8:
             # Of this function's names, the one that SGLang's build and DeepSeek's have in common.
-            product, a, b = self.library.fp8_m_grouped_gemm_nt_masked, (x.codes, x.scales), (w.codes, w.scales)
-            product(a, b, y, self.counts, self.expected_m, compiled_dims="nk")
+            gemm, a, b = self.library.fp8_m_grouped_gemm_nt_masked, (x.codes, x.scales), (w.codes, w.scales)
+            gemm(a, b, y, self.counts, self.expected_m, compiled_dims="nk")
         else:
-            product = self.library.m_grouped_bf16_gemm_nt_masked
-            product(x.codes, w.codes, y, self.counts, self.expected_m, compiled_dims="nk")
+            gemm = self.library.m_grouped_bf16_gemm_nt_masked
+            gemm(x.codes, w.codes, y, self.counts, self.expected_m, compiled_dims="nk")
         return self.add_bias(y.flatten(0, 1), bias)
 
-    def unpack(self, product: torch.Tensor) -> torch.Tensor:
-        return torch.cat([product[rows] for rows in self.real])
+    def unpack(self, result: torch.Tensor) -> torch.Tensor:
+        return torch.cat([result[rows] for rows in self.real])

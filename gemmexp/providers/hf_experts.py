@@ -10,6 +10,7 @@ import torch
 from gemmexp.ops.moe import LayerFwdInputs, LayerStepInputs
 from gemmexp.providers.base import Provider
 from gemmexp.providers.pytorch_moe import autograd_step
+from gemmexp.providers.requirements import why_not_multiples
 from gemmexp.spec.case import Case
 
 _HIDDEN_ACT = {"swiglu": "silu", "geglu": "gelu_pytorch_tanh"}
@@ -25,7 +26,7 @@ class Transformers(Provider):
     def why_not(self, case: Case) -> str | None:
         if case.recipe.w.bits < 16 or case.bias or case.activation not in _HIDDEN_ACT:
             return "this provider runs Qwen3-MoE's module: 16 bits, swiglu or geglu, and no bias"
-        return "grouped_mm needs N and K to be multiples of 8" if case.n % 8 or case.k % 8 else None
+        return why_not_multiples(case, "grouped_mm", 8, 8)
 
     def moe_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> dict[str, Callable[[bool], Any]]:
         def way(name: str) -> Callable[[bool], Any]:

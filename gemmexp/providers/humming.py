@@ -1,6 +1,5 @@
 """Humming's dense and grouped forward GEMMs on Hopper, given our codes and scales, and the MoE layer on them."""
 
-import importlib.util
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
@@ -12,24 +11,17 @@ from gemmexp.ops import moe
 from gemmexp.ops.grouped import FwdInputs, LayerFwdInputs
 from gemmexp.planning.ops import OPS
 from gemmexp.providers.base import Prepared
-from gemmexp.providers.dense_peer import DensePeer, Product, prepare_layer, prepare_matmul
+from gemmexp.providers.dense_peer import DensePeer, PeerGemm, prepare_layer, prepare_matmul
 from gemmexp.providers.humming_tuning import options, tuning
 from gemmexp.providers.humming_weights import load_layer
-from gemmexp.providers.requirements import needs, why_not_alike
+from gemmexp.providers.requirements import Peer, why_not_alike, why_not_multiples
 from gemmexp.spec.case import Case
-from gemmexp_kernels import Quantized, backends, quantize
+from gemmexp_kernels import Quantized, quantize
 from gemmexp_kernels.formats import BLOCK, is_mixed
 
 
-class Humming(DensePeer):
-    def version(self) -> str | None:
-        return importlib.import_module("humming").__version__
-
-    def why_unavailable(self, case: Case, device: torch.device) -> str | None:
-        missing = [] if backends.capability(device) == (9, 0) else ["a GPU of compute capability 9.0"]
-        if importlib.util.find_spec("humming") is None:
-            missing.append('Humming: in the gemmexp folder, pip install ".[humming]"')
-        return needs(missing)
+class Humming(Peer, DensePeer):
+    module, cure = "humming", 'Humming: in the gemmexp folder, pip install ".[humming]"'
 
     def why_not(self, case: Case) -> str | None:
         x, w = case.recipe.x, case.recipe.w
@@ -57,20 +49,20 @@ class Humming(DensePeer):
             return "Humming keeps the whole FP8 sum in the tensor cores, so it needs recipe.fast_accumulation=true"
         if x.scheme == "block" and (case.n % BLOCK or case.k % BLOCK):
             return f"Humming loads only whole blocks of weights, so N and K must be multiples of {BLOCK}"
-        return "Humming needs N to be a multiple of 8, and K of 16" if case.n % 8 or case.k % 16 else None
+        return why_not_multiples(case, "Humming", 8, 16)
 
-    def dense_products(
+    def dense_gemms(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
-    ) -> dict[str, Product]:
-        return _products(load_layer(case.recipe.x, w, bias, out_dtype), case, w, {}, {})
+    ) -> dict[str, PeerGemm]:
+        return _gemms(load_layer(case.recipe.x, w, bias, out_dtype), case, w, {}, {})
 
     def grouped_fwd(self, case: Case, inputs: FwdInputs) -> dict[str, Prepared]:
-        products = _grouped_products(case, inputs.w, inputs.bias, inputs.out_dtype)
-        return {name: prepare_matmul(product, inputs.x) for name, product in products.items()}
+        gemms = _grouped_gemms(case, inputs.w, inputs.bias, inputs.out_dtype)
+        return {name: prepare_matmul(gemm, inputs.x) for name, gemm in gemms.items()}
 
     def grouped_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> dict[str, Prepared]:
-        products = _grouped_products(case, quantize(inputs.w, inputs.recipe.w), inputs.bias, inputs.x.dtype)
-        return {name: _step(prepare_layer(product, inputs.x, inputs.recipe)) for name, product in products.items()}
+        gemms = _grouped_gemms(case, quantize(inputs.w, inputs.recipe.w), inputs.bias, inputs.x.dtype)
+        return {name: _step(prepare_layer(gemm, inputs.x, inputs.recipe)) for name, gemm in gemms.items()}
 
     def moe_layer_fwd(self, case: Case, inputs: moe.LayerFwdInputs) -> dict[str, Callable[[bool], torch.Tensor]]:
         from gemmexp.providers.humming_moe import humming_layers
@@ -86,28 +78,23 @@ def _why_not_mixed(case: Case) -> str | None:
     if w.scheme == "group" and w.scale != case.out_dtype:
         return "Humming's 16-bit scales have the output's type"
     # In the MoE layer, N is the down-projection's K.
-    n_multiple = width if OPS[case.op].whole_layers else max(8, height)
-    if case.n % n_multiple or case.k % width:
-        return f"Humming needs N to be a multiple of {n_multiple}, and K of {width}"
-    return None
+    return why_not_multiples(case, "Humming", width if OPS[case.op].whole_layers else max(8, height), width)
 
 
 def _step(prepared: Prepared) -> Prepared:
     return replace(prepared, call=lambda is_first: prepared.call())
 
 
-def _grouped_products(
-    case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
-) -> dict[str, Product]:
+def _grouped_gemms(case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> dict[str, PeerGemm]:
     """Humming's masked form has the kernels of its contiguous one, which needs no padding, so it is not tried."""
     layer = load_layer(case.recipe.x, w, bias, out_dtype)
     contiguous, indexed = {"gemm_type": "grouped_contiguous"}, {"gemm_type": "indexed"}
     offsets = torch.tensor([0, *accumulate(case.splits)], device=w.device)
-    ways = _products(layer, case, w, contiguous, {"expert_layout": offsets})
+    ways = _gemms(layer, case, w, contiguous, {"expert_layout": offsets})
     # The indexed form gathers rows that are in order already, and without TMA. It can win only by having another tile.
     tile = tuning(layer, case.m, indexed)["block_shape"]
     if tile != tuning(layer, case.m, contiguous)["block_shape"]:
-        ways["indexed"] = _products(layer, case, w, indexed, _indices(case.splits, tile[0], w.device))["row_major"]
+        ways["indexed"] = _gemms(layer, case, w, indexed, _indices(case.splits, tile[0], w.device))["row_major"]
     return ways
 
 
@@ -122,9 +109,9 @@ def _indices(splits: tuple[int, ...], tile_rows: int, device: torch.device) -> d
     return {name: torch.tensor(values, dtype=torch.int32, device=device) for name, values in indices.items()}
 
 
-def _products(
+def _gemms(
     layer: Any, case: Case, w: Quantized, form: dict[str, str], routing: dict[str, torch.Tensor]
-) -> dict[str, Product]:
+) -> dict[str, PeerGemm]:
     """One for each layout of the activations' scales."""
     format, m = case.recipe.x, case.m
     by_row = options(layer, m, {"use_m_major_input_scale": False, **form}) | routing
@@ -134,15 +121,15 @@ def _products(
         return layer(x.codes, input_scale=None if x.scales is None else x.scales.view(shape), **by_row)
 
     if format.scheme != "block":
-        return {"row_major": Product(multiply)}
+        return {"row_major": PeerGemm(multiply)}
 
     codes, rows = w.codes.new_zeros(m, case.k), torch.ones(m, case.k // BLOCK, device=w.device)
-    ways = {"row_major": Product(multiply, Quantized(codes, rows, format))}
+    ways = {"row_major": PeerGemm(multiply, Quantized(codes, rows, format))}
     if form.get("gemm_type") != "indexed":
         # Column-major scales are loaded by TMA. Only they are padded, not the codes.
         columns = torch.ones(case.k // BLOCK, m + -m % 4, device=w.device)
         by_column = options(layer, m, {"use_m_major_input_scale": True, **form}) | routing
-        ways["m_major"] = Product(
+        ways["m_major"] = PeerGemm(
             lambda x: layer(x.codes, input_scale=columns, **by_column), Quantized(codes.clone(), columns.T[:m], format)
         )
     return ways

@@ -10,24 +10,21 @@ import torch
 from torch import Tensor
 
 from gemmexp.ops.moe import LayerFwdInputs, LayerStepInputs
-from gemmexp.providers.base import Provider
 from gemmexp.providers.peer_moe import drops_choices
 from gemmexp.providers.pytorch_moe import autograd_step
-from gemmexp.providers.requirements import needs
+from gemmexp.providers.requirements import Peer
 from gemmexp.spec.case import Case
 
 
-class Liger(Provider):
+class Liger(Peer):
+    module, cure = "liger_kernel", "Liger: pip install liger-kernel"
     tunes_by_timing = True
 
     def version(self) -> str | None:
         return next((each.version for each in importlib.metadata.distributions(name="liger-kernel")), None)
 
-    def why_unavailable(self, case: Case, device: torch.device) -> str | None:
-        missing = [] if device.type == "cuda" else ["a GPU"]
-        if importlib.util.find_spec("liger_kernel") is None:
-            missing.append("Liger: pip install liger-kernel")
-        return needs(missing)
+    def missing_gpu(self, case: Case, device: torch.device) -> str | None:
+        return None if device.type == "cuda" else "a GPU"
 
     def why_not(self, case: Case) -> str | None:
         if case.recipe.w.bits < 16 or case.activation != "swiglu" or case.bias:

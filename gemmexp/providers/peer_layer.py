@@ -1,4 +1,4 @@
-"""The grouped variants for a peer that has products but no layer.
+"""The grouped variants for a peer that has GEMMs but no layer.
 
 A peer says how it lays out its operands and how it multiplies them. In the layer variants our quantizer writes
 straight into that layout, so the peer pays for no extra launch, no extra pass over memory and no slower quantizer.
@@ -20,8 +20,8 @@ from gemmexp_kernels.quantized import copy_into
 from gemmexp_kernels.splits import row_ranges
 
 
-class Products(ABC):
-    """One way to run the products on groups of the given sizes."""
+class GroupedGemms(ABC):
+    """One way to run the GEMMs on groups of the given sizes."""
 
     def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
         self.splits, self.device, self.ranges = splits, device, row_ranges(splits)
@@ -47,7 +47,7 @@ class Products(ABC):
         return y
 
     def stage_rows(self, columns: int, format: Format) -> Staged | None:
-        """Room for [m, columns], in parts [rows, columns]. None if a `Quantized` [m, columns] will do as it is."""
+        """A staging buffer [m, columns], in parts [rows, columns]. None if a `Quantized` will do as it is."""
         return None
 
     def stage_columns(self, columns: int, format: Format) -> Staged | None:
@@ -65,18 +65,18 @@ class Products(ABC):
         """A way that is offered only for the forward variants needs none."""
         raise NotImplementedError
 
-    def unpack(self, product: Any) -> torch.Tensor:
-        return product
+    def unpack(self, result: Any) -> torch.Tensor:
+        return result
 
 
 class _Activation:
-    """Takes a 16-bit activation into the layouts of a peer's products."""
+    """Takes a 16-bit activation into the layouts of a peer's GEMMs."""
 
-    def __init__(self, products: Products, x: torch.Tensor, format: Format, columnwise: bool) -> None:
+    def __init__(self, gemms: GroupedGemms, x: torch.Tensor, format: Format, columnwise: bool) -> None:
         self.x, self.format = x, format
-        self.rows = products.stage_rows(x.shape[1], format)
+        self.rows = gemms.stage_rows(x.shape[1], format)
         shared = format.bits == 16 or not columnwise
-        self.columns = None if shared else products.stage_columns(x.shape[1], format)
+        self.columns = None if shared else gemms.stage_columns(x.shape[1], format)
         self.quantizer = BlockQuantizer(x, self.rows, self.columns) if self.rows and format.bits < 16 else None
 
     def __call__(self) -> tuple[Any, Any]:
@@ -92,7 +92,7 @@ class _Activation:
 
 class PeerLayer(Provider, ABC):
     @abstractmethod
-    def products(self, case: Case, device: torch.device) -> dict[str, Products]:
+    def grouped_gemms(self, case: Case, device: torch.device) -> dict[str, GroupedGemms]:
         """The ways worth trying, by name."""
 
     def grouped_fwd(self, case: Case, inputs: FwdInputs) -> dict[str, Prepared]:
@@ -111,23 +111,23 @@ class PeerLayer(Provider, ABC):
         return self._each_way(case, inputs.x.device, _layer_step, inputs)
 
     def _each_way(
-        self, case: Case, device: torch.device, prepare: Callable[[Products, Any], Prepared], inputs: Any
+        self, case: Case, device: torch.device, prepare: Callable[[GroupedGemms, Any], Prepared], inputs: Any
     ) -> dict[str, Prepared]:
-        return {name: prepare(products, inputs) for name, products in self.products(case, device).items()}
+        return {name: prepare(gemms, inputs) for name, gemms in self.grouped_gemms(case, device).items()}
 
 
-def _fwd(products: Products, inputs: FwdInputs) -> Prepared:
-    staged, w = products.stage_rows(inputs.x.shape[1], inputs.x.format), products.weights(inputs.w)
+def _fwd(gemms: GroupedGemms, inputs: FwdInputs) -> Prepared:
+    staged, w = gemms.stage_rows(inputs.x.shape[1], inputs.x.format), gemms.weights(inputs.w)
     x = inputs.x if staged is None else staged.whole
     return Prepared(
-        lambda: products.gemm(x, w, inputs.bias, inputs.out_dtype),
+        lambda: gemms.gemm(x, w, inputs.bias, inputs.out_dtype),
         reload=None if staged is None else lambda: staged.copy_rows(inputs.x),
-        unpack=products.unpack,
+        unpack=gemms.unpack,
     )
 
 
-def _wgrad(products: Products, inputs: WgradInputs) -> Prepared:
-    pairs = [(each, products.stage_columns(each.shape[1], each.format)) for each in (inputs.dy, inputs.x)]
+def _wgrad(gemms: GroupedGemms, inputs: WgradInputs) -> Prepared:
+    pairs = [(each, gemms.stage_columns(each.shape[1], each.format)) for each in (inputs.dy, inputs.x)]
     dy, x = (operand if staged is None else staged.whole for operand, staged in pairs)
 
     def reload() -> None:
@@ -138,43 +138,43 @@ def _wgrad(products: Products, inputs: WgradInputs) -> Prepared:
                 for source, part in zip(split_columnwise(operand, inputs.splits), staged.parts, strict=True):
                     copy_into(source, part)
 
-    return Prepared(lambda: products.wgrad(dy, x, inputs.grad, True), reload if any(s for _, s in pairs) else None)
+    return Prepared(lambda: gemms.wgrad(dy, x, inputs.grad, True), reload if any(s for _, s in pairs) else None)
 
 
-def _layer_fwd(products: Products, inputs: LayerFwdInputs) -> Prepared:
-    take_x, w = _Activation(products, inputs.x, inputs.recipe.x, columnwise=False), None
+def _layer_fwd(gemms: GroupedGemms, inputs: LayerFwdInputs) -> Prepared:
+    take_x, w = _Activation(gemms, inputs.x, inputs.recipe.x, columnwise=False), None
 
     def step(is_first: bool) -> Any:
         nonlocal w
         if is_first:
-            w = products.weights(quantize(inputs.w, inputs.recipe.w))
-        return products.gemm(take_x()[0], w, inputs.bias, inputs.x.dtype)
+            w = gemms.weights(quantize(inputs.w, inputs.recipe.w))
+        return gemms.gemm(take_x()[0], w, inputs.bias, inputs.x.dtype)
 
-    return Prepared(step, unpack=products.unpack)
+    return Prepared(step, unpack=gemms.unpack)
 
 
-def _layer_step(products: Products, inputs: LayerStepInputs) -> Prepared:
+def _layer_step(gemms: GroupedGemms, inputs: LayerStepInputs) -> Prepared:
     recipe, dtype = inputs.recipe, inputs.x.dtype
     weights: list[Any] = []
     take_x, take_dy = (
-        _Activation(products, inputs.x, recipe.x, True),
-        _Activation(products, inputs.dy, recipe.dy or recipe.x, True),
+        _Activation(gemms, inputs.x, recipe.x, True),
+        _Activation(gemms, inputs.dy, recipe.dy or recipe.x, True),
     )
-    counts = torch.tensor(products.splits, dtype=torch.int32, device=inputs.x.device)
+    counts = torch.tensor(gemms.splits, dtype=torch.int32, device=inputs.x.device)
     dw = torch.empty_like(inputs.w, dtype=inputs.grad_dtype)
     db = None if inputs.bias is None else torch.empty_like(inputs.bias, dtype=inputs.grad_dtype)
 
     def step(is_first: bool) -> tuple[Any, ...]:
         if is_first:
-            weights[:] = map(products.weights, quantize_dual(inputs.w, recipe.w))
+            weights[:] = map(gemms.weights, quantize_dual(inputs.w, recipe.w))
         x_rows, x_columns = take_x()
-        y = products.gemm(x_rows, weights[0], inputs.bias, dtype)
+        y = gemms.gemm(x_rows, weights[0], inputs.bias, dtype)
         dy_rows, dy_columns = take_dy()
-        dx = products.gemm(dy_rows, weights[1], None, dtype)
-        products.wgrad(dy_columns, x_columns, dw, not is_first)
+        dx = gemms.gemm(dy_rows, weights[1], None, dtype)
+        gemms.wgrad(dy_columns, x_columns, dw, not is_first)
         if db is not None:
             sums = bias_gradient(inputs.dy, counts, recipe.x, "auto")
             (db.copy_ if is_first else db.add_)(sums)
         return y, dx, dw, db
 
-    return Prepared(step, unpack=lambda out: (products.unpack(out[0]), products.unpack(out[1]), *out[2:]))
+    return Prepared(step, unpack=lambda out: (gemms.unpack(out[0]), gemms.unpack(out[1]), *out[2:]))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from gemmexp.ops.moe import LayerFwdInputs
+from gemmexp.providers.requirements import why_not_multiples
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, Recipe, quantize
 from gemmexp_kernels.formats import BLOCK
@@ -21,9 +22,7 @@ def why_not_served(case: Case, library: str) -> str | None:
     if case.activation != "swiglu" or case.bias:
         return f"{library}'s MoE layer is called with swiglu and no bias here"
     multiple = BLOCK if is_fp8 else 8
-    if case.n % multiple or case.k % multiple:
-        return f"{library}'s MoE layer needs N and K to be multiples of {multiple}"
-    return None
+    return why_not_multiples(case, f"{library}'s MoE layer", multiple, multiple)
 
 
 def drops_choices(case: Case) -> bool:

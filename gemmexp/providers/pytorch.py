@@ -1,4 +1,4 @@
-"""PyTorch itself. Its grouped products are cuBLAS for each group, its grouped kernels, and cuBLASLt's block scaling."""
+"""PyTorch itself. Its grouped GEMMs are cuBLAS for each group, its grouped kernels, and cuBLASLt's block scaling."""
 
 from itertools import accumulate
 from typing import Any
@@ -9,29 +9,26 @@ import torch.nn.functional as F
 from gemmexp.planning.ops import OPS
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.blackwell import why_not_native
-from gemmexp.providers.dense_peer import DensePeer, Product
+from gemmexp.providers.dense_peer import DensePeer, PeerGemm
 from gemmexp.providers.eager_quantizers import EagerQuantizers
-from gemmexp.providers.peer_layer import PeerLayer, Products
-from gemmexp.providers.pytorch_dense import PRODUCTS, block_product, block_product_into, block_weights, why_not_int4
+from gemmexp.providers.peer_layer import GroupedGemms, PeerLayer
+from gemmexp.providers.pytorch_dense import GEMMS, block_gemm, block_gemm_into, block_weights, why_not_int4
 from gemmexp.providers.pytorch_experts import TorchBlockSparse, has_grouped_kernel
 from gemmexp.providers.pytorch_moe import TorchMoe
-from gemmexp.providers.requirements import cublas_scales_blocks, why_not_alike
+from gemmexp.providers.requirements import cublas_scales_blocks, lacks_gpu, why_not_alike, why_not_multiples
 from gemmexp.providers.staging import Staged
 from gemmexp.spec.case import Case
-from gemmexp_kernels import Format, Quantized, backends
+from gemmexp_kernels import Format, Quantized
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.quantized import DTYPES
 from gemmexp_kernels.splits import row_ranges
 
-_ANY, _BY_ROWS = (99, 0), ("row", "tensor")
-_CAPABILITIES = {
-    "wide": ((8, 0), _ANY),  # against int4 weights
-    "integer": ((8, 0), _ANY),
-    "tensor": ((8, 9), _ANY),
-    "row": ((8, 9), _ANY),
-    "block": ((9, 0), (9, 0)),
-    "mx": ((10, 0), _ANY),
-    "nvfp4": ((10, 0), _ANY),
+_BY_ROWS = ("row", "tensor")
+_LEAST_CAPABILITY = {
+    **dict.fromkeys(("wide", "integer"), (8, 0)),  # 16 bits need a GPU only against int4 weights
+    **dict.fromkeys(_BY_ROWS, (8, 9)),
+    "block": (9, 0),
+    **dict.fromkeys(("mx", "nvfp4"), (10, 0)),
 }
 
 
@@ -40,19 +37,14 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse, TorchMoe):
         return torch.__version__
 
     def why_unavailable(self, case: Case, device: torch.device) -> str | None:
-        scheme, capability = case.recipe.x.scheme, backends.capability(device) or (0, 0)
-        if (
-            OPS[case.op].quantizer
-            or OPS[case.op].whole_layers
-            or (scheme == "wide" and case.recipe.w.scheme != "group")
-        ):
+        scheme, op = case.recipe.x.scheme, OPS[case.op]
+        if op.quantizer or op.whole_layers or (scheme == "wide" and case.recipe.w.scheme != "group"):
             return None
-        least, most = _CAPABILITIES["block" if case.groups and scheme in _BY_ROWS else scheme]
-        if not least <= capability <= most:
-            wanted = "{}.{}".format(*least) + ("" if least == most else " or more")
-            return f"PyTorch's product in this format needs a GPU of compute capability {wanted}"
+        needed = "block" if case.groups and scheme in _BY_ROWS else scheme
+        if lacking := lacks_gpu(device, _LEAST_CAPABILITY[needed], or_more=needed != "block"):
+            return f"PyTorch's GEMM in this format needs {lacking}"
         if scheme == "block" and not cublas_scales_blocks():
-            return "PyTorch's block-scaled FP8 product needs a build for CUDA 12.9 or later"
+            return "PyTorch's block-scaled FP8 GEMM needs a build for CUDA 12.9 or later"
         return None
 
     def why_not(self, case: Case) -> str | None:
@@ -66,9 +58,9 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse, TorchMoe):
         if reason := why_not_alike(case, "PyTorch"):
             return reason
         if scheme == "wide":
-            return None if recipe.x.element == case.out_dtype else "16-bit products have their operands' type"
+            return None if recipe.x.element == case.out_dtype else "16-bit GEMMs have their operands' type"
         if case.groups and scheme not in ("block", *_BY_ROWS):
-            return "this provider's grouped products are 16-bit, or FP8 with fp32 scales"
+            return "this provider's grouped GEMMs are 16-bit, or FP8 with fp32 scales"
         if case.groups and scheme in _BY_ROWS:
             return _why_not_row_scaled(case)
         if scheme in ("mx", "nvfp4"):
@@ -76,19 +68,19 @@ class Torch(PeerLayer, DensePeer, EagerQuantizers, TorchBlockSparse, TorchMoe):
         used = (recipe.x, recipe.w, recipe.dy) if case.groups else (recipe.x, recipe.w)
         if sum(format is not None and format.element == "e5m2" for format in used) > 1:
             return "cuBLASLt does not multiply e5m2 by e5m2"
-        return "cuBLASLt needs N and K to be multiples of 16" if case.n % 16 or case.k % 16 else None
+        return why_not_multiples(case, "cuBLASLt", 16, 16)
 
-    def dense_products(
+    def dense_gemms(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
-    ) -> dict[str, Product]:
-        return {"": PRODUCTS[w.format.scheme](case, w, bias, out_dtype)}
+    ) -> dict[str, PeerGemm]:
+        return {"": GEMMS[w.format.scheme](case, w, bias, out_dtype)}
 
-    def products(self, case: Case, device: torch.device) -> dict[str, Products]:
+    def grouped_gemms(self, case: Case, device: torch.device) -> dict[str, GroupedGemms]:
         if case.recipe.x.scheme in _BY_ROWS:
             return {"scaled_grouped_mm": _RowScaled(case.splits, device, case.recipe.fast_accumulation)}
         if case.recipe.x.bits == 8:
             return {"scaled_mm": _BlockScaled(case.splits, device)}
-        ways: dict[str, Products] = {"mm": _EachGroup(case.splits, device)}
+        ways: dict[str, GroupedGemms] = {"mm": _EachGroup(case.splits, device)}
         if has_grouped_kernel(case, device):
             ways["grouped_mm"] = _Grouped(case.splits, device)
         return ways
@@ -105,7 +97,7 @@ class Baseline(Torch):
     quantize_ring = quantize_dual = quantize_plain
 
 
-class _EachGroup(Products):
+class _EachGroup(GroupedGemms):
     def weights(self, w: Quantized) -> Quantized:
         # On a CPU with no 16-bit arithmetic, PyTorch takes ten times as long on a transposed view.
         return w if self.device.type != "cpu" else Quantized(w.codes.contiguous(), w.scales, w.format)
@@ -133,7 +125,7 @@ class _EachGroup(Products):
                 _add(total, a.float() @ b.float(), accumulate)
 
 
-class _Grouped(Products):
+class _Grouped(GroupedGemms):
     def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
         super().__init__(splits, device)
         self.ends = torch.tensor(list(accumulate(splits)), dtype=torch.int32, device=device)
@@ -145,7 +137,7 @@ class _Grouped(Products):
         _add(grad, F.grouped_mm(dy.codes.T, x.codes, offs=self.ends), accumulate)
 
 
-class _BlockScaled(Products):
+class _BlockScaled(GroupedGemms):
     """One call for each group. cuBLASLt wants a multiple of 4 rows, and of 16 along the sum."""
 
     def __init__(self, splits: tuple[int, ...], device: torch.device) -> None:
@@ -179,24 +171,24 @@ class _BlockScaled(Products):
     def gemm(self, x: list[Any], w: Any, bias: torch.Tensor | None, out_dtype: torch.dtype) -> list[torch.Tensor]:
         busy = [group for group, rows in enumerate(self.splits) if rows]
         if bias is None:
-            return [block_product(x[g], w[0][g], w[1][g], out_dtype)[: self.splits[g]] for g in busy]
+            return [block_gemm(x[g], w[0][g], w[1][g], out_dtype)[: self.splits[g]] for g in busy]
         y = bias.new_empty(sum(self.padded), bias.shape[1], dtype=out_dtype)
         parts = y.split(self.padded)
         for group in busy:
-            block_product_into(x[group], w[0][group], w[1][group], parts[group])
+            block_gemm_into(x[group], w[0][group], w[1][group], parts[group])
         self.add_bias(y, bias)
         return [y[self.real[group]] for group in busy]
 
     def wgrad(self, dy: list[Any], x: list[Any], grad: torch.Tensor, accumulate: bool) -> None:
         rows = F.ScalingType.BlockWise1x128
         for total, a, b in zip(grad, dy, x, strict=True):
-            product = None
+            result = None
             if a.shape[1]:
-                product = F.scaled_mm(a.codes, b.codes.T, a.scales, rows, b.scales, rows, output_dtype=grad.dtype)
-            _add(total, product, accumulate)
+                result = F.scaled_mm(a.codes, b.codes.T, a.scales, rows, b.scales, rows, output_dtype=grad.dtype)
+            _add(total, result, accumulate)
 
-    def unpack(self, product: list[torch.Tensor]) -> torch.Tensor:
-        return torch.cat(product)
+    def unpack(self, result: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(result)
 
 
 class _RowScaled(_Grouped):
@@ -233,13 +225,13 @@ def _why_not_row_scaled(case: Case) -> str | None:
         return "PyTorch's grouped FP8 kernel multiplies e4m3 into bf16"
     if case.variant == "layer_step" or (case.variant == "layer_fwd" and recipe.x.scheme == "tensor"):
         return "no quantizer here writes this layer's operands for PyTorch's grouped FP8 kernel in one launch"
-    if case.n % 16 or case.k % 16 or case.groups >= 1024:
-        return "PyTorch's grouped FP8 kernel needs N and K to be multiples of 16, and under 1024 groups"
-    return None
+    if case.groups >= 1024:
+        return "PyTorch's grouped FP8 kernel takes under 1024 groups"
+    return why_not_multiples(case, "PyTorch's grouped FP8 kernel", 16, 16)
 
 
-def _add(total: torch.Tensor, product: torch.Tensor | None, accumulate: bool) -> None:
-    if product is not None:
-        (total.add_ if accumulate else total.copy_)(product)
+def _add(total: torch.Tensor, result: torch.Tensor | None, accumulate: bool) -> None:
+    if result is not None:
+        (total.add_ if accumulate else total.copy_)(result)
     elif not accumulate:
         total.zero_()

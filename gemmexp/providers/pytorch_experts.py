@@ -1,4 +1,4 @@
-"""The block-sparse op in PyTorch, whose products are dense. Its operands are laid out for them before the timing."""
+"""The block-sparse op in PyTorch, whose GEMMs are dense. Its operands are laid out for them before the timing."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -28,13 +28,13 @@ _MOST_PADDING = 2
 
 
 class _EachExpert:
-    """Expert g has `room[g]` rows of each matrix of tokens, and one call of `torch.mm`."""
+    """Expert g has `capacity[g]` rows of each matrix of tokens, and one call of `torch.mm`."""
 
-    def __init__(self, case: Case, room: Sequence[int], device: torch.device) -> None:
-        self.case, self.room, self.device = case, room, device
+    def __init__(self, case: Case, capacity: Sequence[int], device: torch.device) -> None:
+        self.case, self.capacity, self.device = case, capacity, device
         # Few CPUs multiply in 16 bits, and on the others PyTorch takes up to 70 times as long as in fp32.
         self._dtype = torch.float32 if device.type == "cpu" else DTYPES[case.out_dtype]
-        self._ours, self._theirs = (token_rows(case.splits, each, device) for each in (room, padded(case.splits)))
+        self._ours, self._theirs = (token_rows(case.splits, each, device) for each in (capacity, padded(case.splits)))
 
     def to_hidden(self, inputs: HiddenInputs) -> Prepared:
         x, w_t = self._zeros(self.case.k), self._weights(inputs.w).mT
@@ -61,14 +61,14 @@ class _EachExpert:
 
     def times_weights(self, a: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
         out = a.new_empty(len(a), w.shape[2])
-        for rows, weights, product in zip(a.split(self.room), w, out.split(self.room), strict=True):
-            torch.mm(rows, weights, out=product)
+        for rows, weights, part in zip(a.split(self.capacity), w, out.split(self.capacity), strict=True):
+            torch.mm(rows, weights, out=part)
         return out
 
     def summed_over_rows(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        out = a.new_empty(len(self.room), a.shape[1], b.shape[1])
-        for left, right, product in zip(a.split(self.room), b.split(self.room), out, strict=True):
-            torch.mm(left.T, right, out=product)
+        out = a.new_empty(len(self.capacity), a.shape[1], b.shape[1])
+        for left, right, part in zip(a.split(self.capacity), b.split(self.capacity), out, strict=True):
+            torch.mm(left.T, right, out=part)
         return out
 
     def _prepared(self, call: Callable[[], Any], reload: Callable[[], None], unpack: Callable[[Any], Any]) -> Prepared:
@@ -76,7 +76,7 @@ class _EachExpert:
         return Prepared(call, reload, lambda out: unpack(out.to(out_dtype)), emulated=self._dtype != out_dtype)
 
     def _zeros(self, columns: int) -> torch.Tensor:
-        return torch.zeros(sum(self.room), columns, dtype=self._dtype, device=self.device)
+        return torch.zeros(sum(self.capacity), columns, dtype=self._dtype, device=self.device)
 
     def _weights(self, w: torch.Tensor) -> torch.Tensor:
         return w.unflatten(0, (self.case.groups, self.case.n)).to(self._dtype)

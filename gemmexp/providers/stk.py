@@ -1,4 +1,4 @@
-"""The block-sparse products of stk, which MegaBlocks uses."""
+"""The block-sparse GEMMs of stk, which MegaBlocks uses."""
 
 import importlib
 import importlib.metadata
@@ -8,10 +8,8 @@ from typing import Any
 import torch
 
 from gemmexp.ops.block_sparse import HiddenInputs, TokensInputs, WeightsInputs, padded
-from gemmexp.providers.base import Provider
-from gemmexp.providers.requirements import needs
+from gemmexp.providers.requirements import Peer, lacks_gpu
 from gemmexp.spec.case import Case
-from gemmexp_kernels import backends
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.sparse import Topology
 
@@ -20,26 +18,23 @@ Call = Callable[[], torch.Tensor]
 _SDD_STEP = 32
 
 
-class Stk(Provider):
+class Stk(Peer):
+    module, cure = "stk", 'stk: in the gemmexp folder, pip install ".[stk]"'
+
     def version(self) -> str | None:
         # Another distribution has the same import name.
-        try:
-            return importlib.metadata.version("stanford-stk")
-        except importlib.metadata.PackageNotFoundError:
-            return None
+        return next((each.version for each in importlib.metadata.distributions(name="stanford-stk")), None)
 
-    def why_unavailable(self, case: Case, device: torch.device) -> str | None:
-        missing = (
-            [] if (backends.capability(device) or (0, 0)) >= (8, 0) else ["a GPU of compute capability 8.0 or more"]
-        )
-        if self.version() is None:
-            missing.append('stk: in the gemmexp folder, pip install ".[stk]"')
-        return needs(missing)
+    def missing_gpu(self, case: Case, device: torch.device) -> str | None:
+        return lacks_gpu(device, (8, 0))
+
+    def missing_library(self, case: Case) -> str | None:
+        return None if self.version() else self.cure
 
     def why_not(self, case: Case) -> str | None:
         multiple = _SDD_STEP if case.variant in ("up_fwd", "down_dgrad") else BLOCK
         if case.k % multiple:
-            return f"stk needs k to be a multiple of {multiple} in this product"
+            return f"stk needs k to be a multiple of {multiple} in this GEMM"
         if max(sum(padded(case.splits)) * max(case.n, case.k), case.groups * case.n * case.k) > 2**31:
             return "stk's offsets have 32 bits, so a matrix can have at most 2^31 elements"
         return None

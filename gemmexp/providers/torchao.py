@@ -1,39 +1,38 @@
-"""torchao's CUTLASS products with int4 weights, which it had until version 0.15."""
+"""torchao's CUTLASS GEMMs with int4 weights, which it had until version 0.15."""
 
 import importlib
 from typing import Any
 
 import torch
 
-from gemmexp.providers.dense_peer import DensePeer, Product
-from gemmexp.providers.requirements import needs, why_not_alike
+from gemmexp.providers.dense_peer import DensePeer, PeerGemm
+from gemmexp.providers.requirements import Peer, why_not_alike, why_not_multiples
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Quantized, backends
 
 _FUNCTIONS = {"int8": "rowwise_scaled_linear_cutlass_s8s4", "int4": "rowwise_scaled_linear_cutlass_s4s4"}
-_CURE = "pip install --no-build-isolation git+https://github.com/pytorch/ao@v0.15.0"
+_INSTALL = "pip install --no-build-isolation git+https://github.com/pytorch/ao@v0.15.0"
 
 
-class Torchao(DensePeer):
-    def version(self) -> str | None:
-        return importlib.import_module("torchao").__version__
+class Torchao(Peer, DensePeer):
+    module, cure = "torchao", f"torchao 0.15, compiled for this torch: {_INSTALL}"
 
-    def why_unavailable(self, case: Case, device: torch.device) -> str | None:
-        missing = [] if (backends.capability(device) or (0, 0))[0] == 8 else ["a GPU of compute capability 8.x"]
-        if not _has_kernels():
-            missing.append(f"torchao 0.15, compiled for this torch: {_CURE}")
-        return needs(missing)
+    def missing_gpu(self, case: Case, device: torch.device) -> str | None:
+        return None if (backends.capability(device) or (0, 0))[0] == 8 else "a GPU of compute capability 8.x"
+
+    def missing_library(self, case: Case) -> str | None:
+        return None if _has_kernels() else self.cure
 
     def why_not(self, case: Case) -> str | None:
         if reason := why_not_alike(case, "torchao"):
             return reason
         if case.recipe.w.element != "int4":
-            return "torchao's row-scaled products are for int4 weights"
-        return "torchao needs N to be a multiple of 8, and K of 32" if case.n % 8 or case.k % 32 else None
+            return "torchao's row-scaled GEMMs are for int4 weights"
+        return why_not_multiples(case, "torchao", 8, 32)
 
-    def dense_products(
+    def dense_gemms(
         self, case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
-    ) -> dict[str, Product]:
+    ) -> dict[str, PeerGemm]:
         assert w.scales is not None
         linear = getattr(importlib.import_module("torchao.ops"), _FUNCTIONS[case.recipe.x.element])
         codes, scales = w.codes.contiguous().view(torch.int8), w.scales.contiguous().view(-1)
@@ -42,7 +41,7 @@ class Torchao(DensePeer):
         def multiply(x: Any) -> torch.Tensor:
             return linear(x.codes.view(torch.int8), x.scales.view(-1), codes, scales, bias, out_dtype)
 
-        return {"cutlass": Product(multiply)}
+        return {"cutlass": PeerGemm(multiply)}
 
 
 def _has_kernels() -> bool:

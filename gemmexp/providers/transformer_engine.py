@@ -9,34 +9,45 @@ from typing import Any
 import torch
 
 from gemmexp.ops.grouped import LayerFwdInputs, LayerStepInputs
-from gemmexp.providers.base import Prepared, Provider
-from gemmexp.providers.requirements import cublas_scales_blocks, needs, why_not_alike
+from gemmexp.providers.base import Prepared
+from gemmexp.providers.requirements import (
+    Peer,
+    cublas_scales_blocks,
+    lacks_gpu,
+    why_not_alike,
+    why_not_multiples,
+)
 from gemmexp.providers.transformer_engine_recipes import NEEDS, matching_recipe, why_no_recipe
 from gemmexp.spec.case import Case
 from gemmexp_kernels import backends
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.splits import row_ranges
 
-_CURE = 'pip install --no-build-isolation "transformer_engine[pytorch]"'
+_INSTALL = 'pip install --no-build-isolation "transformer_engine[pytorch]"'
 
 
-class TransformerEngine(Provider):
+class TransformerEngine(Peer):
+    module, cure = "transformer_engine", f"Transformer Engine: {_INSTALL}"
     _has_layers = False
 
-    def version(self) -> str | None:
-        return importlib.import_module("transformer_engine").__version__
+    def missing_gpu(self, case: Case, device: torch.device) -> str | None:
+        format, capability = case.recipe.x, backends.capability(device) or (0, 0)
+        if lacking := lacks_gpu(device, NEEDS.get(format.scheme, NEEDS["wide"]).capability):
+            return lacking
+        if format.scheme == "mx" and capability >= (12, 0):
+            return "a GPU of compute capability below 12.0 for MXFP8"
+        if format.scheme == "block" and format.scale == "fp32" and capability >= (10, 0):
+            return "a GPU of compute capability 9.0 for block scales that are not powers of two"
+        too_old = format.scheme == "block" and not cublas_scales_blocks()
+        return "a PyTorch built for CUDA 12.9 or later" if too_old else None
 
-    def why_unavailable(self, case: Case, device: torch.device) -> str | None:
-        missing = _missing_hardware(case, backends.capability(device) or (0, 0))
+    def missing_library(self, case: Case) -> str | None:
         try:
             has_autocast = hasattr(_library(), "autocast")
         except (ImportError, OSError, RuntimeError) as error:
             # It loads shared libraries and checks its own installation as it is imported.
-            missing.append(f"Transformer Engine: {_CURE} ({error})")
-        else:
-            if not has_autocast:
-                missing.append(f"Transformer Engine 2.10 or later: {_CURE} --upgrade")
-        return needs(missing)
+            return f"{self.cure} ({error})"
+        return None if has_autocast else f"Transformer Engine 2.10 or later: {_INSTALL} --upgrade"
 
     def why_not(self, case: Case) -> str | None:
         if reason := why_not_alike(case, "Transformer Engine"):
@@ -45,15 +56,13 @@ class TransformerEngine(Provider):
         if reason := why_no_recipe(recipe):
             return reason
         if recipe.x.bits == 16 and recipe.x.element != case.out_dtype:
-            return "16-bit products have their operands' type"
+            return "16-bit GEMMs have their operands' type"
         if recipe.hadamard and case.out_dtype != "bf16":
             return "Transformer Engine's Hadamard transform takes only bf16"
         if case.variant == "layer_step" and case.grad_dtype not in (None, "fp32", case.out_dtype):
             return "Transformer Engine's gradients are fp32 or of the layer's own type"
         multiple = NEEDS[recipe.x.scheme].size_multiple
-        if case.n % multiple or case.k % multiple:
-            return f"Transformer Engine needs N and K to be multiples of {multiple} in this format"
-        return None
+        return why_not_multiples(case, "Transformer Engine", multiple, multiple)
 
     def grouped_layer_fwd(self, case: Case, inputs: LayerFwdInputs) -> dict[str, Prepared]:
         return self._each_way(case, inputs, _layer_fwd)
@@ -82,20 +91,6 @@ def _library() -> Any:
     return importlib.import_module("transformer_engine.pytorch")
 
 
-def _missing_hardware(case: Case, capability: tuple[int, int]) -> list[str]:
-    format = case.recipe.x
-    least = NEEDS.get(format.scheme, NEEDS["wide"]).capability
-    if capability < least:
-        return ["a GPU of compute capability {}.{} or more".format(*least)]
-    if format.scheme == "mx" and capability >= (12, 0):
-        return ["a GPU of compute capability below 12.0 for MXFP8"]
-    if format.scheme == "block" and format.scale == "fp32" and capability >= (10, 0):
-        return ["a GPU of compute capability 9.0 for block scales that are not powers of two"]
-    if format.scheme == "block" and not cublas_scales_blocks():
-        return ["a PyTorch built for CUDA 12.9 or later"]
-    return []
-
-
 class _Layer:
     """A GroupedLinear whose parameters are views of the inputs, and the padding that its recipe needs."""
 
@@ -113,7 +108,7 @@ class _Layer:
         self._splits, self._padding = list(inputs.splits), library.Fp8Padding(groups, multiple)
         padded = [rows + -rows % multiple for rows in inputs.splits]
         self._slots = row_ranges(padded)
-        # A product for each expert would wait for splits that are on the device.
+        # A GEMM for each expert would wait for splits that are on the device.
         self._padded = torch.tensor(padded, device=inputs.x.device) if one_launch else padded
 
     def __call__(self, padded_x: torch.Tensor, is_first: bool) -> torch.Tensor:

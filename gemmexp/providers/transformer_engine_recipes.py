@@ -15,7 +15,7 @@ class Needs:
     size_multiple: int
     """Of N and K."""
     row_multiple: int
-    """Of each expert's rows, when each has a product of its own."""
+    """Of each expert's rows, when each has a GEMM of its own."""
     grouped_row_multiple: int
     """The same, when all have one launch."""
 
@@ -66,7 +66,7 @@ def matching_recipe(recipe: Recipe) -> Any:
         matched = recipes.DelayedScaling(fp8_format=format, amax_history_len=recipe.amax_history, margin=recipe.margin)
     else:
         matched = recipes.Float8CurrentScaling(fp8_format=format)
-    # By default only the forward product accumulates fast. DelayedScaling has no argument for this, but the layer
+    # By default only the forward GEMM accumulates fast. DelayedScaling has no argument for this, but the layer
     # looks for these attributes on any recipe.
     matched.fp8_gemm_fprop = matched.fp8_gemm_dgrad = recipes.MMParams(
         use_split_accumulator=not recipe.fast_accumulation

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from gemmexp.providers.dense_peer import Product
+from gemmexp.providers.dense_peer import PeerGemm, biased
 from gemmexp.providers.packing import offset_binary_words, packed_words
+from gemmexp.providers.requirements import why_not_multiples
 from gemmexp.spec.case import Case
 from gemmexp_kernels import Format, Quantized, backends, quantize
 
@@ -22,26 +23,24 @@ def why_not_weight_only(case: Case) -> str | None:
     fitting = [kernel for kernel in _KERNELS.values() if kernel.takes(case)]
     if not fitting:
         return f"vLLM has no weight-only kernel for {case.recipe.x.name} by {case.recipe.w.name} into {case.out_dtype}"
-    if not any(kernel.fits(case) for kernel in fitting):
-        n = min(kernel.n_multiple for kernel in fitting)
-        return f"vLLM's kernels for these weights need N to be a multiple of {n}, and K of {_K_MULTIPLE}"
-    return None
+    n = min(kernel.n_multiple for kernel in fitting)
+    return why_not_multiples(case, "vLLM's GEMM for these weights", n, _K_MULTIPLE)
 
 
-def weight_only_products(
+def weight_only_gemms(
     case: Case, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype
-) -> dict[str, Product]:
+) -> dict[str, PeerGemm]:
     ops = importlib.import_module("vllm._custom_ops")
     kernels = {name: kernel for name, kernel in _KERNELS.items() if kernel.takes(case) and kernel.fits(case)}
-    ways = {name: kernel.product(ops, w, bias, out_dtype) for name, kernel in kernels.items()}
+    ways = {name: kernel.gemm(ops, w, bias, out_dtype) for name, kernel in kernels.items()}
     x = quantize(torch.zeros(case.m, case.k, dtype=out_dtype, device=w.device), case.recipe.x)
     return {name: way for name, way in ways.items() if _is_built(way, x)} or ways
 
 
-def _is_built(product: Product, x: Quantized) -> bool:
+def _is_built(gemm: PeerGemm, x: Quantized) -> bool:
     """A build of vLLM may lack a kernel for this GPU. Marlin leaves that error for the next launch to find."""
     try:
-        product.multiply(x).zero_()
+        gemm.multiply(x).zero_()
     except RuntimeError as error:
         if not any(words in str(error) for words in _NOT_BUILT):
             raise
@@ -49,7 +48,7 @@ def _is_built(product: Product, x: Quantized) -> bool:
     return True
 
 
-def _marlin(ops: Any, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Product:
+def _marlin(ops: Any, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> PeerGemm:
     (n, k), bits, weight_type = w.shape, w.format.bits, _weight_type(w.format)
     no_reordering = torch.empty(0, dtype=torch.int32, device=w.device)
     packed = ops.gptq_marlin_repack(offset_binary_words(w).T.contiguous(), no_reordering, k, n, bits)
@@ -57,7 +56,7 @@ def _marlin(ops: Any, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.
     zeros = None if w.zeros is None else packed_words(_transposed(_transposed(w.zeros.T, 8, 8), 4, 2), bits)
     operands = packed, None if bias is None else _in_output_order(bias), scales, None, whole, zeros, None, None
     locks = torch.zeros(backends.sm_count(w.device) or 1, dtype=torch.int32, device=w.device)
-    return Product(
+    return PeerGemm(
         lambda x: ops.marlin_gemm(
             x.codes, None, *operands, locks, weight_type, len(x.codes), n, k, use_fp32_reduce=True
         )
@@ -91,7 +90,7 @@ def _in_output_order(values: torch.Tensor) -> torch.Tensor:
     return _transposed(values, 4, 4, 2)
 
 
-def _machete(ops: Any, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Product:
+def _machete(ops: Any, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> PeerGemm:
     assert w.scales is not None
     weight_type, scales = _weight_type(w.format), w.scales.T.to(out_dtype).contiguous()
     packed = ops.machete_prepack_B(offset_binary_words(w).T, out_dtype, weight_type, out_dtype)
@@ -102,23 +101,19 @@ def _machete(ops: Any, w: Quantized, bias: torch.Tensor | None, out_dtype: torch
         "b_group_zeros": None if zeros is None else zeros.contiguous(),
         "b_group_size": _group(w.format) or -1,
     }
-    return Product(lambda x: _biased(ops.machete_mm(x.codes, packed, weight_type, **options), bias))
+    return PeerGemm(lambda x: biased(ops.machete_mm(x.codes, packed, weight_type, **options), bias))
 
 
-def _w4a8(ops: Any, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> Product:
+def _w4a8(ops: Any, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> PeerGemm:
     """It rounds each group's scale to e4m3, and then each code times that. A scale for each row keeps both in range."""
     assert w.scales is not None
     of_rows = w.scales.float().amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny) / (448 / 8)
     scales = ops.cutlass_pack_scale_fp8((w.scales / of_rows).T.contiguous().to(torch.float8_e4m3fn))
     packed = ops.cutlass_encode_and_reorder_int4b(w.codes.contiguous().view(torch.int32).T)
-    return Product(
-        lambda x: _biased(ops.cutlass_w4a8_mm(x.codes, packed, scales, 128, of_rows, x.scales), bias),
+    return PeerGemm(
+        lambda x: biased(ops.cutlass_w4a8_mm(x.codes, packed, scales, 128, of_rows, x.scales), bias),
         own_quantizer=True,
     )
-
-
-def _biased(y: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return y if bias is None else y.add_(bias)
 
 
 def _weight_type(format: Format) -> Any:
@@ -153,7 +148,7 @@ def _w4a8_takes(case: Case) -> bool:
 
 @dataclass(frozen=True)
 class _Kernel:
-    product: Callable[[Any, Quantized, torch.Tensor | None, torch.dtype], Product]
+    gemm: Callable[[Any, Quantized, torch.Tensor | None, torch.dtype], PeerGemm]
     takes: Callable[[Case], bool]
     n_multiple: int
 

@@ -46,14 +46,14 @@ class _Figure:
 
 _TIME, _SPEEDUP = _Figure("time (us)", 11, "median_us", amount), _Figure("speedup", 7, "speedup", ratio)
 _BANDWIDTH, _KERNEL_ERROR = _Figure("GB/s", 8, "gb_per_s", amount), _Figure("kernel err", 10, "kernel_rel_l2", error)
-_PRODUCT = (
+_GEMM = (
     *(_TIME, _Figure("TFLOP/s", 8, "tflops", amount), _SPEEDUP),
     *(_KERNEL_ERROR, _Figure("format err", 10, "format_rel_l2", error)),
 )
 _QUANTIZER = (_TIME, _BANDWIDTH, _SPEEDUP, _Figure("max error", 9, "format_max_abs", error))
 _ROUTING = (_TIME, _BANDWIDTH, _SPEEDUP, _KERNEL_ERROR)
 _ORIENTATIONS = _Figure("orientations", 12, "orientations", lambda text: text or "")
-_PRODUCT_LEGEND = (
+_GEMM_LEGEND = (
     "Times are medians, and speedup is over the baseline, PyTorch's 16-bit call. Errors are relative L2: the kernel's "
     "against the exact product of its operands, the format's against the unquantized product."
 )
@@ -86,7 +86,7 @@ def print_ranking(table: pl.DataFrame, console: Console, whole: bool = False) ->
         segments = [part for text, style in lines for part in (Segment(text, Style.parse(style)), Segment.line())]
         console.print(Segments(segments), crop=False)
     console.print(notes.table())
-    for legend, applies in ((_PRODUCT_LEGEND, ~quantizes), (_QUANTIZER_LEGEND, quantizes)):
+    for legend, applies in ((_GEMM_LEGEND, ~quantizes), (_QUANTIZER_LEGEND, quantizes)):
         if applies.any():
             console.print(legend, style="dim", width=min(console.width, 120))
 
@@ -111,7 +111,7 @@ class _Section:
         self._varying = [name for name, values in self._details.items() if len(values) > 1]
         self._name, self._recipe = OptionNames(table, "provider"), OptionNames(table, "recipe")
         quantizes, moves = table["quantizes"][0], table["moves"][0]
-        self._figures: Sequence[_Figure] = _QUANTIZER if quantizes else _ROUTING if moves else _PRODUCT
+        self._figures: Sequence[_Figure] = _QUANTIZER if quantizes else _ROUTING if moves else _GEMM
         if table["orientations"].count():
             self._figures = (*self._figures, _ORIENTATIONS)
         others = sum(figure.width + 1 for figure in self._figures) + _REMARKS_WIDTH + 3

@@ -69,7 +69,7 @@ def cpu_drift(baseline_ratios: Sequence[float]) -> float:
 
 
 def judge(before: Timing, after: Timing, drift_on_cpu: float, same_machine: bool) -> Change:
-    """`same_machine` says that the host, the card and all that lies under the providers were unchanged."""
+    """`same_machine` says that the host, the GPU and all that lies under the providers were unchanged."""
     on_gpu = all(timing.row["compute_capability"] for timing in (before, after))
     drift = DRIFT if on_gpu else drift_on_cpu
     absolute = (_level(after.row) - _level(before.row)).judged(drift)

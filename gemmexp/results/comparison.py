@@ -16,7 +16,7 @@ from gemmexp.results.work_ids import WORK
 from gemmexp.spec.errors import InputError
 from gemmexp.spec.recipe import RecipeConfig
 
-_UNMIXABLE = {"cards": ("device",), "timing policies": ("timing", "timing_options"), "data": ("data",)}
+_UNMIXABLE = {"GPUs": ("device",), "timing policies": ("timing", "timing_options"), "data": ("data",)}
 _WORK = (*(name for name in WORK if name not in ("data", "recipe_options")), "formats")
 _MACHINE = ("host", "device", "device_uuid", "power_limit_w", "driver_version", "cuda_version", "torch_version")
 _ENVIRONMENT = (*_MACHINE, "compute_capability", "triton_version", "gemmexp_version", "timing", "timer", "data")
@@ -113,7 +113,7 @@ def _wrong(timing: Timing | None) -> bool:
 
 
 def _join_key(before: pl.DataFrame, after: pl.DataFrame, allow_mixed: bool) -> list[str]:
-    """Where one side merely has more cards, policies or data than the other, like is joined with like."""
+    """Where one side merely has more GPUs, policies or data than the other, like is joined with like."""
     key: list[str] = []
     for what, names in _UNMIXABLE.items():
         old, new = (set(distinct(table, *names).rows()) for table in (before, after))

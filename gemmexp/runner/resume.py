@@ -66,7 +66,7 @@ def resumed_runs(jobs: Sequence[Job]) -> list[Run]:
 
 
 def on_devices(run: Run, models: Sequence[str]) -> Run:
-    """Another card of the same model will do. A run that was submitted but never started takes any."""
+    """Another GPU of the same model will do. A run that was submitted but never started takes any."""
     if not run.manifest.devices:
         return Run(run.job, run.manifest.model_copy(update={"devices": tuple(dict.fromkeys(models))}))
     for model in models:

@@ -29,7 +29,7 @@ def test_deepgemm_has_both_layouts(splits, recipe, variant):
     ],
 )
 def test_the_masked_layout_is_only_for_decoding(variant, splits, masked):
-    assert ("masked" in provider("deepgemm").products(grouped_case("fp8_block", variant, splits), CPU)) == masked
+    assert ("masked" in provider("deepgemm").grouped_gemms(grouped_case("fp8_block", variant, splits), CPU)) == masked
 
 
 @pytest.mark.parametrize("out_dtype", ["bf16", "fp16"])

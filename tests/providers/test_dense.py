@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gemmexp.ops.gemm import LayerInputs, MatmulInputs
-from gemmexp.providers.blackwell import native_product, why_not_native
+from gemmexp.providers.blackwell import native_gemm, why_not_native
 from gemmexp.providers.dense_peer import DensePeer
 from gemmexp_kernels import Recipe, quantize
 from gemmexp_kernels.quantized import DTYPES
@@ -21,8 +21,8 @@ class Blackwell(DensePeer):
     def why_not(self, case):
         return why_not_native(case)
 
-    def dense_products(self, case, w, bias, out_dtype):
-        return {"native": native_product(case, w, bias, out_dtype)}
+    def dense_gemms(self, case, w, bias, out_dtype):
+        return {"native": native_gemm(case, w, bias, out_dtype)}
 
 
 def provider(name):
@@ -30,7 +30,7 @@ def provider(name):
 
 
 def check(peer, case, size=1.0):
-    """Every way of both variants gives the dequantized product. Returns the ways' names."""
+    """Every way of both variants gives the product of the dequantized operands. Returns the ways' names."""
     assert peer.why_not(case) is None
     generator, dtype, recipe = torch.Generator().manual_seed(0), DTYPES[case.out_dtype], case.recipe.formats
 
@@ -69,7 +69,7 @@ SUPPORTED = {
 
 
 @pytest.mark.parametrize(("name", "recipe"), [(n, r) for n, recipes in SUPPORTED.items() for r in recipes.split()])
-def test_product(name, recipe):
+def test_gemm(name, recipe):
     peer = provider(name)
     check(peer, make_case(recipe, m=1))
     check(peer, make_case(recipe, m=8, bias=True))
@@ -113,13 +113,13 @@ def test_ragged_shapes(name, recipe, n, k):
         ("humming", "fp8_tensor_e5m2", {"out_dtype": "fp16"}, "bf16 only"),
         ("humming", "fp8_rowwise", {"fast": False}, "fast_accumulation=true"),
         ("vllm", "fp8_tensor", {"fast": False}, "fast_accumulation=true"),
-        ("vllm", "s8s8", {"n": 72}, "multiple of 16"),
+        ("vllm", "s8s8", {"n": 72}, "multiples of 16"),
         ("vllm", "fp8_block", {"k": 192}, "K of 128"),
         ("vllm", "w4a16", {"k": 576}, "multiple of 64, and K of 128"),
         ("vllm", "mxfp4afp8", {}, "no weight-only kernel"),
         ("flashinfer", "fp8_block", {"n": 48}, "multiple of 64"),
         ("sgl_kernel", "fp8_rowwise", {"fast": False}, "fast_accumulation=true"),
-        ("sgl_kernel", "fp8_block", {"n": 576}, "multiple of 128"),
+        ("sgl_kernel", "fp8_block", {"n": 576}, "multiples of 128"),
         ("torchao", "s8s4", {"k": 48}, "K of 32"),
         ("blackwell", "nvfp4", {"k": 48}, "K of 32"),
     ],

@@ -72,7 +72,7 @@ def test_humming(case):
     ("name", "recipe", "changes", "words"),
     [
         ("humming", "fp8_block", {}, "weight-only"),
-        ("humming", "w4a16", {"n": 72}, "N to be a multiple of 128"),
+        ("humming", "w4a16", {"n": 72}, "N and K to be multiples of 128"),
         ("humming", "w4a16", {"microbatches": 2}, "microbatches=null"),
         ("sglang_triton", "w4a16", {}, "fp8_block or 16 bits"),
         ("deepgemm", "fp16", {"out_dtype": "fp16"}, "into bf16"),

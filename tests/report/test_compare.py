@@ -18,7 +18,7 @@ def _compare(results, *flags):
         ({"x": 105, "baseline": 200}, {}, "slower"),
         ({"x": 95, "baseline": 200}, {}, "faster"),
         ({"x": 109, "baseline": 217}, {}, "same"),
-        ({"x": 97, "baseline": 184}, {}, "slower"),  # A cooler card must not hide it.
+        ({"x": 97, "baseline": 184}, {}, "slower"),  # A cooler GPU must not hide it.
         ({"x": 130, "baseline": 260}, {}, "unsure"),  # Throttled, since nothing was changed.
         ({"x": 130, "baseline": 260}, {"torch_version": "2.12.0"}, "slower"),
         ({"x": 100, "baseline": 150}, {"torch_version": "2.12.0"}, "same"),
@@ -118,7 +118,7 @@ def test_swept_options_are_joined_like_with_like(results):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"device": "NVIDIA H200"}, "cards: device is NVIDIA H100 in A and NVIDIA H200 in B"),
+        ({"device": "NVIDIA H200"}, "GPUs: device is NVIDIA H100 in A and NVIDIA H200 in B"),
         ({"timing": "warm"}, "timing policies: timing is cold in A and warm in B"),
         ({"timing_options": '{"cache":"dirty"}'}, "timing.cache is cold in A and dirty in B"),
         ({"data": "zeros"}, "data is normal in A and zeros in B"),

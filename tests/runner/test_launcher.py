@@ -54,7 +54,7 @@ def test_a_job_that_cannot_run_is_named_and_ends_no_other(lab):
     process = lab.start("-m", LOCAL, "hydra.sweeper.max_batch_size=2", *lab.providers(p={}), "device=cuda:7,cuda:0")
     _, errors = process.communicate()
     assert process.returncode == 1
-    assert "device=cuda:7: there is no such card" in errors
+    assert "device=cuda:7: there is no such GPU" in errors
     assert [row["device_uuid"] for row in lab.rows()] == ["cuda:0"] * 2
 
 

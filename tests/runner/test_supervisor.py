@@ -49,7 +49,7 @@ def test_each_case_runs_whole_on_one_of_several_cards(lab):
     assert lab.main(*lab.providers(p={}, q={}), "m=[1,2,3,4]", "device=[cuda:0,cuda:1]") == 0
     places = {(row["m"], row["device_uuid"]) for row in lab.rows()}
     assert sorted(m for m, _ in places) == [1, 2, 3, 4]
-    assert {card for _, card in places} == {"cuda:0", "cuda:1"}
+    assert {gpu for _, gpu in places} == {"cuda:0", "cuda:1"}
     assert len(lab.rows()) == 12
 
 
@@ -63,7 +63,7 @@ def test_a_lost_card_leaves_its_cases_to_the_others(lab):
 def test_an_absent_card_in_any_job_is_bad_input(lab):
     (lab.folder / "machine.json").write_text('{"absent": ["cuda:7"]}')
     assert lab.main("-m", *lab.providers(p={}), "device=cuda:0,cuda:7") == 2
-    assert lab.err == "gemmexp: device=cuda:7: there is no such card\n"
+    assert lab.err == "gemmexp: device=cuda:7: there is no such GPU\n"
     assert not (lab.folder / "outputs").exists()
 
 

@@ -27,10 +27,10 @@ class Bench:
         file = Path("machine.json")
         machine = json.loads(file.read_text()) if file.exists() else {}
         if device in machine.get("absent", ()):
-            raise DeviceError("there is no such card")
+            raise DeviceError("there is no such GPU")
         self._device, self._free_bytes = device, machine.get("free_bytes", 80 << 30)
         if machine.get("exclusive") and Path("contexts.txt").exists() and device in contexts().values():
-            raise DeviceError("the card is busy")
+            raise DeviceError("the GPU is busy")
         with Path("contexts.txt").open("a") as started:
             started.write(f"{os.getpid()} {device}\n")
         on_gpu = device != "cpu"

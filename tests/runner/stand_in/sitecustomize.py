@@ -1,6 +1,6 @@
-"""With this folder on the path, a worker gets the bench below: it loads no torch, and its clock and cards are made up.
+"""With this folder on the path, a worker gets the bench below: it loads no torch, and its clock and GPUs are made up.
 
-The file `machine.json` in the working folder may name the card (`device`), list cards that are `absent`, give
+The file `machine.json` in the working folder may name the GPU (`device`), list GPUs that are `absent`, give
 the `free_bytes` of each, and make them `exclusive` to one process.
 """
 

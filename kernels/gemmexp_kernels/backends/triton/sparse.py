@@ -7,7 +7,7 @@ import triton.language as tl
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.sparse_matrix import Matrix
 
-# Three k-blocks' operands fit the 99 KiB of shared memory that the smallest cards give a program.
+# Three k-blocks' operands fit the 99 KiB of shared memory that the smallest GPUs give a program.
 _OPTIONS = {"BLOCK": BLOCK, "TILE_K": 64, "SWIZZLE_GROUP": 8, "num_warps": 8}
 _SDD_STAGES, _DSD_STAGES = 3, 5
 """Triton gives half of dsd's stages to the indices, on which the operands' addresses depend."""

@@ -17,7 +17,7 @@ class Tiling:
 
     @property
     def needs_large_shared_memory(self) -> bool:
-        """More than the 99 KiB that cards outside the data centre give a program. A k-block has 128 bytes a row."""
+        """More than the 99 KiB that GPUs outside the data centre give a program. A k-block has 128 bytes a row."""
         return self.stages * (self.tile_m + self.tile_n) * 128 > 99 * 1024
 
 
