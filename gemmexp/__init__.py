@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from gemmexp.results.store import load
 
 __all__ = ["Prepared", "Provider", "best", "load", "run"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use: the supervisor must not load torch, and a worker has no use for Arrow.
 _HOMES = {

@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module = import_module(f"{__name__}.{options.command}")
         if arguments is None:
             gc.freeze()  # The process is ours, and its modules need not be searched for garbage again and again.
-        status: int = module.doctor(options.device) if options.command == "doctor" else module.execute(options)
+        status: int = module.execute(options)
         sys.stdout.flush()
         return status
     except InputError as error:

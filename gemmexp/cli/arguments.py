@@ -1,10 +1,11 @@
 """The subcommands and their flags. Flags may stand anywhere among the overrides."""
 
 import argparse
+import contextlib
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -54,6 +55,31 @@ FILTERS = ("layer", "recipe", "provider", "tag")
 _RUN = "a run id, a sweep id, a Parquet file, a folder, or last"
 
 
+def _value(expected: str, convert: Callable[[str], Any], fits: Callable[[Any], object]) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if fits(value := convert(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+    return read
+
+
+def _is_amount(value: float) -> bool:
+    return 0 <= value < math.inf
+
+
+def _fraction(text: str) -> float:
+    return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+
+
+_TOKENS = _value("a whole number of 2 or more", int, lambda count: count >= 2)
+_COUNTS = _value("whole numbers, such as 16 or 1,16,256", lambda text: [*map(int, text.strip("[]").split(","))], bool)
+_DEVICE = _value("auto, cpu, cuda or cuda:N", str.lower, re.compile(r"auto|cpu|cuda(:[0-9]+)?").fullmatch)
+_ERROR = _value("an error of 0 or more, such as 0.05 or 5%", _fraction, _is_amount)
+_PERCENT = _value("a percentage of 0 or more, such as 5 or 2.5", lambda text: float(text.removesuffix("%")), _is_amount)
+
+
 class _Once(argparse.Action):
     def __call__(
         self, parser: argparse.ArgumentParser, found: argparse.Namespace, value: object, flag: str | None = None
@@ -87,7 +113,7 @@ class _Parser(argparse.ArgumentParser):
 
     def add_max_error(self) -> None:
         limit = "the largest format_token_p99 that advice allows a layer (0.05)"
-        self.add_argument("--max-error", type=_relative_error, default=0.05, metavar="E", help=limit)
+        self.add_argument("--max-error", type=_ERROR, default=0.05, metavar="E", help=limit)
 
     def add_output_dir(self) -> None:
         self.add_argument("--output-dir", default="outputs", metavar="DIR", help="where ids are looked up (outputs)")
@@ -153,7 +179,7 @@ def _advise_parser() -> _Parser:
     parser.add_argument("--minimize", type=str.lower, choices=["time", "memory"], default="time")
     parser.add_argument("--output", type=Path, metavar="FILE", help="write the plan, as YAML for evaluate and convert")
     parser.add_argument("--format", type=str.lower, choices=["table", "markdown", "json"], default="table")
-    parser.add_argument("--tokens", type=_counts, action="extend", metavar="N,...", help="only these token counts")
+    parser.add_argument("--tokens", type=_COUNTS, action="extend", metavar="N,...", help="only these token counts")
     parser.add_argument("--setting", type=int, metavar="NUMBER", help="only this one, of several models or settings")
     parser.add_filters("recipe", "provider", "tag")
     parser.add_output_dir()
@@ -165,7 +191,7 @@ def _compare_parser() -> _Parser:
     parser.add_argument("before", metavar="RUN_A", help=_RUN)
     parser.add_argument("after", metavar="RUN_B", help="the run to judge against RUN_A")
     failing = "exit with 1 if a row is slower by more than this, lost or wrong"
-    parser.add_argument("--fail-above", type=_percent, metavar="PERCENT", help=failing)
+    parser.add_argument("--fail-above", type=_PERCENT, metavar="PERCENT", help=failing)
     parser.add_argument("--allow-mixed", action="store_true", help="compare across GPUs, timing policies or data")
     parser.add_output_dir()
     return parser
@@ -178,54 +204,18 @@ def _evaluate_parser() -> _Parser:
     several: dict = {"nargs": "+", "action": "extend", "default": []}
     parser.add_argument("--recipe", metavar="NAME", help="for all but the output head and the routers", **several)
     parser.add_argument("--plan", type=Path, metavar="FILE", help="patterns and their recipes, from advise", **several)
-    parser.add_argument("--max-tokens", type=_tokens, default=4096, metavar="N", help="read from the text (4096)")
-    parser.add_argument("--context", type=_tokens, default=512, metavar="N", help="tokens in a window (512)")
+    parser.add_argument("--max-tokens", type=_TOKENS, default=4096, metavar="N", help="read from the text (4096)")
+    parser.add_argument("--context", type=_TOKENS, default=512, metavar="N", help="tokens in a window (512)")
     parser.add_argument("--format", type=str.lower, choices=["table", "json"], default="table")
-    parser.add_argument("--device", type=_device, default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    parser.add_argument("--device", type=_DEVICE, default="auto", help="auto (the default), cpu, cuda or cuda:N")
     parser.add_argument("--config-dir", "-cd", type=Path, metavar="DIR", help="a folder with your own recipe/")
     return parser
 
 
-def _tokens(text: str) -> int:
-    if not text.isdecimal() or int(text) < 2:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 2 or more, not {text!r}")
-    return int(text)
-
-
-def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text.lower()):
-        raise argparse.ArgumentTypeError(f"expected auto, cpu, cuda or cuda:N, not {text!r}")
-    return text.lower()
-
-
 def _doctor_parser() -> _Parser:
     parser = _Parser("gemmexp doctor", "Check this machine, and say which providers can run on it.")
-    parser.add_argument("--device", default="auto", metavar="DEVICE", help="auto (the default), cpu, cuda or cuda:N")
+    parser.add_argument("--device", type=_DEVICE, default="auto", help="auto (the default), cpu, cuda or cuda:N")
     return parser
-
-
-def _counts(text: str) -> list[int]:
-    parts = [part.strip() for part in text.strip("[]").split(",")]
-    if not all(map(str.isdecimal, parts)):
-        raise argparse.ArgumentTypeError(f"expected whole numbers, such as 16 or 1,16,256, not {text!r}")
-    return list(map(int, parts))
-
-
-def _relative_error(text: str) -> float:
-    try:
-        return _percent(text) / (100 if text.endswith("%") else 1)
-    except argparse.ArgumentTypeError:
-        raise argparse.ArgumentTypeError(f"expected an error of 0 or more, such as 0.05 or 5%, not {text!r}") from None
-
-
-def _percent(text: str) -> float:
-    try:
-        value = float(text.removesuffix("%"))
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a percentage of 0 or more, such as 5 or 2.5, not {text!r}")
-    return value
 
 
 _PARSERS = {

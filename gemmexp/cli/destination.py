@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gemmexp.spec.errors import InputError
+from gemmexp_kernels.drafts import replacing
 
 
 def check_destination(path: Path, sources: Sequence[Path], is_folder: bool) -> None:
@@ -36,16 +37,10 @@ def writing(path: Path | None) -> Iterator[BinaryIO]:
                 yield file
             return
         target = Path(os.path.realpath(path))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".gemmexp-{os.getpid()}.partial")
-        try:
-            with draft.open("wb") as file:
-                yield file
+        with replacing(target) as draft, draft.open("wb") as file:
+            yield file
             if target.exists():
                 shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
     except BrokenPipeError:
         raise
     except OSError as error:

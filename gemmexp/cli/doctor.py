@@ -1,6 +1,7 @@
 """`gemmexp doctor`: what this machine has, which providers run on it, and whether the harness can be trusted here."""
 
 import functools
+from argparse import Namespace
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -27,11 +28,11 @@ _PLANTED, _TORCH = "gemmexp.measure.planted.Planted", "gemmexp.providers.pytorch
 _ROUNDS, _GATE_ROUNDS = 100, 10
 
 
-def doctor(device: str) -> int:
+def execute(options: Namespace) -> int:
     try:
-        bench = Bench(device)
+        bench = Bench(options.device)
     except DeviceError as error:
-        raise InputError(f"--device {device}: {error}") from None
+        raise InputError(f"--device {options.device}: {error}") from None
     console = make_console()
     machine = {name: value for name, value in asdict(bench.machine).items() if value is not None}
     _show(console, "Machine", machine | {"cache": cache_dir()})

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from gemmexp.spec.errors import InputError
+from gemmexp.spec.errors import InputError, cause_of
 
 
 def is_hub_name(text: str) -> bool:
@@ -25,7 +25,7 @@ def download_config(name: str, beside: str) -> Path:
             return Path(cached)
         config = Path(hf_hub_download(name, "config.json"))
     except (OSError, ValueError, errors.EntryNotFoundError) as error:
-        raise InputError(f"{missing}, and the hub gave no config.json for it: {_cause(error)}") from None
+        raise InputError(f"{missing}, and the hub gave no config.json for it: {cause_of(error)}") from None
     download(name, beside, config.parent.name)
     return config
 
@@ -39,8 +39,4 @@ def download(name: str, file: str, revision: str) -> None:
     except errors.EntryNotFoundError:
         return
     except (OSError, ValueError) as error:
-        raise InputError(f"the hub gave no {file} for {name}: {_cause(error)}") from None
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(re.sub(r"\((Request ID|Amz).*?\)", "", str(error)).split())[:400]
+        raise InputError(f"the hub gave no {file} for {name}: {cause_of(error)}") from None

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 
 from gemmexp.models.hub import is_hub_name
-from gemmexp.spec.errors import InputError
+from gemmexp.spec.errors import InputError, cause_of
 
 _MOST_CHARACTERS_IN_A_TOKEN = 100
 
@@ -68,5 +68,4 @@ class LanguageModel:
         try:
             yield
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            cause = " ".join(str(error).split())[:400]
-            raise InputError(f"cannot read the {part} of {self.name}: {cause}") from None
+            raise InputError(f"cannot read the {part} of {self.name}: {cause_of(error)}") from None

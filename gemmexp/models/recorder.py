@@ -1,7 +1,6 @@
 """Run a model on a text, block by block, and store the input of every GEMM that has one of its weights."""
 
 import contextlib
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from gemmexp.models.capture import Call, Capture, Record
 from gemmexp.models.meta_model import ONE_EXPERT
 from gemmexp.models.streamed_model import OUTSIDE, StreamedModel
-from gemmexp.spec.errors import InputError
+from gemmexp.spec.errors import InputError, cause_of
+from gemmexp_kernels.drafts import replacing
 
 _LONGEST_WINDOW = 2048
 _GEMMS = {"linear": (0, 1), "matmul": (0, 1), "__matmul__": (0, 1), "mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2)}
@@ -48,9 +48,8 @@ def record(capture: Capture, streamed: StreamedModel, top_k: int | None, advance
 
 def save(tensors: dict[str, torch.Tensor], path: Path) -> None:
     """Whole or not at all, since jobs share the cache."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, draft := path.with_suffix(f".{os.uname().nodename}.{os.getpid()}"))
-    draft.replace(path)
+    with replacing(path) as draft:
+        save_file(tensors, draft)
 
 
 def _windows(capture: Capture, config: Any) -> torch.Tensor:
@@ -61,8 +60,7 @@ def _windows(capture: Capture, config: Any) -> torch.Tensor:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **source)
     except (OSError, ValueError) as error:
-        cause = " ".join(str(error).split())[:400]
-        raise InputError(f"{name} has no tokenizer files that can be read: {cause}") from None
+        raise InputError(f"{name} has no tokenizer files that can be read: {cause_of(error)}") from None
     ids = torch.tensor(tokenizer(capture.text)["input_ids"][: capture.tokens])
     if len(tokenizer) <= len(tokenizer.all_special_ids) or not len(ids):
         raise InputError(f"{name} has no tokenizer files, so the text cannot be run")

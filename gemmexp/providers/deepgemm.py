@@ -8,7 +8,7 @@ import torch
 
 from gemmexp.ops.moe import LayerFwdInputs
 from gemmexp.planning.ops import OPS
-from gemmexp.providers.deepgemm_moe import moe_layers
+from gemmexp.providers.deepgemm_moe import contiguous_gemm, moe_layers, operand
 from gemmexp.providers.dense_peer import DensePeer, PeerGemm, biased, column_scaled_zeros
 from gemmexp.providers.peer_layer import GroupedGemms, PeerLayer
 from gemmexp.providers.peer_moe import why_not_served
@@ -57,10 +57,8 @@ class DeepGemm(Peer, PeerLayer, DensePeer):
 
         def multiply(x: Quantized) -> torch.Tensor:
             y = torch.empty(case.m, case.n, dtype=out_dtype, device=w.device)
-            if w.scales is None:
-                library.bf16_gemm_nt(x.codes, w.codes, y, compiled_dims="nk")
-            else:
-                library.fp8_gemm_nt((x.codes, x.scales), (w.codes, w.scales), y, compiled_dims="nk")
+            gemm = library.bf16_gemm_nt if w.scales is None else library.fp8_gemm_nt
+            gemm(operand(x), operand(w), y, compiled_dims="nk")
             return biased(y, bias)
 
         # Scales in any layout but that of `allocate` would be converted in each call.
@@ -123,15 +121,11 @@ class _Contiguous(GroupedGemms):
 
     def gemm(self, x: Quantized, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
         y = torch.empty(x.shape[0], w.shape[1], dtype=out_dtype, device=self.device)
-        if x.format.bits == 8:
-            gemm, a, b = self.library.m_grouped_fp8_gemm_nt_contiguous, (x.codes, x.scales), (w.codes, w.scales)
-            gemm(a, b, y, self.group_of_row, compiled_dims="nk")
-        elif w.codes.is_contiguous():
-            self.library.m_grouped_bf16_gemm_nt_contiguous(x.codes, w.codes, y, self.group_of_row, compiled_dims="nk")
+        if x.format.bits == 16 and not w.codes.is_contiguous():
+            gemm, b = self.library.m_grouped_bf16_gemm_nn_contiguous, w.codes.mT
         else:
-            self.library.m_grouped_bf16_gemm_nn_contiguous(
-                x.codes, w.codes.mT, y, self.group_of_row, compiled_dims="nk"
-            )
+            gemm, b = contiguous_gemm(self.library, w), operand(w)
+        gemm(operand(x), b, y, self.group_of_row, compiled_dims="nk")
         return self.add_bias(y, bias)
 
     def wgrad(self, dy: Any, x: Any, grad: torch.Tensor, accumulate: bool) -> None:
@@ -173,13 +167,9 @@ class _Masked(GroupedGemms):
 
     def gemm(self, x: Quantized, w: Quantized, bias: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
         y = torch.empty(*x.shape[:2], w.shape[1], dtype=out_dtype, device=self.device)
-        if x.format.bits == 8:
-            # Of this function's names, the one that SGLang's build and DeepSeek's have in common.
-            gemm, a, b = self.library.fp8_m_grouped_gemm_nt_masked, (x.codes, x.scales), (w.codes, w.scales)
-            gemm(a, b, y, self.counts, self.expected_m, compiled_dims="nk")
-        else:
-            gemm = self.library.m_grouped_bf16_gemm_nt_masked
-            gemm(x.codes, w.codes, y, self.counts, self.expected_m, compiled_dims="nk")
+        # Of the FP8 function's names, the one that SGLang's build and DeepSeek's have in common.
+        name = "m_grouped_bf16_gemm_nt_masked" if w.scales is None else "fp8_m_grouped_gemm_nt_masked"
+        getattr(self.library, name)(operand(x), operand(w), y, self.counts, self.expected_m, compiled_dims="nk")
         return self.add_bias(y.flatten(0, 1), bias)
 
     def unpack(self, result: torch.Tensor) -> torch.Tensor:

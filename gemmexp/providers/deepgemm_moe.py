@@ -19,6 +19,14 @@ _MOST_MEAN_ROWS = 256
 """Of an expert. Beyond this the shorter tile saves too little padding to make up for its slower main loop."""
 
 
+def operand(matrix: Quantized) -> Any:
+    return matrix.codes if matrix.scales is None else (matrix.codes, matrix.scales)
+
+
+def contiguous_gemm(library: Any, w: Quantized) -> Any:
+    return library.m_grouped_bf16_gemm_nt_contiguous if w.scales is None else library.m_grouped_fp8_gemm_nt_contiguous
+
+
 def moe_layers(library: Any, case: Case, inputs: LayerFwdInputs) -> dict[str, Callable[[bool], torch.Tensor]]:
     ways = {"mega_moe": _mega_moe(library, case, inputs)} if case.recipe.w.bits == 8 and case.n <= _MEGA_WIDTH else {}
     mean_rows = max(-(-sum(case.splits) // case.groups), 1)
@@ -37,11 +45,7 @@ def _grouped(library: Any, inputs: LayerFwdInputs, tile_rows: int, mean_rows: in
 
     def multiply(w: Quantized, x: Quantized, ends: torch.Tensor) -> torch.Tensor:
         y = inputs.x.new_empty(x.shape[0], w.shape[1])
-        if w.scales is None:
-            library.m_grouped_bf16_gemm_nt_contiguous(x.codes, w.codes, y, ends, **options)
-        else:
-            a, b = (x.codes, x.scales), (w.codes, w.scales)
-            library.m_grouped_fp8_gemm_nt_contiguous(a, b, y, ends, **options)
+        contiguous_gemm(library, w)(operand(x), operand(w), y, ends, **options)
         return y
 
     def layer(weights: tuple[Quantized, Quantized]) -> torch.Tensor:
@@ -60,7 +64,7 @@ def _mega_moe(library: Any, case: Case, inputs: LayerFwdInputs) -> Callable[[boo
     buffer, staged = _buffer(library, case, inputs.x.device)
 
     def lay_out(up: Quantized, down: Quantized) -> Any:
-        return library.transform_weights_for_mega_moe_sm90((up.codes, up.scales), (down.codes, down.scales))
+        return library.transform_weights_for_mega_moe_sm90(operand(up), operand(down))
 
     def layer(weights: Any) -> torch.Tensor:
         library.mega_moe_pre_dispatch_sm90(inputs.x, inputs.top_k_index, inputs.top_k_weights, *staged, case.m)

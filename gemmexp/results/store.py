@@ -18,6 +18,7 @@ from gemmexp.results.layout import LAST, begun_after
 from gemmexp.results.schema import SCHEMA, SCHEMA_VERSION, Row
 from gemmexp.spec.canonical import OPTIONS_COLUMNS, stored_options_text
 from gemmexp.spec.errors import InputError, choose
+from gemmexp_kernels.drafts import replacing
 
 _ROWS_PER_GROUP = 4096
 _BYTES_AT_ONCE = 16 << 20
@@ -31,17 +32,13 @@ def publish(rows: Iterable[Row], path: Path, draft: Path) -> None:
     batch = list(itertools.islice(rows, _ROWS_PER_GROUP))
     if not batch:
         return
-    try:
-        with draft.open("wb") as file:
-            with pq.ParquetWriter(file, SCHEMA, compression="zstd") as writer:
-                while batch:
-                    writer.write_table(pa.Table.from_pylist(batch, SCHEMA))
-                    batch = list(itertools.islice(rows, _ROWS_PER_GROUP))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path, draft), draft.open("wb") as file:
+        with pq.ParquetWriter(file, SCHEMA, compression="zstd") as writer:
+            while batch:
+                writer.write_table(pa.Table.from_pylist(batch, SCHEMA))
+                batch = list(itertools.islice(rows, _ROWS_PER_GROUP))
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def load(*runs: str | os.PathLike[str], output_dir: str | os.PathLike[str] = "outputs") -> pa.Table:

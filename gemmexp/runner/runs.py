@@ -16,6 +16,7 @@ from gemmexp.planning.sizes import typed_sizes
 from gemmexp.results.layout import MANIFEST, UNFINISHED
 from gemmexp.runner.journal import Journal
 from gemmexp.spec.errors import InputError
+from gemmexp_kernels.drafts import replacing
 
 CONTROLS = frozenset({"device", "timeout_s", "compile_ahead", "output_dir", "resume"})
 """The keys that say how to run and not what to measure. A resume may change them."""
@@ -56,13 +57,10 @@ class Run:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.results_file.parent.mkdir(exist_ok=True)
         (self.folder / UNFINISHED).touch()
-        for name, text in (
-            ("config.yaml", self.job.composed_yaml),
-            (MANIFEST, self.manifest.model_dump_json(indent=2)),
-        ):
-            draft = self.folder / f"{name}.partial"
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(self.folder / name)
+        texts = {"config.yaml": self.job.composed_yaml, MANIFEST: self.manifest.model_dump_json(indent=2)}
+        for name, text in texts.items():
+            with replacing(self.folder / name) as draft:
+                draft.write_text(text, encoding="utf-8")
 
 
 def new_runs(jobs: Sequence[Job], sweep: bool) -> list[Run]:

@@ -23,6 +23,11 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().casefold().replace("-", "_")
 
 
+def cause_of(error: Exception) -> str:
+    """A library's message, on one line of bounded length."""
+    return " ".join(re.sub(r"\((Request ID|Amz).*?\)", "", str(error)).split())[:400]
+
+
 def unknown(kind: str, name: str, choices: Iterable[str]) -> str:
     """Say that `name` is not among `choices`, with the nearest one or else the list."""
     by_fold = {fold(choice): choice for choice in choices}

@@ -7,10 +7,11 @@ import contextlib
 import hashlib
 import os
 import tempfile
-import uuid
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+
+from gemmexp_kernels.drafts import replacing
 
 _CHECKSUM_BYTES = 32
 
@@ -45,14 +46,10 @@ def read(name: str) -> bytes | None:
 def write(name: str, content: bytes) -> None:
     """A cache that cannot be written only costs time."""
     path = cache_dir() / name
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(content).digest() + content)
-        draft.replace(path)
+        with replacing(path) as draft:
+            draft.write_bytes(hashlib.sha256(content).digest() + content)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         warnings.warn(f"nothing can be cached in {path.parent} ({error.strerror}); set GEMMEXP_CACHE_DIR", stacklevel=1)
 
 

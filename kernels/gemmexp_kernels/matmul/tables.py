@@ -4,11 +4,11 @@ import functools
 import hashlib
 import json
 import re
-import uuid
 import warnings
 from pathlib import Path
 
 from gemmexp_kernels.disk_cache import cache_dir
+from gemmexp_kernels.drafts import replacing
 
 Table = dict[str, dict[str, str]]
 """Config ids, by `GemmSpec.kind` and then by `Problem.name`."""
@@ -61,13 +61,8 @@ def read(path: Path, gpu: str, sources: str | None) -> Table:
 def write(path: Path, gpu: str, table: Table) -> None:
     """A reader sees the old file or the new one."""
     text = json.dumps({"gpu": gpu, "sources": sources_digest(), "configs": table}, indent=1, sort_keys=True)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
+    with replacing(path) as draft:
         draft.write_text(text + "\n", "utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def merged(older: Table, newer: Table) -> Table:
