@@ -1,5 +1,5 @@
 // Upconverts int4 tokens in shared memory, between TMA and the consumers. The low nibbles go to the first of b's boxes
-// and the high ones stay in the second, which permutes K just as mainloop.cuh permutes the weights'.
+// and the high ones stay in the second, which permutes K just as CodesByNibble permutes the weights'.
 #pragma once
 #include "pipeline.cuh"
 
