@@ -8,6 +8,7 @@ import statistics
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 
@@ -16,10 +17,10 @@ from gemmexp.measure.ceilings import IMPLAUSIBLE, Ceilings, load_ceilings
 from gemmexp.measure.gate import CHECKED_STEPS, Gate, start
 from gemmexp.measure.interleaved import Interleaved
 from gemmexp.measure.machine import describe_machine, memory_bytes, open_device
+from gemmexp.measure.probe import Probe
 from gemmexp.measure.sampling import Sampler, cache_bytes
 from gemmexp.measure.switches import Switches
 from gemmexp.measure.telemetry import Telemetry
-from gemmexp.measure.untimed import audit
 from gemmexp.ops.data import PROBE
 from gemmexp.planning.ops import least_memory
 from gemmexp.spec.case import Case
@@ -28,6 +29,7 @@ from gemmexp_kernels.disk_cache import cache_dir
 
 _CACHES = {"TRITON_CACHE_DIR": "triton", "DG_JIT_CACHE_DIR": "deep_gemm", "HUMMING_CACHE_DIR": "humming"}
 _CACHED_SHARE = 1 / 8
+_G = TypeVar("_G", bound=Gate)
 
 
 class Bench:
@@ -115,19 +117,14 @@ class Bench:
                     workload.run(way.call, min(case.microbatches or 1, CHECKED_STEPS))
 
     def _probe(self, candidates: list[Candidate]) -> None:
-        for candidate, gate in self._with_gates(candidates, PROBE):
+        for candidate, probe in self._with_gates(candidates, Probe, PROBE):
             with contextlib.suppress(Dropped), candidate.turn():
-                self._admit_and_audit(candidate, gate)
-
-    @staticmethod
-    def _admit_and_audit(candidate: Candidate, gate: Gate) -> None:
-        admitted = gate.admit(candidate.prepare)
-        candidate.note(prepare_s=admitted.prepare_s)
-        candidate.timed_hooks = {name: audit(gate, way) for name, way in admitted.ways.items()}
+                prepare_s, candidate.timed_hooks = probe.audit(candidate.prepare)
+                candidate.note(prepare_s=prepare_s)
 
     def _time(self, candidates: list[Candidate], request: Request) -> None:
         timing = Interleaved(self._sampler, request.timing)
-        for candidate, gate in self._with_gates(candidates, request.case.data):
+        for candidate, gate in self._with_gates(candidates, Gate, request.case.data):
             with contextlib.suppress(Dropped), candidate.turn():
                 timing.enter(candidate, gate, gate.admit(candidate.prepare))
             if request.workers > 1:
@@ -150,7 +147,7 @@ class Bench:
         if fraction > IMPLAUSIBLE:
             candidate.warn("faster than the GPU's measured ceilings allow, unless the data stays in the cache")
 
-    def _with_gates(self, candidates: list[Candidate], data: str) -> Iterator[tuple[Candidate, Gate]]:
+    def _with_gates(self, candidates: list[Candidate], kind: type[_G], data: str) -> Iterator[tuple[Candidate, _G]]:
         """Candidates with the same formats share one gate, and so the very same operands."""
         gate = None
         for candidate in candidates:
@@ -159,7 +156,7 @@ class Bench:
             case, last = candidate.case, gate and (type(gate.workload), gate.workload.formats)
             if gate is None or last != (candidate.workload, case.recipe.formats):
                 gate = None
-                gate = Gate(candidate.workload(case, data, self.device))
+                gate = kind(candidate.workload(case, data, self.device))
             yield candidate, gate
 
     def _freeze_imports(self) -> None:

@@ -48,7 +48,7 @@ class Candidate:
         self.stage = ""
         """Begins the reason of a failure."""
         self.timed_hooks: dict[str, Mapping[str, str]] = {}
-        """For each way, what `audit` has found."""
+        """For each way, what the probe has found."""
 
     @property
     def alive(self) -> bool:

@@ -8,14 +8,14 @@ import functools
 import math
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from gemmexp.measure.gate import Gate
 from gemmexp.measure.launcher import Launcher
 from gemmexp.measure.timers import Reading, Timer
-from gemmexp.ops.workload import Signs, Wrong
+from gemmexp.ops.workload import Result, Signs, Wrong
 from gemmexp.providers.base import Prepared
 from gemmexp_kernels.quantized import Quantized, describe
 
@@ -26,6 +26,15 @@ _MOST_ADDITIONS = 2
 _EXTRA_LAUNCHES = 10
 
 
+class _Wanted(NamedTuple):
+    """A round's rows of one result: (exact - bias) * signs + bias."""
+
+    exact: torch.Tensor
+    signs: torch.Tensor
+    magnitudes: torch.Tensor
+    bias: torch.Tensor | None
+
+
 class Fresh:
     """The activations that a gate's candidates share. They change as soon as a candidate would see them twice."""
 
@@ -34,7 +43,9 @@ class Fresh:
         self._workload, self._random = gate.workload, random.Random(gate.workload.case.seed)
         self._pools: dict[int, tuple[torch.Tensor, list[int]]] = {}
         self._biases = gate.workload.biases()
-        self._wanted: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._wanted: dict[str, _Wanted] = {}
+        # On a CPU, touching new memory takes ten times as long as the check.
+        self._scratch = torch.empty(0, dtype=torch.float32, device=gate.workload.device)
         self.signs = Signs()
 
     def advance(self) -> None:
@@ -55,20 +66,26 @@ class Fresh:
         step = min(math.ceil(exact.numel() / _MOST_ELEMENTS), exact.shape[-2])
         return slice(self.round % step, None, step)
 
-    def wanted(self, name: str, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        """The exact values in `rows`, and their magnitudes."""
-        if name not in self._wanted:
-            rows, whole = self.rows(name), self.gate.expected[name]
-            exact, magnitudes = whole[..., rows, :], self.gate.magnitudes(name, dtype).of(rows)
-            if (signs := self.signs.results.get(name)) is not None:
-                signs = signs.expand_as(whole)[..., rows, :]
-                exact = exact * signs
-                if name in self._biases:
-                    bias = self._biases[name].expand_as(whole)[..., rows, :]
-                    exact.addcmul_(bias.float(), 1.0 - signs.float())
-                    magnitudes = magnitudes + bias.abs()
-            self._wanted[name] = exact, magnitudes
-        return self._wanted[name]
+    def extreme_errors(self, name: str, result: Result, additions: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The least and the greatest of its elements' errors over their magnitudes, times `additions`."""
+        exact, signs, magnitudes, bias = self._wanted.get(name) or self._want(name, result.dtype)
+        if (actual := result.actual.detach()).shape != exact.shape:
+            raise Wrong(f"{name} changed its shape: some of its rows are {describe(actual)}")
+        errors = self._scratch.resize_(exact.shape)
+        if actual.itemsize == 1:  # FP8 has no arithmetic.
+            actual = errors.copy_(actual)
+        torch.addcmul(actual, exact, signs, value=-additions, out=errors)
+        if bias is not None:
+            errors.addcmul_(bias, signs - 1, value=additions)
+        return errors.div_(magnitudes).aminmax()
+
+    def _want(self, name: str, dtype: torch.dtype) -> _Wanted:
+        rows, whole = self.rows(name), self.gate.expected[name]
+        signs, magnitudes = self.signs.results[name], self.gate.magnitudes(name, dtype).of(rows)
+        if (bias := self._biases.get(name)) is not None:
+            bias = _some(bias, rows)
+            magnitudes = magnitudes + bias.abs()
+        return self._wanted.setdefault(name, _Wanted(whole[..., rows, :], _some(signs, rows), magnitudes, bias))
 
     def _draw(self, count: int) -> torch.Tensor:
         """A run of a longer sequence, which costs no launch. It begins with -1, so that even one row changes."""
@@ -91,7 +108,8 @@ class Checker:
         self._fresh, self._way, self._launcher, self._gate = fresh, way, launcher, fresh.gate
         self._round = self._first_launch = self._unchecked = 0
         self._steps = fresh.gate.workload.case.microbatches or 1
-        self._errors: list[tuple[str, torch.Tensor, float]] = []
+        self._checks: list[tuple[str, int, float]] = []
+        self._extremes: list[torch.Tensor] = []
         self._fault: str | None = None
         self.hook_readings: dict[str, list[Reading]] = {}
 
@@ -126,8 +144,8 @@ class Checker:
     def require_right(self) -> None:
         if self._fault:
             raise Wrong(self._fault)
-        errors = torch.stack([error for _, error, _ in self._errors]).tolist() if self._errors else []
-        checks = [(name, error, limit) for (name, _, limit), error in zip(self._errors, errors, strict=True)]
+        errors = torch.stack(self._extremes).view(-1, 2).abs().amax(1).tolist() if self._checks else []
+        checks = [(name, error / sums, limit) for (name, sums, limit), error in zip(self._checks, errors, strict=True)]
         if bad := [(name, error, limit) for name, error, limit in checks if not error <= limit]:
             (name, error, limit), names = bad[0], [check[0] for check in checks]
             how = f"an element's error was {error:.2g}, over the limit of {limit:.2g}"
@@ -144,14 +162,15 @@ class Checker:
         gate, fresh = self._gate, self._fresh
         results = gate.workload.some_rows(gate.operands.inputs, returned, self._steps, gate.expected, fresh.rows)
         for name, result in results.items():
-            (wanted, magnitudes), actual = fresh.wanted(name, result.dtype), result.actual.detach()
-            if actual.shape != wanted.shape:
-                raise Wrong(f"{name} changed its shape: some of its rows are {describe(actual)}")
             additions = result.additions * launches
-            if additions > 1 or actual.itemsize == 1:
-                actual = actual.float() / additions
             limit = gate.timed_limit(name, result, self._way.own_quantizer or fresh.signs.rounds_anew)
-            self._errors.append((name, (actual - wanted).abs_().div_(magnitudes).amax(), limit))
+            self._extremes += fresh.extreme_errors(name, result, additions)
+            self._checks.append((name, additions, limit))
+
+
+def _some(x: torch.Tensor, rows: slice) -> torch.Tensor:
+    """Of a tensor that broadcasts to a result."""
+    return x if x.shape[-2] == 1 else x[..., rows, :]
 
 
 def _negate(operand: torch.Tensor | Quantized, signs: torch.Tensor) -> None:
@@ -167,4 +186,4 @@ def _negate(operand: torch.Tensor | Quantized, signs: torch.Tensor) -> None:
         codes = operand.codes.detach()
         words = codes.view(torch.int64 if codes.is_contiguous() and codes.shape[-1] % 8 == 0 else torch.int8)
         sign_bits = int.from_bytes((b"\x88" if operand.format.bits == 4 else b"\x80") * words.itemsize, signed=True)
-        words.bitwise_xor_((signs < 0).to(words.dtype).mul_(sign_bits))
+        words.bitwise_xor_(signs.to(words.dtype) & sign_bits)

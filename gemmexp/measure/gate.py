@@ -12,7 +12,6 @@ import torch
 from gemmexp.measure.distance import Distance, Magnitudes, distance
 from gemmexp.measure.operands import Operands
 from gemmexp.measure.token_errors import token_errors
-from gemmexp.ops.data import PROBE
 from gemmexp.ops.workload import Result, Tensors, Workload, Wrong, decoded, unquantized
 from gemmexp.planning.ops import OPS
 from gemmexp.providers.base import Prepared
@@ -55,9 +54,7 @@ class Gate:
         workload.forget()
         self._magnitudes: dict[tuple[str, torch.dtype], Magnitudes] = {}
         self._format_errors = {name: distance(_matrices(name, self.expected), _matrices(name, ideal)) for name in ideal}
-        # No row reports on the probe.
-        tokens = {} if workload.source.data == PROBE else token_errors(self.expected, ideal)
-        self._notes = {**tokens, **workload.source.notes}
+        self._notes = {**self._token_errors(ideal), **workload.source.notes}
 
     def magnitudes(self, name: str, dtype: torch.dtype) -> Magnitudes:
         if (name, dtype) not in self._magnitudes:
@@ -139,15 +136,19 @@ class Gate:
         prepare_s = time.perf_counter() - started
         if perturbed:
             self.operands.reveal()
-        verdicts = {}
-        for name, way in ways.items():
-            if way.reload is not None:
-                way.reload()
-            for _ in range(self.workload.chained_gemms if self.workload.formats.amax_history else 0):
-                # A delayed scale learns of the new activations only by seeing them.
-                runs[name]()
-            verdicts[name] = self.check(way, runs[name], stale[name], self.steps)
+        verdicts = {name: self._check_revealed(name, way, runs[name], stale[name]) for name, way in ways.items()}
         return Admitted(ways, verdicts, prepare_s)
+
+    def _check_revealed(self, name: str, way: Prepared, run: Callable[[], Any], stale: Any) -> Verdict:
+        if way.reload is not None:
+            way.reload()
+        for _ in range(self.workload.chained_gemms if self.workload.formats.amax_history else 0):
+            # A delayed scale learns of the new activations only by seeing them.
+            run()
+        return self.check(way, run, stale, self.steps)
+
+    def _token_errors(self, ideal: Tensors) -> Mapping[str, float]:
+        return token_errors(self.expected, ideal)
 
     def _judge(self, name: str, result: Result, own_quantizer: bool) -> tuple[Distance, float, str | None]:
         """The kernel error, the worst element's or row's as a share of its limit, and the fault if there is one."""

@@ -1,7 +1,5 @@
-"""Finds work that a provider keeps out of its timed call: by caching it, or by doing it in `reload` or `unpack`."""
+"""What a provider's `reload` and `unpack` may do outside its timed call, and how that is found out."""
 
-import functools
-import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -17,8 +15,6 @@ from gemmexp.planning.ops import OPS
 from gemmexp.providers.base import Prepared
 from gemmexp.spec.case import Case
 
-_REPEATS_BEFORE = (0, 1, 0, 2)
-"""Of each pair of calls that is compared. They are uneven, so that no period of a provider's own looks like a cache."""
 _ATTEMPTS = 5
 _ONLY_MOVES = "its {} is not timed, so it may only move data; it {}"
 _MATMULS = {"mv", "addmv", "dot", "vdot", "matmul", "linear", "einsum", "tensordot", "convolution", "conv1d", "conv2d"}
@@ -65,51 +61,7 @@ def _nbytes(gate: Gate, hook: str) -> int:
     return gate.operands.activation_bytes if hook == "reload" else sum(2 * y.numel() for y in gate.expected.values())
 
 
-def audit(gate: Gate, way: Prepared) -> dict[str, str]:
-    """The hooks that must be timed, each with an operator of its that does more than move data.
-
-    Raises Wrong. Leaves the operands as they were, but not the provider's copies of them.
-    """
-    found = {}
-    try:
-        if way.reload is not None:
-            found["reload"] = _inspect(gate, "reload", way.reload, gate.operands.activations, way.emulated)
-        if way.unpack is not None:
-            returned = gate.workload.run(way.call, gate.steps)
-            unpack = functools.partial(way.unpack, returned)
-            found["unpack"] = _inspect(gate, "unpack", unpack, list(tensors_in(returned)), way.emulated)
-        working = {name: operator for name, operator in found.items() if operator}
-        way = with_timed_hooks(way, gate.workload.case, working)
-        run = functools.partial(gate.workload.run, way.call, gate.steps)
-        if all(_does_less_again(gate, way, run, repeats) for repeats in _REPEATS_BEFORE):
-            raise Wrong("it does less when the activations have not changed: a result that depends on them is cached")
-        return working
-    finally:
-        gate.operands.reveal()
-
-
-def _does_less_again(gate: Gate, way: Prepared, run: Callable[[], Any], repeats: int) -> bool:
-    for _ in range(repeats):
-        run()
-    gate.operands.scramble()
-    if way.reload is not None:
-        way.reload()
-    return _calls_made(run) > _calls_made(run)
-
-
-def _calls_made(run: Callable[[], Any]) -> int:
-    """Of Python's functions and of built-in ones. Unlike a time, this has no noise."""
-    # A counter with no Python frame, which torch.compile would try to compile.
-    counter, usual = functools.lru_cache(maxsize=0)(slice), sys.getprofile()
-    sys.setprofile(counter)
-    try:
-        run()
-    finally:
-        sys.setprofile(usual)
-    return counter.cache_info().misses
-
-
-def _inspect(gate: Gate, name: str, run: Callable[[], object], data: list[torch.Tensor], emulated: bool) -> str:
+def inspect_hook(gate: Gate, name: str, run: Callable[[], object], data: list[torch.Tensor], emulated: bool) -> str:
     """An operator that converts `data` or computes with it, if any. Raises Wrong if the hook could be the GEMM.
 
     The least of several times counts, since a busy host can delay any one.

@@ -106,9 +106,9 @@ class Workload(ABC):
         """Keyed like `exact`. By default the call returns the one result, in the case's 16-bit type."""
         return dict.fromkeys(expected, Result(returned, self.out_dtype))
 
+    @abstractmethod
     def signs(self, inputs: Any, draw: Draw) -> Signs:
-        """How to give a timed sample new activations. By default they stay as they are."""
-        return Signs()
+        """How to give a timed sample new activations. Each result of `some_rows` has signs."""
 
     def biases(self) -> Tensors:
         """The part of a result that `signs` do not change."""
