@@ -67,8 +67,11 @@ class Candidate:
         self.note(status=status, reason=short, samples_us=(), timer=None, host_us=None, joules=None)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Runs the provider's code. Whatever goes wrong in it, on the host or on the device, is the provider's."""
+    def turn(self, hand_over: bool = False) -> Iterator[None]:
+        """Runs the provider's code. Whatever goes wrong in it, on the host or on the device, is the provider's.
+
+        With `hand_over` another turn follows at once, which saves telling the supervisor that this one has ended.
+        """
         self._watch(self.spec.label)
         try:
             with self._switches.applied():
@@ -84,7 +87,8 @@ class Candidate:
                 traceback.print_exc()
             self.fail(status_of(error), f"{self.stage}{type(error).__name__}: {error}")
             self._check_device()
-        self._watch(None)
+        if not (hand_over and self.alive):
+            self._watch(None)
         if not self.alive:
             raise Dropped
 

@@ -48,8 +48,8 @@ class _Lane:
         return self.admitted.ways[self.name]
 
     @contextlib.contextmanager
-    def turn(self, check_values: bool) -> Iterator[None]:
-        with self.candidate.turn():
+    def turn(self, check_values: bool, hand_over: bool) -> Iterator[None]:
+        with self.candidate.turn(hand_over):
             yield
             self.gate.operands.require_intact(check_values)
 
@@ -204,7 +204,7 @@ class Interleaved:
         pairs = list(zip(candidates, self._checkers.values(), strict=True))
         samples = sample([replace(each, before=checker.before, after=checker.after) for each, checker in pairs])
         for each, checker in pairs:
-            with each.turn():
+            with each.turn(False):
                 checker.check_more()
         for activations in fresh.values():
             activations.undo()

@@ -1,5 +1,6 @@
 """The gate's first pass, on data of its own. It also finds work that a provider keeps out of its timed call."""
 
+import cProfile
 import functools
 import sys
 from collections.abc import Callable, Mapping
@@ -90,7 +91,9 @@ class _Counted:
         try:
             return self._run()
         finally:
-            sys.setprofile(usual)
+            sys.setprofile(usual if callable(usual) else None)
+            if isinstance(usual, cProfile.Profile):  # Before Python 3.12 it is the profile function, yet not callable.
+                usual.enable()
             self._counts.append(counter.cache_info().misses)
 
     @property

@@ -26,8 +26,8 @@ _SHORTEST_POWER_READING_S = 0.5
 @dataclass(frozen=True)
 class Timed:
     launcher: Launcher
-    turn: Callable[[], AbstractContextManager[None]]
-    """Surrounds all that runs on the candidate's behalf."""
+    turn: Callable[[bool], AbstractContextManager[object]]
+    """Surrounds all that runs on the candidate's behalf. It is told whether another turn follows at once."""
     before: Callable[[Timer], object] = lambda timer: None
     after: Callable[[Any, Timer], object] = lambda returned, timer: None
     """These begin and end a turn, untimed. The second gets what the last launch returned."""
@@ -73,9 +73,10 @@ class Sampler:
                 for left in range(rounds, 0, -policy.samples_per_turn):
                     count = min(left, policy.samples_per_turn)
                     for i in next(orders):
-                        record = results[i] if count == left else None
-                        self._take(candidates[i], count, launches[i], policy, timer, record)
                         takers += [i] * count
+                        record = results[i] if count == left else None
+                        with candidates[i].turn(len(takers) < rounds * len(candidates)):
+                            self._take(candidates[i], count, launches[i], policy, timer, record)
                 spent_s += time.perf_counter() - started
             done += rounds
             shared_gpu = self.telemetry.is_shared()
@@ -93,18 +94,17 @@ class Sampler:
         self, who: Timed, count: int, launches: int, policy: TimingPolicy, timer: Timer, record: Samples | None
     ) -> None:
         last: list[Any] = []
-        with who.turn():
-            who.before(timer)
-            for _ in range(count):
-                last.clear()
-                self._set_caches(who, policy)
-                timer.time(lambda: last.append(_repeat(who.launcher, launches)))
-            if record is not None:
-                record.throttles |= self.telemetry.throttles()
-                if (clock := self.telemetry.sm_mhz()) is not None:
-                    record.sm_mhz.append(clock)
-            who.after(last.pop(), timer)
-            synchronize(self.device)
+        who.before(timer)
+        for _ in range(count):
+            last.clear()
+            self._set_caches(who, policy)
+            timer.time(lambda: last.append(_repeat(who.launcher, launches)))
+        if record is not None:
+            record.throttles |= self.telemetry.throttles()
+            if (clock := self.telemetry.sm_mhz()) is not None:
+                record.sm_mhz.append(clock)
+        who.after(last.pop(), timer)
+        synchronize(self.device)
 
     def _set_caches(self, who: Timed, policy: TimingPolicy) -> None:
         if policy.cache == "cold":
@@ -119,7 +119,7 @@ class Sampler:
 
     def _warm_up(self, who: Timed, policy: TimingPolicy, samples: Samples) -> int:
         """Returns the launches that make a sample."""
-        with who.turn():
+        with who.turn(False):
             _repeat(who.launcher, policy.warmup_calls)
             synchronize(self.device)
             if not (policy.warmup_s or policy.min_sample_s):

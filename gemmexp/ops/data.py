@@ -13,6 +13,7 @@ PROBE = "probe"
 
 _OUTLIER_SHARE, _OUTLIER_SIZE = 0.005, 50.0
 _TILE = 128
+_MOST_KEPT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,22 @@ class Source:
     dtype: torch.dtype
     device: torch.device
     _fits: dict[str, str] = field(default_factory=dict, init=False, compare=False)
+    _kept: dict[object, torch.Tensor] = field(default_factory=dict, init=False, compare=False)
 
     def draw(self, name: str, *shape: int, size: float = 1.0) -> torch.Tensor:
-        """[..., rows, columns] whose typical magnitude is `size`."""
+        """[..., rows, columns] whose typical magnitude is `size`, in memory of its own."""
+        if (key := (name, shape, size)) not in self._kept:
+            tensor = self._drawn(name, shape, size)
+            if tensor.nbytes > _MOST_KEPT_BYTES:
+                return tensor
+            self._kept[key] = tensor
+        return self._kept[key].clone()
+
+    def forget(self) -> None:
+        """Frees what `draw` keeps so as not to draw it again."""
+        self._kept.clear()
+
+    def _drawn(self, name: str, shape: tuple[int, ...], size: float) -> torch.Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
         if self._file is not None and name in ("x", "w"):

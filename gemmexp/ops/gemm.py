@@ -67,29 +67,32 @@ class Matmul(Workload):
         return self.formats.x == self.formats.w == Format(self.case.out_dtype) and not self.formats.margin
 
     def forget(self) -> None:
-        for name in ("_tensors", "_quantized_w"):
-            vars(self).pop(name, None)
+        super().forget()
+        vars(self).pop("_quantized_w", None)
 
-    @functools.cached_property
-    def _tensors(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        draw, m, n, k = self.source.draw, self.case.m, self.case.n, self.case.k
-        return draw("x", m, k), draw("w", n, k, size=k**-0.5), draw("bias", 1, n)[0] if self.case.bias else None
+    def x(self) -> torch.Tensor:
+        return self.source.draw("x", self.case.m, self.case.k)
+
+    def w(self) -> torch.Tensor:
+        return self.source.draw("w", self.case.n, self.case.k, size=self.case.k**-0.5)
+
+    def bias(self) -> torch.Tensor | None:
+        return self.source.draw("bias", 1, self.case.n)[0] if self.case.bias else None
 
     @functools.cached_property
     def _quantized_w(self) -> Quantized:
-        return quantized(self._tensors[1], self.formats.w)
+        return quantized(self.w(), self.formats.w)
 
     def _parameters(self) -> tuple[Quantized, torch.Tensor | None]:
         """The weights and the bias, in memory of their own. The format is shared, since plans are looked up by it."""
-        return copy.deepcopy((self._quantized_w, self._tensors[2]), {id(self.formats.w): self.formats.w})
+        return copy.deepcopy(self._quantized_w, {id(self.formats.w): self.formats.w}), self.bias()
 
     def make_inputs(self, factor: float = 1.0) -> Any:
-        return MatmulInputs(quantized(self._tensors[0] * factor, self.formats.x), *self._parameters(), self.out_dtype)
+        return MatmulInputs(quantized(self.x().mul_(factor), self.formats.x), *self._parameters(), self.out_dtype)
 
     def exact(self, decode: Decode) -> Tensors:
-        x, w, bias = self._tensors
-        w = self._quantized_w.dequantize() if decode is decoded else decode(w, self.formats.w)
-        y = self._activations(x, decode) @ w.T
+        w = self._quantized_w.dequantize() if decode is decoded else decode(self.w(), self.formats.w)
+        y, bias = self._activations(self.x(), decode) @ w.T, self.bias()
         return {"y": y if bias is None else y + bias}
 
     def _activations(self, x: torch.Tensor, decode: Decode) -> torch.Tensor:
@@ -99,7 +102,7 @@ class Matmul(Workload):
         return row_signs(inputs.x, "y", draw, self.formats.x)
 
     def biases(self) -> Tensors:
-        return {"y": self.source.draw("bias", 1, self.case.n)} if self.case.bias else {}
+        return {} if (bias := self.bias()) is None else {"y": bias[None]}
 
 
 class Layer(Matmul):
@@ -107,7 +110,7 @@ class Layer(Matmul):
         return with_margin(decode, self.formats.margin)(x, self.formats.x)
 
     def make_inputs(self, factor: float = 1.0) -> LayerInputs:
-        return LayerInputs(self._tensors[0] * factor, *self._parameters(), self.formats)
+        return LayerInputs(self.x().mul_(factor), *self._parameters(), self.formats)
 
 
 WORKLOADS: Mapping[str, type[Workload]] = {"matmul": Matmul, "layer": Layer}

@@ -87,7 +87,7 @@ class Workload(ABC):
 
     def forget(self) -> None:
         """Frees what `make_inputs` and `exact` have kept for each other."""
-        return
+        self.source.forget()
 
     @classmethod
     def why_not(cls, case: Case) -> str | None:

@@ -5,7 +5,7 @@ which is a class of torch's) can make the supervisor import a module.
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, get_args
 
 from pydantic import TypeAdapter
@@ -65,10 +65,13 @@ Reply = Machine | Running | Measured | Lost | Occupancy
 
 _KINDS = {kind.__name__: kind for kind in get_args(Reply)}
 _READERS: dict[str, TypeAdapter[Any]] = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
+_ENCODER = json.JSONEncoder(
+    default=lambda value: vars(value) if is_dataclass(value) else str(value), ensure_ascii=False
+)
 
 
 def encode(reply: Reply) -> bytes:
-    return json.dumps([type(reply).__name__, asdict(reply)], default=str, ensure_ascii=False).encode(errors="replace")
+    return _ENCODER.encode([type(reply).__name__, reply]).encode(errors="replace")
 
 
 def decode(data: bytes) -> Reply:

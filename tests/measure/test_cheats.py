@@ -1,5 +1,6 @@
 """Kernels that are fast because they skip work, or right only most of the time."""
 
+import cProfile
 import itertools
 import time
 
@@ -94,6 +95,30 @@ def test_a_cache_of_any_size_and_key_fails(measure, timing):
 
     for outcome in measure(ByContent, ByVersion, timing=timing, m=1).values():
         assert outcome.status == "wrong" and "is cached" in outcome.reason
+
+
+def test_providers_that_share_a_cache_all_fail(measure):
+    kept = {}
+
+    class First(Provider):
+        def gemm_matmul(self, case, inputs):
+            def call():
+                if (key := content(inputs.x)) not in kept:
+                    kept[key] = product(inputs)
+                return kept[key].clone()
+
+            return call
+
+    class Second(First):
+        pass
+
+    assert ["is cached" in outcome.reason for outcome in measure(First, Second).values()] == [True, True]
+
+
+def test_a_provider_can_be_profiled_through_the_gate(measure):
+    with cProfile.Profile() as profile:
+        assert measure("reference")["reference"].status == "ok"
+    assert "_record" in {getattr(each.code, "co_name", None) for each in profile.getstats()}
 
 
 def test_a_periodic_fault_cannot_hide_inside_a_sample_of_many_calls(measure):

@@ -5,6 +5,7 @@ import torch
 
 from gemmexp import Provider
 from gemmexp.measure.distance import distance
+from gemmexp.ops.data import Source
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.own import Reference
 from gemmexp.spec.messages import ProviderSpec
@@ -250,3 +251,12 @@ def test_all_is_an_ordinary_value_unless_the_provider_lists_values(screen):
     assert (screen(Plain, options).status, screen(Plain, options).listed) == ("ok", {})
     assert screen(Lists, options, m=200).listed == {"tile": [64, 128, 192]}
     assert screen(Lists, options, m=8).status == "unsupported"
+
+
+def test_a_tensor_that_is_drawn_again_has_its_values_and_memory_of_its_own():
+    source = Source("normal", 0, torch.bfloat16, torch.device("cpu"))
+    first = source.draw("x", 4, 8)
+    source.draw("x", 4, 8).zero_()
+    assert first.any() and torch.equal(source.draw("x", 4, 8), first)
+    source.forget()
+    assert torch.equal(source.draw("x", 4, 8), first)
