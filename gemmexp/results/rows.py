@@ -38,9 +38,7 @@ class RowMaker:
         shared = self._run_columns() | asdict(machine)
         baselines = {each.python: each for each in outcomes if each.provider == BASELINE and each.status == "ok"}
         measured = [
-            _outcome_columns(outcome)
-            | self._options(outcome)
-            | _rates(planned.case, outcome, baselines.get(outcome.python))
+            _outcome_columns(planned.case, outcome, baselines.get(outcome.python)) | self._options(outcome)
             for outcome in outcomes
         ]
         return [
@@ -131,24 +129,19 @@ def _environment(outcome: Outcome) -> dict[str, str]:
     return {"python": outcome.python} if outcome.python else {}
 
 
-def _outcome_columns(outcome: Outcome) -> Row:
-    """Each field of the outcome and of its accuracy goes to the column of the same name."""
+def _outcome_columns(case: Case, outcome: Outcome, baseline: Outcome | None) -> Row:
+    """Each field of the outcome and of its accuracy goes to the column of the same name. The samples give the rest."""
     fields = vars(outcome) | (asdict(outcome.accuracy) if outcome.accuracy else {})
     fields |= asdict(outcome.machine) if outcome.machine else {}
     row = {name: value for name, value in fields.items() if name in _COLUMNS}
     row |= {"kernels": outcome.kernels or None}
-    if outcome.status == "ok":
-        return row | summarize(outcome.samples_us)
-    return row | {"samples_us": None, "host_us": None, "reason": outcome.reason or "no reason was given"}
-
-
-def _rates(case: Case, outcome: Outcome, baseline: Outcome | None) -> Row:
     work = {"flops": flops(case), "bytes": nbytes(case, baseline=outcome.provider == BASELINE)}
     # A case far too large to run can overflow the columns.
-    row: Row = {name: amount for name, amount in work.items() if 0 < amount < 2**63}
+    row |= {name: amount for name, amount in work.items() if 0 < amount < 2**63}
     if outcome.status != "ok":
-        return row
-    if median_us := summarize(outcome.samples_us)["median_us"]:
+        return row | {"samples_us": None, "host_us": None, "reason": outcome.reason or "no reason was given"}
+    row |= summarize(outcome.samples_us)
+    if median_us := row["median_us"]:
         row |= {"tflops": work["flops"] / median_us / 1e6 or None, "gb_per_s": work["bytes"] / median_us / 1e3}
     if baseline and (ratio := speedup(outcome.samples_us, baseline.samples_us)):
         row |= {"speedup": ratio.value, "speedup_low": ratio.low, "speedup_high": ratio.high}

@@ -22,7 +22,6 @@ class ProgressDisplay:
     def __init__(self, bar: Progress) -> None:
         self._bar = bar
         self._task = bar.add_task("starting", total=None)
-        self._finished = self._total = 0
         self._failures_shown: set[tuple[str, str]] = set()
 
     def run_started(self, run: Run, index: int, runs: int | None) -> None:
@@ -30,7 +29,6 @@ class ProgressDisplay:
         self._say(f"Run {run.manifest.run_id}{job}: {shlex.join(run.manifest.overrides) or 'the default config'}")
 
     def cases_planned(self, finished: int, total: int) -> None:
-        self._finished, self._total = finished, total
         self._bar.reset(self._task, total=total, completed=finished)
         if finished:
             self._say(f"Resuming: {finished} of {total} cases were already measured")
@@ -39,15 +37,13 @@ class ProgressDisplay:
         self._bar.update(self._task, description=work(planned.columns(planned.labels[0])))
 
     def case_finished(self, planned: PlannedCase, outcomes: Sequence[Outcome]) -> None:
-        self._finished += 1
         self._bar.advance(self._task)
         if self._bar.disable:
-            case = planned.columns(planned.labels[0])
-            tally = ", ".join(
-                f"{count} {status}" for status, count in Counter(each.status for each in outcomes).items()
-            )
+            task, case = self._bar.tasks[0], planned.columns(planned.labels[0])
+            statuses = Counter(each.status for each in outcomes)
+            tally = ", ".join(f"{count} {status}" for status, count in statuses.items())
             name = ", ".join(filter(None, (work(case), setting(case))))
-            self._say(f"[{self._finished}/{self._total}] {name}: {tally}")
+            self._say(f"[{task.completed}/{task.total}] {name}: {tally}")
         for outcome in outcomes:
             if outcome.status in FAILURES and (outcome.provider, outcome.status) not in self._failures_shown:
                 self._failures_shown.add((outcome.provider, outcome.status))
