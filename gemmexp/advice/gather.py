@@ -16,12 +16,11 @@ from gemmexp.report.document import Captions
 from gemmexp.results.catalogs import Record, catalog_records
 from gemmexp.results.crossovers import FROM_16_BITS
 from gemmexp.results.frames import ROW, among, first_of, looked_up
-from gemmexp.results.models import EXPERTS, IN_A_SUM, with_experts
+from gemmexp.results.models import EXPERTS, IN_A_SUM, MODEL_SETTING, with_experts
 from gemmexp.results.ranking import SETTING
 from gemmexp.results.schema import Row, json_object
 from gemmexp.spec.values import CHECKPOINT
 
-_QUESTION = (*SETTING, "model", "variant", "tp", "microbatches", "bias", "grad_dtype", "seed")
 _WITH_QUANTIZATION = {
     gemm: name
     for op in OPS.values()
@@ -47,7 +46,7 @@ def studies(ranking: pl.DataFrame, best: pl.DataFrame, most_tokens: int | None =
 
     `most_tokens` keeps that many token counts of each study, evenly spread.
     """
-    lines, captions = _lines(ranking, best), Captions(ranking)
+    lines, captions = _lines(best), Captions(ranking)
     records = catalog_records(ranking)
     commands = _provider_commands(ranking)
     whole_lines = best.filter(op=WHOLE_OP).with_columns(routed=True, listed=True, bare=False)
@@ -59,8 +58,8 @@ def studies(ranking: pl.DataFrame, best: pl.DataFrame, most_tokens: int | None =
             question = question.filter(col("tokens").is_in(kept.implode()))
         rows = [row | {"own_name": row["recipe"]} for row in _with_details(question, ranking).to_dicts()]
         for part in _by_routing([captions.named(row) for row in rows]):
-            setting = {name: part[0][name] for name in _QUESTION} | _experts(part)
-            caption = captions.caption(setting, (*_QUESTION[len(SETTING) :], *EXPERTS))
+            setting = {name: part[0][name] for name in MODEL_SETTING} | _experts(part)
+            caption = captions.caption(setting, (*MODEL_SETTING[len(SETTING) :], *EXPERTS))
             study = _study(setting, caption, part, records.get(setting["model"]), commands)
             yield with_whole_layers(study, _whole_layers(whole_setting(setting), wholes))
 
@@ -88,7 +87,7 @@ def _provider_commands(ranking: pl.DataFrame) -> list[str]:
     return tried.unique("provider", keep="last", maintain_order=True)["command"].drop_nulls().to_list()
 
 
-def _lines(ranking: pl.DataFrame, best: pl.DataFrame) -> pl.DataFrame:
+def _lines(best: pl.DataFrame) -> pl.DataFrame:
     """Times without the activations' quantization would flatter a recipe, so such rows only say what the layers are."""
     lines = with_experts(best.filter(IN_A_SUM, col("tokens").is_not_null() | col("m").is_not_null()))
     lines = lines.with_columns(bare=~FROM_16_BITS, listed=col("layer_count").is_not_null())
@@ -99,7 +98,7 @@ def _lines(ranking: pl.DataFrame, best: pl.DataFrame) -> pl.DataFrame:
         pl.when(~col("bare")).then(col("microbatches", "grad_dtype")),
         col("variant").cast(pl.String).replace(_WITH_QUANTIZATION),
     )
-    return lines.with_columns(question=first_of(*_QUESTION))
+    return lines.with_columns(question=first_of(*MODEL_SETTING))
 
 
 def _with_details(lines: pl.DataFrame, ranking: pl.DataFrame) -> pl.DataFrame:

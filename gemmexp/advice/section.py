@@ -35,8 +35,5 @@ def advice_section(report: Report, max_error: float) -> list[Chapter | Chart]:
 def _cut(chapter: Chapter) -> Chapter:
     if all(len(grid.lines) <= _MOST_LINES for grid in chapter.grids):
         return chapter
-    return Chapter(
-        chapter.title,
-        [*chapter.paragraphs, _CUT],
-        [replace(each, lines=each.lines[:_MOST_LINES]) for each in chapter.grids],
-    )
+    grids = [replace(each, lines=each.lines[:_MOST_LINES]) for each in chapter.grids]
+    return Chapter(chapter.title, [*chapter.paragraphs, _CUT], grids)

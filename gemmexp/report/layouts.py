@@ -80,11 +80,9 @@ LAYOUTS: Mapping[str, Layout] = {
         ("model", "variant", "tp", "ep", "groups", "routing", *_DETAILS),
         (
             *(_number("tokens"), _text("recipe"), Column("time (us)", _total, numeric=True), _SPEEDUP, _FORMAT_ERROR),
-            *(
-                _number("outliers_rel_l2", "on outliers", error),
-                _number("real_rel_l2", "on real data", error),
-                _REMARKS,
-            ),
+            _number("outliers_rel_l2", "on outliers", error),
+            _number("real_rel_l2", "on real data", error),
+            _REMARKS,
         ),
     ),
     "kept_16_bit": Layout(

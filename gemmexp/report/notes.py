@@ -88,9 +88,7 @@ def shrinking(table: pl.DataFrame) -> str | None:
 
 def mixed_versions(table: pl.DataFrame) -> str | None:
     """A sentence that names the providers that changed within a run, as when one was edited before a resume."""
-    versions: dict[tuple[str, str, str | None], list[str]] = {}
-    for provider, run_id, python, version in distinct(table, "provider", "run_id", "python", "provider_version").rows():
-        if version:
-            versions.setdefault((provider, run_id, python), []).append(version)
-    mixed = [f"{name} in {run} ({', '.join(found)})" for (name, run, _), found in versions.items() if len(found) > 1]
+    known = distinct(table, "provider", "run_id", "python", "provider_version").filter(col("provider_version") != "")
+    versions = known.group_by("provider", "run_id", "python", maintain_order=True).all()
+    mixed = [f"{name} in {run} ({', '.join(found)})" for name, run, _, found in versions.rows() if len(found) > 1]
     return shortened(plain(f"One run has rows from several versions of {'; '.join(mixed)}.")) if mixed else None

@@ -15,7 +15,8 @@ _ROUTED = among("op", *(name for name, op in OPS.items() if op.experts and op.li
 IN_A_SUM = among("op", *(name for name, op in OPS.items() if op.linear))
 
 _DENSE_OP = next(name for name, op in OPS.items() if op.tokens and op.linear)
-_QUESTION = (*SETTING, "model", "variant", "tp", "microbatches", "bias", "grad_dtype", "seed", "tokens")
+MODEL_SETTING = (*SETTING, "model", "variant", "tp", "microbatches", "bias", "grad_dtype", "seed")
+_QUESTION = (*MODEL_SETTING, "tokens")
 _RECIPE = ("recipe", "formats", "out_dtype")
 EXPERTS = ("ep", "groups", "routing")
 
@@ -59,10 +60,8 @@ def model_totals(best: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
     parts = parts.with_columns(speedups * col("spent_us"), name=pl.when(timed).then(col("kind").cast(pl.String)))
     totals = parts.group_by("sum", maintain_order=True).agg(
         *(col(*_QUESTION, *_RECIPE, "recipe_options", *EXPERTS).first(), col("format_rel_l2").max()),
-        *(
-            pl.when(speedups.count() == pl.len()).then(speedups.sum()),
-            col("name").unique(maintain_order=True).alias("layers"),
-        ),
+        pl.when(speedups.count() == pl.len()).then(speedups.sum()),
+        col("name").unique(maintain_order=True).alias("layers"),
         *(col("paired").all(), col("failed", "emulated", "shrunk").any()),
         spent_us=pl.when(timed.any()).then(col("spent_us").sum()),
     )
@@ -80,7 +79,7 @@ def model_totals(best: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
             partial_us=pl.when(~whole).then("spent_us"),
             synthetic=among("data", *SYNTHETIC_DATA),
         )
-        .sort(first_of(*_QUESTION[:-1]), "tokens", -col("speedup"), "time_us", nulls_last=True, maintain_order=True)
+        .sort(first_of(*MODEL_SETTING), "tokens", -col("speedup"), "time_us", nulls_last=True, maintain_order=True)
         .select(
             *(*_QUESTION, "recipe", "recipe_options", "out_dtype", *EXPERTS, "time_us", speedups, "format_rel_l2"),
             *("synthetic", "outliers_rel_l2", "real_rel_l2", "layers", "missing", "partial_us", "paired"),
