@@ -94,10 +94,8 @@ def _timing_check(bench: Bench) -> dict[str, tuple[bool, str]]:
     name, ratio = "one kernel under two names ties", speedup(first.samples_us, second.samples_us)
     if ratio is None:
         return {name: (False, f"it could not be timed: {first.reason or second.reason}")}
-    ties, floor = (
-        ratio.low <= 1 + NOISE_FLOOR and ratio.high >= 1 / (1 + NOISE_FLOOR),
-        max(ratio.high - 1, 1 - ratio.low),
-    )
+    ties = ratio.low <= 1 + NOISE_FLOOR and ratio.high >= 1 / (1 + NOISE_FLOOR)
+    floor = max(ratio.high - 1, 1 - ratio.low)
     said = f"ratio {ratio.value:.4f}, between {ratio.low:.4f} and {ratio.high:.4f}: a noise floor of {floor:.2%}"
     return {name: (ties, "; ".join((said, *first.warnings)))}
 
@@ -107,10 +105,9 @@ def _gate_checks(bench: Bench) -> dict[str, tuple[bool, str]]:
     case = _case("fp8_block", 256, 256, 1024)
     # A graph would replay the one call that it captured, and so never a fault that the host decides on.
     sound, *faulty = _measure(bench, case, specs, _GATE_ROUNDS, launch="eager")
-    checks = {"passes a correct kernel": (sound.status == "ok", sound.reason or "within its limits")}
-    for description, outcome in zip(FAULTS.values(), faulty, strict=True):
-        checks[f"catches {description}"] = (outcome.status == "wrong", outcome.reason or "it passed")
     layer = replace(case, variant="layer")
-    (outcome,) = _measure(bench, layer, [ProviderSpec("cached", _PLANTED, {"fault": "cached"})], _GATE_ROUNDS)
-    checks["catches cached quantized activations"] = (outcome.status == "wrong", outcome.reason or "it passed")
+    faulty += _measure(bench, layer, [ProviderSpec("cached", _PLANTED, {"fault": "cached"})], _GATE_ROUNDS)
+    checks = {"passes a correct kernel": (sound.status == "ok", sound.reason or "within its limits")}
+    for description, outcome in zip((*FAULTS.values(), "cached quantized activations"), faulty, strict=True):
+        checks[f"catches {description}"] = (outcome.status == "wrong", outcome.reason or "it passed")
     return checks

@@ -20,13 +20,12 @@ class Ending:
     def __init__(self, summary: Summary) -> None:
         self.summary = summary
         self._files = [run.results_file for run in summary.runs if run.results_file.exists()]
-        self._statuses: Counter[str] = Counter()
+        rows = read_frame(self._files, ("status", "is_baseline"))
+        self._statuses: Counter[str] = Counter(rows["status"])
         # A baseline alone answers nothing, unless it is all that was asked for.
-        wanted_providers = any(run.job.settings.provider for run in summary.runs)
-        self._measured = False
-        for status, is_baseline in read_frame(self._files, ("status", "is_baseline")).iter_rows():
-            self._statuses[status] += 1
-            self._measured |= status == "ok" and not (is_baseline and wanted_providers)
+        if any(run.job.settings.provider for run in summary.runs):
+            rows = rows.filter(is_baseline=False)
+        self._measured = "ok" in rows["status"].to_list()
 
     @property
     def failed(self) -> bool:

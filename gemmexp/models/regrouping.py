@@ -10,12 +10,12 @@ from gemmexp.models.catalog import DerivedCatalog, DerivedLayer, Layer, numbered
 def by_block(catalog: DerivedCatalog) -> DerivedCatalog:
     """Each occurrence is a layer, with its block's number after its name, as in down.11."""
 
-    def block(layer: DerivedLayer, index: int) -> str:
-        number = re.search(r"\.\d+(?=\.)", layer.places[index][0].name)
+    def block(layer: DerivedLayer) -> str:
+        number = re.search(r"\.\d+(?=\.)", layer.places[0][0].name)
         return number[0] if number else ""
 
     parts = _divided(catalog, lambda layer, index: layer.places[index])
-    return _with_layers(catalog, [(name + block(layer, 0), layer) for name, layer in parts])
+    return _with_layers(catalog, [(name + block(layer), layer) for name, layer in parts])
 
 
 def by_stored_format(catalog: DerivedCatalog) -> DerivedCatalog:

@@ -13,7 +13,7 @@ from gemmexp.spec.values import CHECKPOINT
 def cautions_of(settings: Settings, axes: Axes, real: RealData | None) -> list[tuple[str, ...]]:
     """For each of the shards."""
     effective_tps = {1, *(shard.tp for shard in axes.shards if shard.divided or axes.routes(shard))}
-    of_model = (*_of_model(settings), *_of_formats(settings)) if not settings.shapes else ()
+    of_model = () if settings.shapes else tuple(_of_model(settings))
     return [
         (*_of_ranks(axes, shard, effective_tps), *_of_blocks(shard), *_of_text(axes, shard, real), *of_model)
         for shard in axes.shards
@@ -49,13 +49,10 @@ def _of_text(axes: Axes, shard: Shard, real: RealData | None) -> Iterator[str]:
         yield f"the text never reaches {shard.layer}, so it has no format error and is timed on normal data"
 
 
-def _of_model(settings: Settings) -> tuple[str, ...]:
-    return settings.model.warnings if isinstance(settings.model, DerivedCatalog) else ()
-
-
-def _of_formats(settings: Settings) -> Iterator[str]:
+def _of_model(settings: Settings) -> Iterator[str]:
     if not isinstance(catalog := settings.model, DerivedCatalog):
         return
+    yield from catalog.warnings
     stored = {each for layer in catalog.derived_layers.values() if not layer.keeps_16_bits for each in layer.stored}
     names, recipe = sorted({each.name for each in stored}), settings.recipe
     if not (quantized := [each for each in stored if each.name not in ("bf16", "fp16")]):
