@@ -23,12 +23,13 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import softmax
 
+from gemmexp_kernels import folding
 from gemmexp_kernels.backends import hopper
 from gemmexp_kernels.backends.hopper.config import KernelConfig
 from gemmexp_kernels.backends.hopper.cost_model import COSTS, COSTS_FILE, Costs, Gpu, cost, mainloop_of, predicted_us
-from gemmexp_kernels.formats import RECIPES
+from gemmexp_kernels.formats import NAMED, RECIPES
 from gemmexp_kernels.matmul import layer
-from gemmexp_kernels.spec import Problem
+from gemmexp_kernels.spec import FOLDED, GemmSpec, Problem
 
 _ROWS = Path(__file__).with_name("tuned_rows.parquet")
 _GPUS = {"NVIDIA H100 80GB HBM3": (132, 3352.0), "NVIDIA H200": (132, 4814.0)}
@@ -60,12 +61,13 @@ class TunedCase(NamedTuple):
 
 def read_cases(path: Path, gpus: dict[str, tuple[int, float]]) -> dict[str, list[TunedCase]]:
     """By mainloop. Only forward GEMMs count."""
+    small_groups = replace(RECIPES["w4a16"], w=NAMED["int4/1x32/bf16"])
     forward = (
         layer.forward(recipe, 16, 256, 256, groups, torch.bfloat16, False)[0]
-        for recipe in RECIPES.values()
+        for recipe in (*RECIPES.values(), small_groups)
         for groups in (None, 2)
     )
-    specs = {spec.kind: spec for spec in forward}
+    specs = {spec.kind: spec for spec in (*forward, GemmSpec("dense", folding.FORMAT, folding.FORMAT, packed=FOLDED))}
     times: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
     columns = ["device", "run_id", "case_id", "extra", "median_us"]
     for row in ds.dataset(path).to_table(columns, ds.field("status") == "ok").to_pylist():

@@ -177,6 +177,6 @@ def _texts(value: Any) -> list[str]:
 
 
 def status_of(error: BaseException) -> Status:
-    # PyTorch's CPU allocator raises a plain RuntimeError.
-    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-    return "oom" if out_of_memory else "error"
+    # PyTorch's CPU allocator raises a plain RuntimeError, as does CUDA when it has no room to load a kernel.
+    said = any(words in str(error) for words in ("can't allocate memory", "CUDA error: out of memory"))
+    return "oom" if said or isinstance(error, MemoryError | torch.OutOfMemoryError) else "error"

@@ -35,6 +35,37 @@ class _Wanted(NamedTuple):
     bias: torch.Tensor | None
 
 
+class _Errors:
+    """One result's errors in call after call. A GPU reduces many calls' at once, which saves launches."""
+
+    def __init__(self, device: torch.device) -> None:
+        # On a CPU, touching new memory takes ten times as long as the check.
+        self._room = _MOST_ELEMENTS if device.type == "cuda" else 0
+        self._calls = self._magnitudes = torch.empty(0, dtype=torch.float32, device=device)
+        self._largest: list[torch.Tensor] = []
+        self._pending = self.count = 0
+
+    def next(self, magnitudes: torch.Tensor) -> torch.Tensor:
+        """Where to write one more call's."""
+        if magnitudes is not self._magnitudes or self._pending == len(self._calls):
+            self._reduce()
+            self._magnitudes = magnitudes
+            self._calls.resize_(max(1, self._room // magnitudes.numel()), *magnitudes.shape)
+        self._pending, self.count = self._pending + 1, self.count + 1
+        return self._calls[self._pending - 1]
+
+    @functools.cached_property
+    def largest(self) -> list[float]:
+        """Of each call's, over their magnitudes. To be read after the last call."""
+        self._reduce()
+        return torch.cat(self._largest).tolist()
+
+    def _reduce(self) -> None:
+        if self._pending:
+            self._largest.append(self._calls[: self._pending].div_(self._magnitudes).abs_().flatten(1).amax(1))
+        self._pending = 0
+
+
 class Fresh:
     """The activations that a gate's candidates share. They change as soon as a candidate would see them twice."""
 
@@ -44,8 +75,7 @@ class Fresh:
         self._pools: dict[int, tuple[torch.Tensor, list[int]]] = {}
         self._biases = gate.workload.biases()
         self._wanted: dict[str, _Wanted] = {}
-        # On a CPU, touching new memory takes ten times as long as the check.
-        self._scratch = torch.empty(0, dtype=torch.float32, device=gate.workload.device)
+        self.errors = {name: _Errors(gate.workload.device) for name in gate.expected}
         self.signs = Signs()
 
     def advance(self) -> None:
@@ -66,18 +96,18 @@ class Fresh:
         step = min(math.ceil(exact.numel() / _MOST_ELEMENTS), exact.shape[-2])
         return slice(self.round % step, None, step)
 
-    def extreme_errors(self, name: str, result: Result, additions: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The least and the greatest of its elements' errors over their magnitudes, times `additions`."""
+    def compare(self, name: str, result: Result, additions: int) -> int:
+        """Adds its errors, times `additions`, to `errors`, and returns their place there."""
         exact, signs, magnitudes, bias = self._wanted.get(name) or self._want(name, result.dtype)
         if (actual := result.actual.detach()).shape != exact.shape:
             raise Wrong(f"{name} changed its shape: some of its rows are {describe(actual)}")
-        errors = self._scratch.resize_(exact.shape)
+        errors = self.errors[name].next(magnitudes)
         if actual.itemsize == 1:  # FP8 has no arithmetic.
             actual = errors.copy_(actual)
         torch.addcmul(actual, exact, signs, value=-additions, out=errors)
         if bias is not None:
             errors.addcmul_(bias, signs - 1, value=additions)
-        return errors.div_(magnitudes).aminmax()
+        return self.errors[name].count - 1
 
     def _want(self, name: str, dtype: torch.dtype) -> _Wanted:
         rows, whole = self.rows(name), self.gate.expected[name]
@@ -91,7 +121,7 @@ class Fresh:
         """A run of a longer sequence, which costs no launch. It begins with -1, so that even one row changes."""
         if count not in self._pools:
             generator = torch.Generator().manual_seed(self._random.getrandbits(32))
-            pool = torch.randint(2, (count + _SPARE_SIGNS, 1), dtype=torch.int8, device="cpu", generator=generator)
+            pool = torch.randint(2, (count + _SPARE_SIGNS, 1), dtype=torch.int64, device="cpu", generator=generator)
             pool = pool * 2 - 1
             starts = (pool[:_SPARE_SIGNS, 0] < 0).nonzero()[:, 0].tolist()
             self._pools[count] = pool.to(self._workload.device), starts
@@ -108,8 +138,7 @@ class Checker:
         self._fresh, self._way, self._launcher, self._gate = fresh, way, launcher, fresh.gate
         self._round = self._first_launch = self._unchecked = 0
         self._steps = fresh.gate.workload.case.microbatches or 1
-        self._checks: list[tuple[str, int, float]] = []
-        self._extremes: list[torch.Tensor] = []
+        self._checks: list[tuple[str, int, int, float]] = []
         self._fault: str | None = None
         self.hook_readings: dict[str, list[Reading]] = {}
 
@@ -144,8 +173,7 @@ class Checker:
     def require_right(self) -> None:
         if self._fault:
             raise Wrong(self._fault)
-        errors = torch.stack(self._extremes).view(-1, 2).abs().amax(1).tolist() if self._checks else []
-        checks = [(name, error / sums, limit) for (name, sums, limit), error in zip(self._checks, errors, strict=True)]
+        checks = [(name, self._fresh.errors[name].largest[i] / sums, limit) for name, i, sums, limit in self._checks]
         if bad := [(name, error, limit) for name, error, limit in checks if not error <= limit]:
             (name, error, limit), names = bad[0], [check[0] for check in checks]
             how = f"an element's error was {error:.2g}, over the limit of {limit:.2g}"
@@ -164,8 +192,7 @@ class Checker:
         for name, result in results.items():
             additions = result.additions * launches
             limit = gate.timed_limit(name, result, self._way.own_quantizer or fresh.signs.rounds_anew)
-            self._extremes += fresh.extreme_errors(name, result, additions)
-            self._checks.append((name, additions, limit))
+            self._checks.append((name, fresh.compare(name, result, additions), additions, limit))
 
 
 def _some(x: torch.Tensor, rows: slice) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """What the gate and the timers need to know about a variant of an op."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -56,8 +57,10 @@ class Signs:
     """The call may then quantize to other codes than the negated ones, so that holds only within the format error."""
 
     def __mul__(self, other: "Signs") -> "Signs":
-        operands = [(operand, a * b) for (operand, a), (_, b) in zip(self.operands, other.operands, strict=True)]
-        return Signs(operands, {name: a * other.results[name] for name, a in self.results.items()}, self.rounds_anew)
+        times = functools.cache(torch.mul)  # An operand and its result often have the very same signs.
+        operands = [(operand, times(a, b)) for (operand, a), (_, b) in zip(self.operands, other.operands, strict=True)]
+        results = {name: times(a, other.results[name]) for name, a in self.results.items()}
+        return Signs(operands, results, self.rounds_anew)
 
 
 class Workload(ABC):
@@ -125,7 +128,10 @@ class Workload(ABC):
         for name, result in results.items():
             if not isinstance(result.actual, torch.Tensor) or result.actual.dtype != result.dtype:
                 raise Wrong(f"{name} should be {result.dtype}, but is {describe(result.actual)}")
-        return {name: replace(each, actual=each.actual[..., rows(name), :]) for name, each in results.items()}
+        return {
+            name: each if (some := rows(name)).step == 1 else replace(each, actual=each.actual[..., some, :])
+            for name, each in results.items()
+        }
 
     def notes(self, results: Mapping[str, Result]) -> Mapping[str, Any]:
         """Findings for the row's `extra` column."""

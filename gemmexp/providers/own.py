@@ -1,6 +1,7 @@
 """The kernels of `gemmexp_kernels`, through its public functions."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from gemmexp.ops.quantize import QuantizeInputs, RingInputs
 from gemmexp.providers.base import Prepared
 from gemmexp.providers.block_sparse import OwnBlockSparse
 from gemmexp.providers.dense_peer import activation_quantizer
+from gemmexp.providers.own_configs import can_fold
 from gemmexp.providers.own_moe import OwnMoe
 from gemmexp.providers.requirements import why_no_triton
 from gemmexp.spec.case import Case
@@ -18,6 +20,7 @@ from gemmexp_kernels import (
     DelayedScaling,
     GroupedLinear,
     Quantized,
+    backends,
     gemm,
     grouped_gemm,
     grouped_wgrad,
@@ -26,6 +29,8 @@ from gemmexp_kernels import (
     quantize_dual,
     quantize_scaled,
 )
+
+_Ways = Prepared | dict[str, Prepared]
 
 
 class Gemmexp(OwnBlockSparse, OwnMoe):
@@ -36,10 +41,9 @@ class Gemmexp(OwnBlockSparse, OwnMoe):
         can_train = case.variant == "layer_fwd" and case.recipe.dy is not None
         return (case.recipe.w.why_not(case.n) if can_train else None) or super().why_not(case)
 
-    def gemm_matmul(self, case: Case, inputs: MatmulInputs) -> Prepared:
+    def gemm_matmul(self, case: Case, inputs: MatmulInputs) -> _Ways:
         options = self._options(case, inputs.bias, inputs.out_dtype)
-        w = self._weights(case, inputs.w)
-        return self._prepared(case, inputs.x.device, lambda: gemm(inputs.x, w, **options))
+        return self._ways(case, inputs.w, lambda w: lambda: gemm(inputs.x, w, **options))
 
     def gemm_layer(self, case: Case, inputs: LayerInputs) -> Prepared:
         x, options = inputs.x, self._options(case, inputs.bias, inputs.x.dtype)
@@ -64,12 +68,11 @@ class Gemmexp(OwnBlockSparse, OwnMoe):
         scaling.multiplier, scaling.history, scaling.position = inputs.multiplier, inputs.history, inputs.position
         return lambda: scaling(inputs.x)
 
-    def grouped_fwd(self, case: Case, inputs: FwdInputs) -> Prepared:
-        x, w, splits = inputs.x, self._weights(case, inputs.w), self._splits(case, inputs.x.device)
-        options = self._options(case, inputs.bias, inputs.out_dtype)
-        return self._prepared(case, x.device, lambda: grouped_gemm(x, w, splits, **options))
+    def grouped_fwd(self, case: Case, inputs: FwdInputs) -> _Ways:
+        splits, options = self._splits(case, inputs.x.device), self._options(case, inputs.bias, inputs.out_dtype)
+        return self._ways(case, inputs.w, lambda w: lambda: grouped_gemm(inputs.x, w, splits, **options))
 
-    def grouped_dgrad(self, case: Case, inputs: DgradInputs) -> Prepared:
+    def grouped_dgrad(self, case: Case, inputs: DgradInputs) -> _Ways:
         return self.grouped_fwd(case, FwdInputs(inputs.dy, inputs.w_t, None, inputs.splits, inputs.out_dtype))
 
     def grouped_wgrad(self, case: Case, inputs: WgradInputs) -> Prepared:
@@ -111,11 +114,21 @@ class Gemmexp(OwnBlockSparse, OwnMoe):
             layer.bias = torch.nn.Parameter(inputs.bias)
         return layer
 
+    def _ways(self, case: Case, w: Quantized, call_with: Callable[[Quantized], Callable[[], Any]]) -> _Ways:
+        """Folded scales are a second way, which rounds again. A config belongs to one of the two."""
+        exact = self._prepared(case, w.device, call_with(self._weights(case, w)))
+        if not (can_fold(case) and self._packs(case, w)) or (self.config and not self.config.endswith("_folded")):
+            return exact
+        folded = self._prepared(case, w.device, call_with(prepack(w, case.recipe.x, fold_scales=True)))
+        return ({} if self.config else {"exact": exact}) | {"folded": replace(folded, own_quantizer=True)}
+
     def _weights(self, case: Case, w: Quantized) -> Quantized:
-        """Prepacked for the Hopper kernel, as a server's would be. In training they change at every step."""
+        return prepack(w, case.recipe.x) if self._packs(case, w) else w
+
+    def _packs(self, case: Case, w: Quantized) -> bool:
+        """For the Hopper kernel, as a server does. In training the weights change at every step."""
         backend = (self.config or self.backend).split("_")[0]
-        packs = w.codes.is_cuda and backend in ("auto", "hopper") and case.variant != "dgrad"
-        return prepack(w, case.recipe.x) if packs else w
+        return backends.capability(w.device) == (9, 0) and backend in ("auto", "hopper") and case.variant != "dgrad"
 
     def _options(self, case: Case, bias: torch.Tensor | None, out_dtype: torch.dtype) -> dict[str, Any]:
         fast = case.recipe.fast_accumulation

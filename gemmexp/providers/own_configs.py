@@ -1,6 +1,7 @@
 """Which of our kernels' configs a case has, and which of them a call ran."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -11,13 +12,13 @@ from gemmexp.ops.block_sparse import padded
 from gemmexp.providers.base import Prepared, Provider
 from gemmexp.providers.versions import package_hash
 from gemmexp.spec.case import Case
-from gemmexp_kernels import backends
+from gemmexp_kernels import backends, folding
 from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.matmul import layer, plan, select
 from gemmexp_kernels.matmul.describe import Described
 from gemmexp_kernels.quantized import DTYPES
-from gemmexp_kernels.spec import FOR_16_BITS, GemmSpec, Problem, Schedule, layout_for
+from gemmexp_kernels.spec import FOLDED, FOR_16_BITS, GemmSpec, Problem, Schedule, layout_for
 
 
 class Configured(Provider):
@@ -41,7 +42,7 @@ class Configured(Provider):
             return None
         if case.variant not in _GEMMS:
             return f"a config belongs to one GEMM, and the variant {case.variant} is not one"
-        if self.config not in (known := select.candidates(_GEMMS[case.variant](case)[0])):
+        if self.config not in (known := [name for spec, _ in _gemms(case) for name in select.candidates(spec)]):
             return f"this case has no config {self.config!r} (`all` runs each); it has {', '.join(known)}"
         return None
 
@@ -50,9 +51,12 @@ class Configured(Provider):
             return None
         if case.variant not in _GEMMS:
             return []
-        spec, problem = _GEMMS[case.variant](case)
-        ranked = select.ranked(spec, problem.bucket(spec.schedule), device, self.backend)
-        return [choice.config.id for choice in ranked[: self.shortlist]]
+        return [
+            choice.config.id
+            for spec, problem in _gemms(case)
+            for choice in select.ranked(spec, problem.bucket(spec.schedule), device, self.backend)[: self.shortlist]
+            if spec.packed != FOLDED or choice.backend == "hopper"
+        ]
 
     @property
     def _choice(self) -> dict[str, Any]:
@@ -79,6 +83,16 @@ class Configured(Provider):
         x, w = case.recipe.x, case.recipe.w
         emulated = self._decodes(case, device) or (x.bits < 16 and layout_for(x, w) == FOR_16_BITS)
         return Prepared(noting, emulated=emulated, extra=extra)
+
+
+def can_fold(case: Case) -> bool:
+    """Only a GEMM alone does. A layer's row is the time of a converted model's, whose modules round no weight twice."""
+    return case.variant in ("matmul", "fwd") and folding.why_not_folded(case.recipe.x, case.recipe.w) is None
+
+
+def _gemms(case: Case) -> list[Described]:
+    spec, problem = _GEMMS[case.variant](case)
+    return [(spec, problem)] + can_fold(case) * [(replace(spec, b=folding.FORMAT, packed=FOLDED), problem)]
 
 
 def _forward(case: Case) -> Described:

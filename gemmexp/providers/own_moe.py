@@ -41,6 +41,7 @@ class OwnMoe(Configured):
     def _experts(self, case: Case, inputs: LayerFwdInputs, bias_dtype: torch.dtype | None = None) -> Experts:
         """Autograd gives a bias's gradient the bias's own type."""
         options: Any = {"recipe": inputs.recipe, "activation": inputs.activation, "backend": self.backend}
+        options["expert_parallel_size"] = round(inputs.top_k_index.numel() / max(sum(case.splits), 1))
         layer = Experts(case.groups, case.k, case.n, **options, device=inputs.x.device, dtype=inputs.x.dtype)
         layer.gate_up_proj, layer.down_proj = torch.nn.Parameter(inputs.w_up), torch.nn.Parameter(inputs.w_down)
         if inputs.bias_up is not None and inputs.bias_down is not None:

@@ -15,8 +15,10 @@ LONGEST_INTEGER_K = 2**31 // 128**2 - 1
 TOKEN_BUCKET = 16
 """Every tile covers a multiple of this many tokens, so the token counts in between can share one config."""
 RECORD_ROWS = 16
-FOR_16_BITS, FOR_8_BITS = LAYOUTS = (1, 2)
-"""The versions of the packed layout, by the operands of the wgmma that it feeds. A change needs a new number."""
+_TABLE_BYTES = 8
+FOR_16_BITS, FOR_8_BITS, FOLDED = LAYOUTS = (1, 2, 3)
+"""The versions of the packed layout: by the operands of the wgmma that it feeds, and that of folding.py, which holds
+e4m3 numbers in 4 bits. A change needs a new number."""
 
 
 def layout_for(x: Format, w: Format) -> int:
@@ -39,6 +41,8 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, format: Format, layout: int) -> "Record":
+        if layout == FOLDED:
+            return cls(BLOCK, RECORD_ROWS * BLOCK // 2, RECORD_ROWS * _TABLE_BYTES, 0, 1)
         columns = 2 * BLOCK if layout == FOR_8_BITS else BLOCK
         groups = 0 if format.scheme in ROW_SCALED else columns // format.block_shape(1, BLOCK)[1]
         sizes = columns * format.bits // 8, groups * format.scale_bytes, groups * format.zero_point
@@ -166,7 +170,7 @@ class GemmSpec:
         words = [self.schedule, _family(self.a), _family(self.b)]
         flags = {"ta": self.a_transposed, "tb": self.b_transposed, "fast": self.fast_accumulation}
         flags |= {"fp32": self.out == "fp32", "packed": self.packed == FOR_16_BITS}
-        flags |= {"packed8": self.packed == FOR_8_BITS and self.dequantizes}
+        flags |= {"packed8": self.packed == FOR_8_BITS and self.dequantizes, "folded": self.packed == FOLDED}
         flags |= {"fused": isinstance(self.epilogue, ActivationEpilogue)}
         return "_".join(words + [word for word, holds in flags.items() if holds])
 
@@ -189,6 +193,8 @@ class Problem(NamedTuple):
     """Of the sparse matrix."""
     sm_margin: int = 0
     """SMs to leave free."""
+    expected_m: int = 0
+    """If the groups are likely to have only this many of the rows."""
 
     def bucket(self, schedule: Schedule) -> "Problem":
         """The problem whose config this one shares. Fewer tokens than groups leave weights unread, so each counts."""

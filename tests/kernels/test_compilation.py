@@ -17,7 +17,7 @@ from gemmexp_kernels import disk_cache
 from gemmexp_kernels.backends import hopper
 from gemmexp_kernels.backends.hopper.config import SHARED_LIMIT_BYTES, KernelConfig
 from gemmexp_kernels.formats import NAMED
-from gemmexp_kernels.spec import FOR_8_BITS, SPARSE, Accumulate, Activate, ActivationGradient, GemmSpec, Linear
+from gemmexp_kernels.spec import FOLDED, FOR_8_BITS, SPARSE, Accumulate, Activate, ActivationGradient, GemmSpec, Linear
 
 pytest.importorskip("cuda.bindings.nvrtc")
 from gemmexp_kernels.backends.hopper import compiler
@@ -30,6 +30,7 @@ INT4, NVFP4, SQUARES = NAMED["int4/row/fp32"], NAMED["e2m1/1x16/e4m3"], NAMED["e
 CLAMPED, RELU2 = (True, 1.702, 0.0, True, 7.0, 1.0), (False, 1.0, 0.0, False, 0.0, 0.0)
 PACKED_PAIRS = [("bf16", w) for w in ("int8/1x128/bf16/asym", "e4m3/row/fp32", "e4m3/128x128/fp32", "e2m1/1x16/e4m3")]
 PACKED_PAIRS += [("e4m3/row/fp32", "e2m1/1x32/e8m0"), ("fp16", "e2m1/1x32/e8m0")]
+PACKED_PAIRS += [("bf16", "int4/1x32/bf16"), ("bf16", "int4/1x128/bf16"), ("fp16", "int4/1x64/fp16/asym")]
 
 
 def kernels(*specs):
@@ -64,6 +65,7 @@ CONFIGS = {
         GemmSpec("dense", INT8, INT4, "bf16", Linear("bf16"), packed=FOR_8_BITS),
         GemmSpec("dense", TENSOR, NAMED["int4/1x128/bf16"], "bf16", Linear("bf16"), packed=FOR_8_BITS),
     ),
+    "folded": kernels(GemmSpec("dense", TENSOR, NAMED["e4m3/row/fp32"], "bf16", Linear("bf16"), packed=FOLDED)),
     "experts": kernels(
         GemmSpec("m_grouped", ROWS, SQUARES, "bf16", Activate(*CLAMPED, "bf16", "e4m3", True, True), gathers=True),
         GemmSpec("m_grouped", ROWS, SQUARES, "fp16", Activate(*RELU2, "fp32", "e5m2", False, False), gathers=True),

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gemmexp_kernels import Experts, GroupedLinear, Recipe
 from gemmexp_kernels.formats import RECIPES
+from gemmexp_kernels.matmul import plan
 
 EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS = 4, 2, 144, 128, 90
 TRAINED = [name for name, recipe in RECIPES.items() if recipe.dy]
@@ -273,3 +274,20 @@ def test_a_step_in_a_cuda_graph_follows_its_routing_bit_for_bit(name, tokens):
         ids.random_(-1, high)
         graph.replay()
         assert_equal(results, fresh_step())
+
+
+@pytest.mark.parametrize("size", [0, 2.0, None])
+def test_the_expert_parallel_size_is_a_count(size):
+    with pytest.raises(ValueError, match="expert_parallel_size is a number of ranks"):
+        Experts(4, 32, 32, expert_parallel_size=size)
+
+
+def test_the_expert_parallel_size_changes_no_result_even_if_every_choice_is_local(target, assert_near):
+    options = {"backend": target.backend, "device": target.device, "dtype": torch.bfloat16}
+    usual, hinted = (Experts(4, 128, 64, expert_parallel_size=size, **options) for size in (1, 8))
+    hinted.load_state_dict(usual.state_dict())
+    ids = torch.randint(4, (40, 2), generator=torch.Generator().manual_seed(0)).to(target.device)
+    call = target.draw("x", 40, 128), ids, target.draw("weights", 40, 2)
+    with plan.recording() as plans:
+        assert_near(hinted(*call), usual(*call).detach())
+    assert {each.problem.expected_m for each in plans} == {10, 0}

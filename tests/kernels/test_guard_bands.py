@@ -92,12 +92,12 @@ def check(target, assert_near, call, inputs, like, every_config=False, limit=6e-
             configs += [choice.config.id for choice in ranked]
 
 
-def check_forward(target, assert_near, name, n, k, dtype, every_config=False):
+def check_forward(target, assert_near, name, n, k, dtype, every_config=False, **packing):
     recipe, draw = Recipe.named(name), target.draw
     target.require(recipe.x)
     x = quantize(draw("x", 300, k), recipe.x, backend="reference")
     w, bias = quantize(draw("w", 4, n, k), recipe.w, backend="reference"), among_nans(draw("bias", 1, 4 * n)[0])
-    w = prepack(w, recipe.x) if target.backend == "hopper" and recipe.dy is None else w
+    w = prepack(w, recipe.x, **packing) if target.backend == "hopper" and recipe.dy is None else w
 
     def dense(x, w, **options):
         return gemm(x, w, bias=bias[:n], **options)
@@ -130,6 +130,11 @@ def check_wgrad(target, assert_near, name, k, dtype, accumulate, every_config=Fa
 )
 def test_dense_and_grouped(target, assert_near, name):
     check_forward(target, assert_near, name, 43, 118, torch.bfloat16)
+
+
+@pytest.mark.parametrize("target", ON_HOPPER, indirect=True)
+def test_folded_scales(target, assert_near):
+    check_forward(target, assert_near, "w4afp8", 203, 1190, torch.bfloat16, fold_scales=True)
 
 
 @pytest.mark.parametrize(("k", "dtype"), [(99, torch.float32), (100, torch.bfloat16)])

@@ -15,7 +15,7 @@ from gemmexp_kernels.backends.hopper.arguments import prefetch
 from gemmexp_kernels.backends.hopper.config import SWIZZLE_GROUP
 from gemmexp_kernels.formats import NAMED, RECIPES
 from gemmexp_kernels.matmul import layer, plan, select, tables
-from gemmexp_kernels.spec import FOR_16_BITS, SPARSE, Accumulate, GemmSpec, Linear, Problem
+from gemmexp_kernels.spec import FOLDED, FOR_16_BITS, SPARSE, Accumulate, GemmSpec, Linear, Problem
 
 BLOCK, FP16, CPU = Recipe.named("fp8_block"), NAMED["fp16"], torch.device("cpu")
 DENSE = GemmSpec("dense", BLOCK.x, BLOCK.w)
@@ -41,6 +41,7 @@ def every_spec():
             yield layer.wgrad(recipe, 64, 256, 256, 2, dtype)[0]
     yield GemmSpec("m_grouped", NAMED["bf16"], NAMED["int4/1x32/bf16"], packed=FOR_16_BITS)
     yield GemmSpec("dense", RECIPES["w4afp8"].x, RECIPES["w4afp8"].w, packed=FOR_16_BITS)
+    yield GemmSpec("dense", RECIPES["w4afp8"].x, NAMED["e4m3/row/fp32"], packed=FOLDED)
     for epilogue in (Linear(), Accumulate()):
         yield GemmSpec("k_grouped", BLOCK.x, BLOCK.x, "fp32", epilogue)
     for schedule, element, a_t, b_t in itertools.product(SPARSE, ("fp16", "bf16"), (False, True), (False, True)):
@@ -57,6 +58,12 @@ def test_few_tokens_swap_the_operands_and_few_tiles_split_k():
     assert chosen(4096, 4096, 7168, 32).spans[0] > 128 and not chosen(640, 4096, 1408).swapped
     large = chosen(65536, 2048, 7168, 8)
     assert not large.swapped and large.tile_m * large.tile_n >= 128 * 192
+
+
+def test_tiles_suit_the_rows_that_the_groups_are_expected_to_have():
+    assert cheapest(DENSE, Problem(4096, 4096, 7168, 32, expected_m=128)).swapped
+    assert cheapest(DENSE, Problem(8, 2048, 7168, 32, expected_m=1)).split_k > 1
+    assert cheapest(DENSE, Problem(8192, 2048, 7168, 32, expected_m=1)).split_k == 1
 
 
 def test_sparse_tiles_pair_block_rows_where_two_would_overhang_and_are_narrow_for_a_short_k():

@@ -25,6 +25,7 @@ PAIRS = [
     *((recipe.x.name, recipe.w.name) for recipe in map(Recipe.named, ("mxfp4a16", "mxfp4afp8", "nvfp4a16", "fp8a16"))),
     *((recipe.x.name, recipe.w.name) for recipe in map(Recipe.named, ("mxfp8", "nvfp4", "s8s4"))),
     ("e5m2/tensor/fp32", "int4/row/fp16"),
+    *(("bf16", w) for w in ("int4/1x32/bf16", "int4/1x64/fp16", "int4/row/fp32")),
     *(("bf16", w) for w in ("int4/1x32/fp16/asym", "int8/1x64/bf16/asym", "e4m3/128x128/fp32", "e5m2/tensor/fp32")),
     *(("fp16", w) for w in ("int4/1x64/fp16/asym", "int8/row/bf16/asym", "e2m1/1x32/e8m0", "e2m1/1x16/e4m3")),
     *(("fp16", w) for w in ("e4m3/row/fp32", "e4m3/1x32/e8m0", "int4/row/fp32")),
@@ -102,7 +103,8 @@ def test_packing_loses_nothing(assert_same, name):
         assert isinstance(packed, Packed) and packed.shape == shape and prepack(packed) is packed
         assert_same(packed.unpack(), w)
         assert torch.equal(packed[None][0].dequantize(), w.dequantize())
-    assert prepack(quantize(torch.ones(0, 256), NAMED[name]), BF16).dequantize().shape == (0, 256)
+    for empty in ((0, 256), (4, 0)):
+        assert prepack(quantize(torch.ones(empty), NAMED[name]), BF16).dequantize().shape == empty
 
 
 def test_the_layout_is_wgmmas_register_fragment():
@@ -175,7 +177,7 @@ def test_packed_weights_are_saved_and_loaded(name, tmp_path):
     for loaded in (*map(Packed.from_state_dict, states), pickle.loads(pickle.dumps(packed))):
         assert torch.equal(loaded.dequantize(), packed.dequantize())
     for change, message in [
-        ({"layout": torch.tensor(3)}, "packed in layout 3"),
+        ({"layout": torch.tensor(4)}, "packed in layout 4"),
         ({"size": torch.tensor([40, 160])}, "40 x 160 packed weights"),
         ({"format": torch.tensor([120])}, "format 'x'"),
     ]:
@@ -213,6 +215,16 @@ def test_every_config_is_right(target, assert_near, name, quarter):
         assert_near(grouped_gemm(x, packed, splits, config=config), expected)
         for m in (3, 128, 200, 777):
             assert_near(gemm(x[:m], packed[0], config=config), exact(x[:m], w[0]))
+
+
+@pytest.mark.parametrize("target", [pytest.param("hopper-cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("name", ["int4/1x32/bf16", "int4/1x128/bf16", "int4/1x64/bf16/asym"])
+def test_each_int4_weight_is_rounded_once_at_any_scale(target, name):
+    sizes = 2.0 ** torch.linspace(-70, 40, 64, device=target.device).round()[:, None]
+    w = quantize(target.draw("w", 64, 256) * sizes.bfloat16(), NAMED[name], backend="reference")
+    identity = quantize(torch.eye(256, dtype=torch.bfloat16, device=target.device), BF16)
+    for config in ("hopper_64x16_swapped_2ctas", "hopper_128x128_swapped"):
+        assert torch.equal(gemm(identity, prepack(w), config=config), w.dequantize().T.bfloat16())
 
 
 def test_unpacked_weights_go_to_triton_and_packed_ones_need_no_tensor_map(launches):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gemmexp import Provider
+from gemmexp.measure.candidate import status_of
 from gemmexp.measure.distance import distance
 from gemmexp.ops.data import Source
 from gemmexp.providers.base import Prepared
@@ -260,3 +261,7 @@ def test_a_tensor_that_is_drawn_again_has_its_values_and_memory_of_its_own():
     assert first.any() and torch.equal(source.draw("x", 4, 8), first)
     source.forget()
     assert torch.equal(source.draw("x", 4, 8), first)
+
+
+def test_a_kernel_that_there_is_no_room_to_load_is_out_of_memory():
+    assert status_of(RuntimeError("CUDA error: out of memory\nSearch for `cudaErrorMemoryAllocation'")) == "oom"

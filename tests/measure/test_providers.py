@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import pytest
+import torch
 
+from gemmexp.spec.messages import ProviderSpec
 from gemmexp_kernels import Recipe
 
 RECIPES = sorted(file.stem for file in (Path(__file__).parents[2] / "conf" / "recipe").glob("*.yaml"))
@@ -101,3 +103,15 @@ def test_quantize(measure, recipe, variant, agree):
     assert_sound(outcomes, "torch")
     assert outcomes["gemmexp"].extra.get("orientations_agree") is agree
     assert outcomes["gemmexp"].accuracy.kernel_max_abs == 0 < outcomes["gemmexp"].accuracy.format_max_abs
+
+
+@pytest.mark.parametrize("device", [pytest.param(torch.device("cuda", 0), marks=pytest.mark.gpu)])
+def test_folded_scales_are_a_way_of_their_own_that_rounds_again(measure):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    configs = {"exact": "hopper_128x128_swapped", "folded": "hopper_128x256_swapped_folded", "either": None}
+    specs = [ProviderSpec(name, "gemmexp.providers.own.Gemmexp", {"config": id}) for name, id in configs.items()]
+    exact, folded, either = measure(*specs, recipe="w4afp8").values()
+    assert exact.accuracy.kernel_rel_l2 < 4e-3 < folded.accuracy.kernel_rel_l2 < 4e-2
+    assert "way" not in exact.extra and folded.extra["way"] == "folded" and either.extra["way"] in ("exact", "folded")
+    assert "way" not in measure("gemmexp", recipe="w4afp8", variant="layer")["gemmexp"].extra

@@ -4,10 +4,10 @@ import torch
 
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.columnwise import checked_splits
-from gemmexp_kernels.formats import WEIGHTS_ONLY, Format, is_packable, why_no_fast_accumulation, why_not_multiplied
+from gemmexp_kernels.formats import FP8, WEIGHTS_ONLY, Format, is_packable, why_no_fast_accumulation, why_not_multiplied
 from gemmexp_kernels.packed import Packed
 from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, describe
-from gemmexp_kernels.spec import FOR_16_BITS, LONGEST_INTEGER_K, layout_for
+from gemmexp_kernels.spec import FOLDED, FOR_16_BITS, LONGEST_INTEGER_K, layout_for
 from gemmexp_kernels.splits import Splits
 
 
@@ -80,6 +80,8 @@ def _is_packed_for(x: Format, w: Packed) -> bool:
     """Narrower activations than the layout's are upconverted."""
     if w.layout == FOR_16_BITS:
         return is_packable(x, w.format)
+    if w.layout == FOLDED:
+        return x.element in FP8
     return x.scheme == "integer" or layout_for(x, w.format) == w.layout
 
 

@@ -24,12 +24,13 @@ def multiply(
     backend: Backend,
     config: str | None,
     sm_margin: int,
+    expected_m: int = 0,
 ) -> torch.Tensor:
     """Dense if there are no splits."""
     if not _can_be_keyed(x, w, splits):
         splits = check_gemm(x, w, splits, bias, out, out_dtype, fast)
     tensors = operand_key(x), operand_key(w), tensor_key(splits), tensor_key(bias), tensor_key(out)
-    key = tensors, out_dtype, fast, backend, config, sm_margin
+    key = tensors, out_dtype, fast, backend, config, sm_margin, expected_m
     if (found := cached(key)) is None:
         check_gemm(x, w, splits, bias, out, out_dtype, fast)
     if out is not None:
@@ -39,7 +40,9 @@ def multiply(
     else:
         out = x.codes.new_empty((x.shape[0], w.shape[-2]), dtype=out_dtype or torch.bfloat16)
     operands = Operands(x, w, out, splits, bias)
-    found = found or plan.make(key, describe.m_grouped(operands, fast), operands, backend, config, sm_margin)
+    if found is None:
+        spec, problem = describe.m_grouped(operands, fast)
+        found = plan.make(key, (spec, problem._replace(expected_m=expected_m)), operands, backend, config, sm_margin)
     found.launch(operands)
     return out
 

@@ -58,8 +58,9 @@ def forget() -> None:
 @functools.lru_cache(maxsize=1 << 14)
 def _fastest(spec: GemmSpec, problem: Problem, device: torch.device, backend: Backend) -> Choice:
     choices = ranked(spec, problem, device, backend)
-    # The tables were measured on all SMs.
-    measured = None if problem.sm_margin else _table(device).get(spec.kind, {}).get(problem.name)
+    # The tables were measured on all SMs, and with every row in a group.
+    usual = not (problem.sm_margin or problem.expected_m)
+    measured = _table(device).get(spec.kind, {}).get(problem.name) if usual else None
     if measured is not None and measured not in candidates(spec):
         entry = f"{measured} for {spec.kind} at {problem.name}"
         warnings.warn(f"a tuning table's entry is ignored, as there is no config {entry}", stacklevel=1)

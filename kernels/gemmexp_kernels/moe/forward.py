@@ -11,7 +11,7 @@ from torch import Tensor
 from gemmexp_kernels import backends
 from gemmexp_kernels.backends import Backend
 from gemmexp_kernels.formats import Format, Recipe
-from gemmexp_kernels.matmul.api import grouped_gemm
+from gemmexp_kernels.matmul import eager
 from gemmexp_kernels.moe import fused, reference
 from gemmexp_kernels.moe.activation import Activation
 from gemmexp_kernels.moe.routing import Routing, empty_routing
@@ -26,6 +26,7 @@ class Spec:
     backend: Backend
     dtype: torch.dtype
     """Of y, and of all that lies between the GEMMs."""
+    expert_parallel_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ class Stages:
 
     def multiply(self, rows: Quantized, w: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         fast, backend = self.spec.recipe.fast_accumulation, self.spec.backend
-        counts = self.routing.counts
-        return grouped_gemm(rows, w, counts, bias=bias, out_dtype=dtype, fast_accumulation=fast, backend=backend)
+        expected_m = 0 if (ranks := self.spec.expert_parallel_size) == 1 else -(-self.routing.rows.numel() // ranks)
+        return eager.multiply(rows, w, self.routing.counts, bias, None, dtype, fast, backend, None, 0, expected_m)
 
     def gathered(self, x: Tensor, quantizer: RowQuantizer, columnwise: bool = False) -> tuple[Quantized, Any]:
         """x's sorted rows, as `quantize_grouped` would return them."""
@@ -70,7 +71,8 @@ class Stages:
         """Whether the GEMM of such rows by w can take the activation, or its gradient, along."""
         spec = self.spec
         is_16_bit = spec.dtype == DTYPES[format.element] if format.bits == 16 else spec.dtype.itemsize == 2
-        return is_16_bit and fused.applies(spec.backend, format, w, width, self.routing, spec.activation)
+        call = spec.backend, format, w, width, self.routing, spec.activation
+        return is_16_bit and fused.applies(*call, spec.expert_parallel_size)
 
     def up(
         self, x: Tensor, projection: Projection, down_state: list[Tensor] | None, keep: bool

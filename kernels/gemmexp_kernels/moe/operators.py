@@ -22,16 +22,17 @@ def _encoded(spec: Spec) -> tuple[str, list[int], list[float], torch.dtype]:
     names = [recipe.x.name, recipe.w.name, recipe.dy.name if recipe.dy else "", activation.function, spec.backend]
     flags = recipe.fast_accumulation, recipe.hadamard, activation.interleaved
     reals = [activation.alpha, activation.offset, *([] if activation.limit is None else [activation.limit])]
-    return " ".join(names), [recipe.amax_history, recipe.margin, *(int(flag) for flag in flags)], reals, spec.dtype
+    counts = recipe.amax_history, recipe.margin, spec.expert_parallel_size
+    return " ".join(names), [*counts, *(int(flag) for flag in flags)], reals, spec.dtype
 
 
 def _decoded(names: str, integers: list[int], reals: list[float], dtype: torch.dtype) -> Spec:
     words: list[Any] = names.split(" ")
-    (x, w, dy, function, backend), (history, margin, fast, hadamard, interleaved) = words, integers
+    (x, w, dy, function, backend), (history, margin, ranks, fast, hadamard, interleaved) = words, integers
     options: Any = {"amax_history": history, "margin": margin, "fast_accumulation": fast, "hadamard": hadamard}
     alpha, offset, limit = [*reals, None][:3]
     activation = Activation(function, alpha, limit, offset, bool(interleaved))  # type: ignore[arg-type]
-    return Spec(Recipe(NAMED[x], NAMED[w], NAMED.get(dy), **options), activation, backend, dtype)
+    return Spec(Recipe(NAMED[x], NAMED[w], NAMED.get(dy), **options), activation, backend, dtype, ranks)
 
 
 def _flat(w: Quantized | None) -> list[Tensor]:

@@ -19,6 +19,8 @@ class Experts(RecipeModule):
     `gate_up_proj` is [experts, 2 intermediate, hidden], with the gates first, or [experts, intermediate, hidden] for
     "relu2", which has no gate. `down_proj` is [experts, hidden, intermediate]. The biases are `gate_up_proj_bias` and
     `down_proj_bias`. `fuse_wgrad_accumulation`, `scaling` and `seed` are as in `GroupedLinear`.
+
+    `expert_parallel_size` says that about one choice in so many is of an expert here. It only picks the kernels.
     """
 
     def __init__(
@@ -30,6 +32,7 @@ class Experts(RecipeModule):
         recipe: Recipe | str = "bf16",
         activation: str = "swiglu",
         bias: bool = False,
+        expert_parallel_size: int = 1,
         fuse_wgrad_accumulation: bool = False,
         backend: Backend = "auto",
         device: torch.device | str | None = None,
@@ -40,9 +43,11 @@ class Experts(RecipeModule):
             raise ValueError(f"sizes must be positive, not {experts} experts of {hidden} x {intermediate}")
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+        if not isinstance(expert_parallel_size, int) or expert_parallel_size < 1:
+            raise ValueError(f"expert_parallel_size is a number of ranks, 1 or more, not {expert_parallel_size!r}")
         check_sizes(self.recipe, {"hidden": hidden, "intermediate": intermediate}, {})
         self.num_experts, self.hidden, self.intermediate = experts, hidden, intermediate
-        self._layout = Layout(ACTIVATIONS[activation])
+        self._layout = Layout(ACTIVATIONS[activation], expert_parallel_size=expert_parallel_size)
 
         def parameter(*shape: int) -> torch.nn.Parameter:
             return torch.nn.Parameter(torch.empty(experts, *shape, device=device, dtype=dtype))

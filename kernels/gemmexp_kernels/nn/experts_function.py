@@ -39,6 +39,7 @@ class Layout:
     up_name: str = "gate_up_proj"
     transposed: bool = False
     """The weights are [experts, in, out]."""
+    expert_parallel_size: int = 1
 
     def parameters(self, module: torch.nn.Module) -> "Parameters":
         biases = (getattr(module, f"{name}_bias", None) for name in (self.up_name, "down_proj"))
@@ -91,9 +92,9 @@ def experts(
         copies = [copies_of(up, recipe, needs_gradient(rows), backend), copies_of(down, recipe, keep, backend)]
     else:
         copies = layer._copies(is_first, [needs_gradient(rows), keep])
-    spec, states = Spec(recipe, layout.activation, backend, output_dtype(x)), _states(layer, "x")
+    spec = Spec(recipe, layout.activation, backend, output_dtype(x), layout.expert_parallel_size)
     wants_wgrad = needs_gradient(parameters.up), needs_gradient(parameters.down)
-    step = _Step(spec, layer, layout.transposed, copies, states, wants_wgrad, keep)
+    step = _Step(spec, layer, layout.transposed, copies, _states(layer, "x"), wants_wgrad, keep)
     return _Experts.apply(rows, ids, weights, *parameters, step).view(x.shape)
 
 

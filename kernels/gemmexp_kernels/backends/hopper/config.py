@@ -7,7 +7,7 @@ from typing import Literal
 
 from gemmexp_kernels.backends.hopper.header import INTEGERS, header_of, wgmma
 from gemmexp_kernels.formats import BLOCK, Element, Float, Format
-from gemmexp_kernels.spec import FOR_16_BITS, RECORD_ROWS, Activate, Epilogue, Linear, Problem, Record, file_of
+from gemmexp_kernels.spec import FOLDED, FOR_16_BITS, RECORD_ROWS, Activate, Epilogue, Linear, Problem, Record, file_of
 from gemmexp_kernels.splits import most_tiles
 
 SHARED_LIMIT_BYTES = 227 * 1024
@@ -102,6 +102,7 @@ class KernelConfig:
             "tb": self.b_transposed,
             "ragged": self.ragged,
             "gather": self.gathers,
+            "folded": self.layout == FOLDED,
         }
         operation = "gemm" if self.scheduler == "m_grouped" else self.scheduler
         a = f"{self.packed.name}/packed".replace("/", "_") if self.packed else self.a
@@ -148,7 +149,8 @@ class KernelConfig:
     @property
     def row_bytes(self) -> tuple[int, int]:
         """Of a and of b, in one stage."""
-        return self.record.nbytes // RECORD_ROWS if self.record else 128, 256 if self.from_registers else 128
+        two_boxes = self.from_registers and self.layout != FOLDED
+        return self.record.nbytes // RECORD_ROWS if self.record else 128, 256 if two_boxes else 128
 
     @property
     def converter_warps(self) -> int:
@@ -252,7 +254,9 @@ class KernelConfig:
         packed = self.packed
         return {
             "packed": packed is not None,
+            "folded": self.layout == FOLDED,
             "a_row_bytes": self.row_bytes[0],
+            "b_boxes": self.row_bytes[1] // 128,
             "tokens": self.b,
             "weights": packed.element if packed else None,
             "weight_bits": packed.bits if packed else 8,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gemmexp_kernels.backends.hopper.config import KernelConfig
 from gemmexp_kernels.formats import BLOCK
-from gemmexp_kernels.spec import FOR_16_BITS, Config, Problem
+from gemmexp_kernels.spec import FOLDED, FOR_16_BITS, Config, Problem
 
 COSTS_FILE = Path(__file__).with_name("costs.json")
 
@@ -72,6 +72,8 @@ _WAVE_COSTS = {(1, False): (0.5, 0.8), (1, True): (0.42, 0.8), (2, False): (0.82
 """Microseconds on an H100 for a k-block and for an epilogue, by a tile's area in blocks and whether it multicasts."""
 _PAIRED_K_BLOCK = 0.01
 """What a k-block costs more where two CTAs have different block rows of a sparse operand."""
+_IDLE_CTA = 0.0025
+"""Split-K launches CTAs for every tile that there could be. Each that finds none adds this to the GEMM."""
 
 
 def cost(config: Config[KernelConfig], problem: Problem, gpu: Gpu) -> float:
@@ -81,12 +83,16 @@ def cost(config: Config[KernelConfig], problem: Problem, gpu: Gpu) -> float:
     int4_tokens = kernel.a == "int4" and not kernel.packed and (config.upconverts or kernel.b == "int4")
     if int4_tokens and config.upconverts != (problem.m > _FEW_TOKENS * problem.groups):
         return math.inf
-    return predicted_us(kernel, problem, gpu, COSTS[mainloop_of(kernel)])
+    expected = problem._replace(m=problem.expected_m or problem.m)
+    idle = (kernel.tiling.split_k > 1) * (kernel.most_tiles(problem) - kernel.most_tiles(expected))
+    return predicted_us(kernel, expected, gpu, COSTS[mainloop_of(kernel)]) + idle * kernel.tiling.split_k * _IDLE_CTA
 
 
 def mainloop_of(kernel: KernelConfig) -> str:
+    if kernel.layout in (FOR_16_BITS, FOLDED):
+        return "folded" if kernel.layout == FOLDED else "packed"
     if kernel.from_registers:
-        return "packed" if kernel.layout == FOR_16_BITS else "int4_promoted" if kernel.promote else "int4"
+        return "int4_promoted" if kernel.promote else "int4"
     return "promoted" if kernel.promote else "plain"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmexp_kernels.backends.hopper.config import KernelConfig, Tiling
 from gemmexp_kernels.formats import BLOCK, Element
-from gemmexp_kernels.spec import FOR_8_BITS, FOR_16_BITS, ActivationEpilogue, Config, GemmSpec
+from gemmexp_kernels.spec import FOLDED, FOR_8_BITS, FOR_16_BITS, ActivationEpilogue, Config, GemmSpec
 
 _M_GROUPED = [
     *(Tiling(64, n, True, split_k=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 2, 4)),
@@ -42,6 +42,13 @@ _PACKED_WEIGHTS = [
     *(Tiling(128, n, True, split_k=3, ctas_per_sm=2) for n in (16, 32)),
     *(Tiling(m, n, True) for m, n in ((64, 128), (128, 192), (256, 96), (256, 128), (256, 160))),
 ]
+# Folding gains only where the tensor cores are the limit.
+_FOLDED_WEIGHTS = [
+    *(Tiling(m, 128, True, split_k=split) for m in (128, 192) for split in (1, 2)),
+    *(Tiling(m, n, True) for m, n in ((128, 160), (128, 192), (128, 256), (256, 128))),
+    Tiling(128, 256, True, cluster_m=2),
+    Tiling(128, 256, True, split_k=2),
+]
 # An activation's tile has a whole block of 128 gates, and of their up-projections. Multicast does not speed it up.
 _ACTIVATIONS = [Tiling(128, 256)]
 _FEW_TOKENS = 32
@@ -60,7 +67,11 @@ def candidates(spec: GemmSpec) -> list[Config[KernelConfig]]:
     if spec.a.element == "int4":
         ways = [True] if spec.packed else [False, True]
     return [
-        Config(f"hopper_{tiling.name}{'_upconverted' * upconverts}", kernel, upconverts)
+        Config(
+            f"hopper_{tiling.name}{'_upconverted' * upconverts}{'_folded' * (spec.packed == FOLDED)}",
+            kernel,
+            upconverts,
+        )
         for upconverts in ways
         for tiling in _tilings(spec)
         if _is_possible(kernel := _kernel(spec, tiling, upconverts))
@@ -74,6 +85,8 @@ def _tilings(spec: GemmSpec) -> list[Tiling]:
         return _ACTIVATIONS
     if spec.dequantizes and spec.packed != FOR_8_BITS:
         return _PACKED_WEIGHTS
+    if spec.packed == FOLDED:
+        return _FOLDED_WEIGHTS
     sparse = {"sdd": _SDD, "dsd": _DSD, "dds": _DDS}
     return sparse.get(spec.schedule, _INT4_WEIGHTS if spec.b.element == "int4" else _M_GROUPED)
 
@@ -111,8 +124,10 @@ def _packed_kernel(spec: GemmSpec, tiling: Tiling, upconverts: bool) -> KernelCo
     if layout == FOR_16_BITS:
         a = b = "bf16" if upconverts else spec.a.element
         promote = w.scheme == "group" and w.block in ("row", (1, BLOCK)) and tiling.tile_n <= _FEW_TOKENS
+    elif w.scheme == "integer":
+        a, b, promote = "int4", "int8", False
     else:
-        a, b, promote = ("e4m3", spec.a.element, True) if spec.dequantizes else ("int4", "int8", False)
+        a, b, promote = "e4m3", spec.a.element, layout != FOLDED
     options: dict[str, Any] = {"row_scaled": spec.row_scaled, "ragged": spec.ragged, "packed": w, "layout": layout}
     return KernelConfig(a, b, spec.out, "m_grouped", tiling, spec.epilogue, promote=promote, **options)
 

@@ -37,7 +37,7 @@ def cost(spec: GemmSpec, config: Config[Tiling | None], problem: Problem, device
     """The smallest tile that holds a group's tokens, or else the largest; then the deepest pipeline."""
     if (tiling := config.kernel) is None:
         return 0
-    rows = min(problem.m // problem.groups, 128)
+    rows = min((problem.expected_m or problem.m) // problem.groups, 128)
     return (tiling.tile_m if tiling.tile_m >= rows else float("inf")) - tiling.stages
 
 

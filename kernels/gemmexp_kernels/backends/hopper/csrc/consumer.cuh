@@ -5,6 +5,7 @@
 // fp32. It also says whether a K-grouped GEMM SKIPS_EMPTY_GROUPS, or finishes their tiles with zeros.
 #pragma once
 #include "epilogue.cuh"
+#include "folded_codes.cuh"
 #include "mainloop_promoted.cuh"
 #include "packed_codes.cuh"
 
@@ -58,6 +59,7 @@ template <class D = Accumulator> DEVICE void consume(int warp, const TensorMap& 
     const Epilogue epilogue(warp, tiles, args);
     D acc[PARTS] = {};
     if (k_blocks == 0) stage.release(), stage.advance();
+    else if constexpr (FOLDED) mainloop_from_registers<FoldedCodes>(acc, stage, warp, k_blocks);
     else if constexpr (PACKED) mainloop_packed(acc, stage, warp, k_blocks, tiles);
     else if constexpr (PROMOTE) mainloop_promoted(acc, stage, warp, k_blocks, B_SCALING == Scaling::BLOCK ? tiles.field(4) : 0);
     else if constexpr (CONVERTER_WARPS) mainloop_from_registers<CodesByNibble>(acc, stage, warp, k_blocks);

@@ -55,9 +55,9 @@ class TokenBoxes {
 // Tiles of 64 rows, and narrow packed ones, are for few tokens, where reading the weights is all the work. Only they gain by a cache hint.
 constexpr bool EVICTS_FIRST = (PACKED ? TILE_N <= 64 : TILE_M == 64) && MULTICAST == 1 && !B_TRANSPOSED;
 
-// A bulk copy has no bounds of its own, so it takes only the records that exist.
+// A bulk copy has no bounds of its own, so it takes only the records that exist. A cluster's second CTA may have none.
 DEVICE int weight_bytes(const Tile& tile, const Arguments& args) {
-  return PACKED ? min(TILE_M, args.n - tile.row + 15 & -16) * A_ROW_BYTES : WEIGHT_BYTES;
+  return PACKED ? min(TILE_M, (MULTICAST > 1 ? max(args.n - tile.row, 0) : args.n - tile.row) + 15 & -16) * A_ROW_BYTES : WEIGHT_BYTES;
 }
 
 constexpr int WEIGHT_ROWS = WEIGHT_BYTES / 128 / HALVES, WEIGHT_CTAS = MULTICAST / TOKEN_CTAS;
@@ -67,7 +67,8 @@ DEVICE void load_weights(const Stage& stage, const Maps& maps, const Arguments& 
   if constexpr (PACKED) {
     const int block = tile.group * ((args.k + TILE_K - 1) / TILE_K) + tile.first + k_block;
     const char* const from = args.packed + ((i64)block * (args.n + 15 & -16) + tile.row) * A_ROW_BYTES;
-    return bulk_load<ONCE>(stage.a(), from, weight_bytes(tile, args), stage.landed());
+    if (MULTICAST == 1 || tile.row < args.n) bulk_load<ONCE>(stage.a(), from, weight_bytes(tile, args), stage.landed());
+    return;
   }
   const TensorMap& map = SWAPPED ? maps.a : maps.b;
   Box box = {SWAPPED ? tile.row : tile.column, (tile.first + k_block) * (INT4_A ? TILE_K / 2 : TILE_K), tile.group};

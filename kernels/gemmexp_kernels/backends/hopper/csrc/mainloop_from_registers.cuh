@@ -5,13 +5,13 @@
 // Narrow weights go to wgmma through registers, in fragments of a few wgmmas each. The parts of a tile take turns, a
 // fragment at a time. Issuing a wgmma waits for the one before, so where those are long, shorter fragments overlap more
 // of the upconversion.
-constexpr int FRAGMENT_WGMMAS = CONSUMER_WARPS > 4 && TILE_N > 64 && !(PROMOTE && PARTS == 1) ? 2 : 4;
-constexpr int FRAGMENTS = PARTS * 8 / FRAGMENT_WGMMAS;
+constexpr int FRAGMENT_WGMMAS = FOLDED || (CONSUMER_WARPS > 4 && TILE_N > 64 && !(PROMOTE && PARTS == 1)) ? 2 : 4;
+constexpr int K_BLOCK_WGMMAS = 4 * B_BOXES, FRAGMENTS = PARTS * K_BLOCK_WGMMAS / FRAGMENT_WGMMAS;
 using Fragment = u32[FRAGMENT_WGMMAS * 4];
 
 // With PROMOTE the codes are multiplied as they are, and each 128 of K are scaled into the accumulator on the CUDA cores.
-// A part's turn then lasts for all of those.
-constexpr int WGMMA_K = TILE_K / 8, TURN = PROMOTE && PACKED ? 128 / WGMMA_K / FRAGMENT_WGMMAS : 1;
+// A part's turn then lasts for all of those, as it does where they share a table of FOLDED scales.
+constexpr int WGMMA_K = TILE_K / K_BLOCK_WGMMAS, TURN = (PROMOTE && PACKED) || FOLDED ? 128 / WGMMA_K / FRAGMENT_WGMMAS : 1;
 DEVICE constexpr int part_of(int fragment) { return fragment / TURN % PARTS; }
 DEVICE constexpr int first_wgmma_of(int fragment) { return (fragment / (TURN * PARTS) * TURN + fragment % TURN) * FRAGMENT_WGMMAS; }
 

@@ -4,11 +4,11 @@
 
 constexpr bool IN_BF16 = TOKENS == Type::BF16;
 
-// Placing an e2m1 code's bits in a bf16 gives 2^-126 of its value. A scale has no room for all of 2^126, so this much is
-// left for the accumulator. Scales from 2^-77 to 2^49 are exact.
+// Placing a code's bits in a bf16 gives 2^-126 of an e2m1's value, and 2^-133 of an int4's. A scale has no room for all of
+// that, so this much is left for the accumulator. Scales from 2^-77 to 2^49 are exact, or for int4 to 2^42.
 // An int4 code in an e4m3 is 2^-8 of its value.
 constexpr bool IN_BYTES = WGMMA_K == 32;
-constexpr float ACCUMULATOR_SCALE = IN_BYTES ? 0x1p8f : WEIGHTS == Type::E2M1 && IN_BF16 ? 0x1p48f : 1;
+constexpr float ACCUMULATOR_SCALE = IN_BYTES && !FOLDED ? 0x1p8f : WEIGHT_BITS == 4 && IN_BF16 ? 0x1p48f : 1;
 
 DEVICE u32 multiply_pairs(u32 a, u32 b) {
   if constexpr (IN_BF16) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -21,6 +21,13 @@ DEVICE u32 subtract_pairs(u32 a, u32 b) {
   else asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
+
+DEVICE u32 multiply_add_bf16_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+DEVICE constexpr u32 bf16_power_of_2(int exponent) { return 127 + exponent << 7; }
 
 // One half of a pair in both. ptxas folds this into the instruction that uses it.
 DEVICE u32 twice(u32 pair, bool high) {
@@ -65,13 +72,28 @@ class PackedCodes {
   static constexpr int GROUP = TILE_K / (RECORD_GROUPS ? RECORD_GROUPS : 1), GROUPS = (FRAGMENT_WGMMAS * WGMMA_K + GROUP - 1) / GROUP;
   u32 words[WORDS], scales[2], zeros;
 
-  DEVICE u32 scaled(u32 pair, int group, bool lower_row, float boost = 1) const {
-    if constexpr (!RECORD_GROUPS || PROMOTE) return pair;
-    const float2 wide = scales_in_fp32(group);
-    u32 both = WEIGHT_SCALES == TOKENS ? scales[group % 2] : to_pair<TOKENS>(wide.x * boost, wide.y * boost);
+  // Of the thread's two rows, in the tokens' type.
+  DEVICE u32 both_scales(int group, float boost = 1) const {
     if constexpr (WEIGHT_SCALES == Type::E8M0 && IN_BF16)  // Its bits are a bf16's exponent already.
-      both = multiply_pairs(spread_bytes(scales[group / 2], group % 2) << 7, (__float_as_uint(boost) >> 16) * 0x10001);
-    return multiply_pairs(pair, twice(both, lower_row));
+      return multiply_pairs(spread_bytes(scales[group / 2], group % 2) << 7, (__float_as_uint(boost) >> 16) * 0x10001);
+    const float2 wide = scales_in_fp32(group);
+    return WEIGHT_SCALES == TOKENS ? scales[group % 2] : to_pair<TOKENS>(wide.x * boost, wide.y * boost);
+  }
+
+  DEVICE u32 scaled(u32 pair, int group, bool lower_row, float boost = 1) const {
+    return RECORD_GROUPS && !PROMOTE ? multiply_pairs(pair, twice(both_scales(group, boost), lower_row)) : pair;
+  }
+
+  // A nibble needs no shift within its byte, which as a bf16 is 2^-133 of its value. One multiply-add then takes off the
+  // offset and applies the scale, with a single rounding. A zero point times a scale would not be exact, so those take two.
+  DEVICE u32 int4_to_bf16(u32 word, int group, bool lower_row) const {
+    constexpr u32 STEPS = bf16_power_of_2(133 - 48) | bf16_power_of_2(133 - 48 - 4) << 16, NEGATIVE = 0x80008000;
+    const u32 codes = word & 0x000F000F << lower_row * 4;
+    u32 steps = STEPS, offsets = NEGATIVE | bf16_power_of_2(3 - 48) * 0x10001;
+    if constexpr (ZERO_POINTS) offsets = multiply_pairs(spread_bytes(zeros, group % 2), NEGATIVE | twice(STEPS, false));
+    else if constexpr (RECORD_GROUPS && !PROMOTE) steps = multiply_pairs(steps, both_scales(group)), offsets = multiply_pairs(offsets, both_scales(group));
+    const u32 values = multiply_add_bf16_pairs(codes, twice(steps, lower_row), twice(offsets, lower_row));
+    return ZERO_POINTS ? scaled(values, group, lower_row) : values;
   }
 
  public:
@@ -100,6 +122,8 @@ class PackedCodes {
     const u32 word = words[i * WGMMA_BYTES / 16];
     if constexpr (IN_BYTES) {
       return INT4_A ? nibbles(word, i % 2) : zigzag_to_e4m3(word >> i % 2 * 4);
+    } else if constexpr (WEIGHTS == Type::INT4 && IN_BF16) {
+      return int4_to_bf16(word >> i % 4 / 2 * 8, group, i % 2);
     } else if constexpr (WEIGHTS == Type::INT4) {
       const u32 zero = ZERO_POINTS ? twice(__byte_perm(zeros, MAGIC, group % 2 ? 0x5352 : 0x5150), i % 2) : MAGIC + 0x00080008;
       return scaled(subtract_pairs(plus_magic<0x000F000F>(word >> i % 4 * 4), zero), group, i % 2);

@@ -53,7 +53,7 @@ static_assert(SPLIT_K == 1 || MULTICAST == 1);
 constexpr bool SCALED = A_SCALING != Scaling::NONE, SPARSE = SCHEDULE != Schedule::M_GROUPED && SCHEDULE != Schedule::K_GROUPED;
 constexpr int BLOCK = 128;  // the side of a sparse matrix's blocks
 constexpr int PART_ROWS = CONSUMER_WARPS * 16, PARTS = TILE_M / PART_ROWS;  // each warpgroup has 64 rows of each part
-constexpr int A_BYTES = TILE_M * A_ROW_BYTES, B_BOXES = INT4_A || PACKED ? 2 : 1, B_BYTES = B_BOXES * TILE_N * 128;
+constexpr int A_BYTES = TILE_M * A_ROW_BYTES, B_BYTES = B_BOXES * TILE_N * 128;
 // Under a gated activation b has 2 n rows, and a tile takes as many from each half.
 constexpr int TILE_COLUMNS = TILE_N / HALVES;
 constexpr int COPYING_WARPS = SCALED + GATHER_WARPS;  // they fill stages by cp.async
