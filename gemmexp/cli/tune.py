@@ -81,18 +81,22 @@ def _for_tuning(job: Job) -> Job:
 
 def _store(gpu: str, found: list[Winner], path: Path) -> None:
     try:
-        table = tables.read(path, gpu, tables.sources_digest())
-    except tables.TableError as error:
-        kept = path.replace(path.with_suffix(".old"))
-        say(f"{error}. It is kept as {kept.name}, and a new table takes its place.")
-        table = {}
-    for winner in found:
-        table.setdefault(winner.kind, {})[winner.problem] = winner.config
-    try:
+        table = _earlier(gpu, path)
+        for winner in found:
+            table.setdefault(winner.kind, {})[winner.problem] = winner.config
         tables.write(path, gpu, table)
     except OSError as error:
         again = "`gemmexp tune resume=last --output FOLDER` stores it elsewhere"
         raise InputError(f"cannot write {path}: {error.strerror}. {again}") from None
+
+
+def _earlier(gpu: str, path: Path) -> tables.Table:
+    try:
+        return tables.read(path, gpu, tables.sources_digest())
+    except tables.TableError as error:
+        kept = path.replace(path.with_suffix(".old"))
+        say(f"{error}. It is kept as {kept.name}, and a new table takes its place.")
+        return {}
 
 
 def _line(winner: Winner) -> list[str]:

@@ -66,6 +66,13 @@ def test_a_file_that_is_in_the_way_is_kept(tuning, tmp_path, capsys):
     assert tables.read(path, "Fake GPU", None) == {"dense": {"16": "a"}} and tables.load("Fake GPU") == {}
 
 
+def test_a_damaged_table_that_cannot_be_set_aside_is_kept_and_named(tuning, tmp_path, capsys):
+    (path := tmp_path / "fake_gpu.json").write_text("mine")
+    path.with_suffix(".old").mkdir()
+    assert tuning(rows(("16", "a", 2.0)), "--output", tmp_path)[0] == 2
+    assert path.read_text() == "mine" and f"cannot write {path}" in capsys.readouterr().err
+
+
 def test_a_runs_arguments_become_a_sweep_of_our_configs_over_its_gemms(tuning):
     arguments = ["+experiment=deepseek_moe", "variant=layer_step", "provider=[torch]", "provider.gemmexp.shortlist=5"]
     (job,) = tuning(rows(("16", "a", 2.0)), *arguments)[1]
