@@ -21,7 +21,8 @@ from gemmexp_kernels.quantizers.api import quantize, quantize_into
 from gemmexp_kernels.spec import Activate, ActivationGradient, Epilogue
 
 LEAST_ROWS = {16: 2048, 8: 4096}
-"""Sorted rows that this rank can expect, by the codes' bits. With fewer, small tiles read the weights faster."""
+"""Sorted rows, by the codes' bits; one of several ranks must also expect the lesser number to be its own. With fewer,
+small tiles read the weights faster."""
 WIDE_FP8 = 3072
 """Every tile across gathers its tokens anew, which slows an FP8 GEMM by up to a tenth. From so many rows of weights
 on, gathering once beforehand costs less."""
@@ -36,7 +37,7 @@ def applies(
     plain = format.scheme in ("wide", "block") and w.format.scheme == format.scheme and not isinstance(w, Packed)
     aligned = width * format.bits % (8 * BLOCK) == 0 and w.shape[2] % 16 == 0 and w.codes.data_ptr() % 16 == 0
     dense = w.codes.is_contiguous() or (format.bits == 16 and w.codes.mT.is_contiguous())
-    gains = plain and len(routing.tokens) >= LEAST_ROWS[format.bits] * ranks
+    gains = plain and len(routing.tokens) >= max(LEAST_ROWS[format.bits], LEAST_ROWS[16] * ranks)
     countable = len(routing.rows) * w.shape[2] < 2**35  # The gather counts pieces of 16 bytes in 32 bits.
     return gains and aligned and dense and countable and not activation.interleaved
 
