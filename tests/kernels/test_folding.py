@@ -108,3 +108,8 @@ def test_every_config_is_right(target, assert_near, half):
         assert_near(grouped_gemm(x, w, splits, config=config), expected)
         for m in (3, 200, 777):
             assert_near(gemm(x[:m], w[0], config=config), x[:m].dequantize() @ w[0].dequantize().T)
+
+
+def test_under_torch_compile():
+    w, x = fold(every_code()), quantize(torch.randn(3, 256), FP8)
+    assert torch.equal(torch.compile(lambda: gemm(x, w), fullgraph=True, backend="aot_eager")(), gemm(x, w))
