@@ -69,12 +69,23 @@ def _is_amount(value: float) -> bool:
     return 0 <= value < math.inf
 
 
+def _whole(text: str) -> int:
+    """Digits alone, where `int` would also take a sign or underscores."""
+    if not text.isdecimal():
+        raise ValueError(text)
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return [_whole(part.strip()) for part in text.strip("[]").split(",")]
+
+
 def _fraction(text: str) -> float:
     return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
 
 
-_TOKENS = _value("a whole number of 2 or more", int, lambda count: count >= 2)
-_COUNTS = _value("whole numbers, such as 16 or 1,16,256", lambda text: [*map(int, text.strip("[]").split(","))], bool)
+_TOKENS = _value("a whole number of 2 or more", _whole, lambda count: count >= 2)
+_COUNTS = _value("whole numbers, such as 16 or 1,16,256", _counts, bool)
 _DEVICE = _value("auto, cpu, cuda or cuda:N", str.lower, re.compile(r"auto|cpu|cuda(:[0-9]+)?").fullmatch)
 _ERROR = _value("an error of 0 or more, such as 0.05 or 5%", _fraction, _is_amount)
 _PERCENT = _value("a percentage of 0 or more, such as 5 or 2.5", lambda text: float(text.removesuffix("%")), _is_amount)

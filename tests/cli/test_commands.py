@@ -10,8 +10,10 @@ import yaml
 
 import gemmexp
 from gemmexp.cli import main
+from gemmexp.cli.arguments import parse
 from gemmexp.config.job import Settings
 from gemmexp.results.schema import SCHEMA
+from gemmexp.spec.errors import InputError
 
 
 @pytest.fixture(autouse=True)
@@ -86,3 +88,10 @@ def test_help_config_errors_and_json_plans_load_nothing_heavy(arguments):
     imported = {line.rpartition(b"|")[2].strip() for line in done.stderr.splitlines()}
     assert b"gemmexp.cli" in imported
     assert not imported & {b"torch", b"pyarrow", b"numpy"}
+
+
+@pytest.mark.parametrize("count", ["-5", "+16", "1_6"])
+@pytest.mark.parametrize("flag", [["advise", "--tokens"], ["evaluate", "model", "--text", "file", "--context"]])
+def test_a_count_is_written_in_digits_alone(flag, count):
+    with pytest.raises(InputError, match="whole number"):
+        parse([*flag[:-1], f"{flag[-1]}={count}"])
