@@ -1,6 +1,6 @@
 """DeepGEMM: its dense GEMM, and its grouped ones in the contiguous layout and, for decoding, the masked one."""
 
-import importlib.util
+import importlib
 from collections.abc import Callable
 from typing import Any
 

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmexp_kernels import folding
-from gemmexp_kernels.formats import BLOCK, FP8, NAMED, ROW_SCALED, Format, why_not_multiplied
-from gemmexp_kernels.quantized import DTYPES, Quantized, describe
+from gemmexp_kernels.formats import FP8, NAMED, ROW_SCALED, Format, why_not_multiplied
+from gemmexp_kernels.quantized import DTYPES, Quantized, describe, nibbles_of
 from gemmexp_kernels.spec import FOLDED, FOR_8_BITS, FOR_16_BITS, LAYOUTS, RECORD_ROWS, Record, layout_for
 
 # wgmma's register operand: thread (g, t) holds the rows g + 8 h and, of each wgmma's half j, the t-th run of columns e.
@@ -29,7 +29,7 @@ _CODE_ORDERS = {
 }
 _SCALES, _SCALE_ORDER = "r h g k s b", "k r g s h b"
 _INT4_OFFSET = 8
-_FOLDED_GROUPS = Format("int4", (1, BLOCK), "bf16")
+_FOLDED_GROUPS = NAMED["int4/1x128/bf16"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -79,7 +79,7 @@ class Packed(Quantized):
         format, record, (*batch, rows, columns) = self.format, Record.of(self.format, self.layout), self.shape
         codes, scales, zeros = self.codes.split([record.code_bytes, record.scale_bytes, record.zero_bytes], -1)
         if format.bits == 4 or self.layout == FOLDED:
-            codes = _nibbles(codes)
+            codes = nibbles_of(codes)
         sizes = _sizes(format, self.layout, rows, columns)
         codes = _reordered(codes, _CODE_ORDERS[self.layout, format.bits], _CODES, sizes)
         codes = codes.reshape(*batch, sizes["r"] * RECORD_ROWS, sizes["k"] * record.columns)[..., :rows, :columns]
@@ -161,9 +161,9 @@ def _packed(w: Quantized, layout: int) -> Packed:
     codes, result = w.codes.view(torch.uint8), folding.FORMAT if layout == FOLDED else format
     in_records, scales = (w.scales, None) if record.groups else (None, w.scales)
     if layout == FOLDED and in_records is not None:
-        codes, in_records, scales = folding.fold(_nibbles(codes), in_records)
+        codes, in_records, scales = folding.fold(nibbles_of(codes), in_records)
     elif format.bits == 4:
-        codes = _recoded(_nibbles(codes), format, layout)
+        codes = _recoded(nibbles_of(codes), format, layout)
     codes = F.pad(codes, (0, -columns % record.columns, 0, -rows % RECORD_ROWS))
     records = *batch, sizes["k"], sizes["r"]
     codes = _reordered(codes, _CODES, _CODE_ORDERS[layout, result.bits], sizes, 2)
@@ -201,10 +201,6 @@ def _zero_offset(format: Format) -> int:
 def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`contiguous` would leave any stride on a dimension of one."""
     return tensor.clone(memory_format=torch.contiguous_format).view(dtype)
-
-
-def _nibbles(codes: Tensor) -> Tensor:
-    return torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
 
 
 def _bytes(nibbles: Tensor) -> Tensor:

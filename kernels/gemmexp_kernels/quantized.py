@@ -126,11 +126,16 @@ def row_scales(operand: Quantized) -> torch.Tensor | None:
     return operand.scales.select(-1, 0).expand(rows)
 
 
+def nibbles_of(codes: torch.Tensor) -> torch.Tensor:
+    """4-bit codes, one to a byte."""
+    return torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
+
+
 def decode(codes: torch.Tensor, format: Format) -> torch.Tensor:
     """Each code's own value, in fp32."""
     if format.bits != 4:
         return codes.float()
-    nibbles = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
+    nibbles = nibbles_of(codes)
     if format.element == "int4":
         return (nibbles ^ 8).float().sub_(8)
     # An E2M1 code's bits, moved into an E4M3 one, give a 64th of its value.

@@ -83,9 +83,12 @@ def cost(config: Config[KernelConfig], problem: Problem, gpu: Gpu) -> float:
     int4_tokens = kernel.a == "int4" and not kernel.packed and (config.upconverts or kernel.b == "int4")
     if int4_tokens and config.upconverts != (problem.m > _FEW_TOKENS * problem.groups):
         return math.inf
-    expected = problem._replace(m=problem.expected_m or problem.m)
+    costs = COSTS[mainloop_of(kernel)]
+    if not problem.expected_m:
+        return predicted_us(kernel, problem, gpu, costs)
+    expected = problem._replace(m=problem.expected_m)
     idle = (kernel.tiling.split_k > 1) * (kernel.most_tiles(problem) - kernel.most_tiles(expected))
-    return predicted_us(kernel, expected, gpu, COSTS[mainloop_of(kernel)]) + idle * kernel.tiling.split_k * _IDLE_CTA
+    return predicted_us(kernel, expected, gpu, costs) + idle * kernel.tiling.split_k * _IDLE_CTA
 
 
 def mainloop_of(kernel: KernelConfig) -> str:
