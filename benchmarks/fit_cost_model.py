@@ -25,8 +25,17 @@ from scipy.special import softmax
 
 from gemmexp_kernels import folding
 from gemmexp_kernels.backends import hopper
-from gemmexp_kernels.backends.hopper.config import KernelConfig
-from gemmexp_kernels.backends.hopper.cost_model import COSTS, COSTS_FILE, Costs, Gpu, cost, mainloop_of, predicted_us
+from gemmexp_kernels.backends.hopper.cost_model import (
+    COSTS,
+    COSTS_FILE,
+    Costs,
+    Gpu,
+    Work,
+    cost,
+    mainloop_of,
+    predicted_us,
+    work_of,
+)
 from gemmexp_kernels.formats import NAMED, RECIPES
 from gemmexp_kernels.matmul import layer
 from gemmexp_kernels.spec import FOLDED, GemmSpec, Problem
@@ -46,13 +55,9 @@ class TunedCase(NamedTuple):
     """One case, with all the configs that the cost model chooses from."""
 
     problem: Problem
-    gpu: Gpu
-    kernels: list[KernelConfig]
+    works: list[Work]
     regrets: np.ndarray
     """Logarithms, and NaN where a config was not timed."""
-
-    def predicted(self, costs: Costs) -> np.ndarray:
-        return np.array([predicted_us(kernel, self.problem, self.gpu, costs) for kernel in self.kernels])
 
     @property
     def held_out(self) -> bool:
@@ -82,31 +87,48 @@ def read_cases(path: Path, gpus: dict[str, tuple[int, float]]) -> dict[str, list
         configs = [config for config in hopper.candidates(specs[kind]) if cost(config, problem, gpu) < np.inf]
         us = np.array([measured.get(config.id, np.nan) for config in configs])
         if np.isfinite(us).sum() > 1:
-            kernels = [config.kernel for config in configs]
-            cases[mainloop_of(kernels[0])].append(TunedCase(problem, gpu, kernels, np.log(us / np.nanmin(us))))
+            works = [work_of(config.kernel, problem, gpu) for config in configs]
+            cases[mainloop_of(configs[0].kernel)].append(TunedCase(problem, works, np.log(us / np.nanmin(us))))
     return cases
+
+
+class Stacked(NamedTuple):
+    """Arrays [cases, configs]. A case with fewer configs repeats its last, as one that is never chosen."""
+
+    works: Work
+    regrets: np.ndarray
+    exists: np.ndarray
+
+    @classmethod
+    def of(cls, cases: list[TunedCase]) -> "Stacked":
+        counts = np.array([len(case.works) for case in cases])[:, None]
+        places = np.minimum(np.arange(counts.max()), counts - 1)
+        works = np.array([np.array(case.works, float)[row] for case, row in zip(cases, places, strict=True)])
+        regrets = np.array([case.regrets[row] for case, row in zip(cases, places, strict=True)])
+        return cls(Work(*np.ascontiguousarray(works.transpose(2, 0, 1))), regrets, np.arange(counts.max()) < counts)
+
+    def predicted(self, costs: Costs) -> np.ndarray:
+        return np.where(self.exists, predicted_us(self.works, costs), np.inf)
 
 
 def fit(cases: list[TunedCase], start: Costs) -> Costs:
     """Minimises the regret of the predicted best. A constant that is 0 does not apply, and stays so."""
-    free = {name: value for name, value in asdict(start).items() if value}
+    stacked, free = Stacked.of(cases), {name: value for name, value in asdict(start).items() if value}
 
     def moved(logs: np.ndarray) -> Costs:
         factors = zip(free.items(), np.exp(logs), strict=True)
         return replace(start, **{name: float(value * factor) for (name, value), factor in factors})
 
     def loss(logs: np.ndarray) -> float:
-        costs, total = moved(logs), _PRIOR * logs @ logs
-        for case in cases:
-            chances = softmax(-np.log(case.predicted(costs)) / _SOFTNESS)
-            total += chances @ np.nan_to_num(case.regrets, nan=_UNTIMED_REGRET)
-        return total
+        chances = softmax(-np.log(stacked.predicted(moved(logs))) / _SOFTNESS, axis=1)
+        return _PRIOR * logs @ logs + (chances * np.nan_to_num(stacked.regrets, nan=_UNTIMED_REGRET)).sum()
 
-    return moved(minimize(loss, np.zeros(len(free)), bounds=[(-2, 2)] * len(free), options={"maxiter": 20}).x)
+    return moved(minimize(loss, np.zeros(len(free)), bounds=[(-2, 2)] * len(free), options={"maxiter": 40}).x)
 
 
 def regret(cases: list[TunedCase], costs: Costs) -> str:
-    chosen = np.exp([case.regrets[case.predicted(costs).argmin()] for case in cases])
+    predicted = Stacked.of(cases).predicted(costs) if cases else []
+    chosen = np.exp([case.regrets[us.argmin()] for case, us in zip(cases, predicted, strict=True)])
     if not len(timed := chosen[np.isfinite(chosen)]):
         return "no cases"
     return f"mean {geometric_mean(timed):.3f}, worst {timed.max():.2f}, {len(chosen) - len(timed)} choices not timed"

@@ -72,6 +72,8 @@ _WAVE_COSTS = {(1, False): (0.5, 0.8), (1, True): (0.42, 0.8), (2, False): (0.82
 """Microseconds on an H100 for a k-block and for an epilogue, by a tile's area in blocks and whether it multicasts."""
 _PAIRED_K_BLOCK = 0.01
 """What a k-block costs more where two CTAs have different block rows of a sparse operand."""
+_ELEVENTHS_OF_SMS = {1: 11, 2: 11, 3: 9, 4: 10, 8: 10}
+"""That clusters of each size can use. The larger ones leave some SMs of each GPC unused."""
 _IDLE_CTA = 0.0025
 """Split-K launches CTAs for every tile that there could be. Each that finds none adds this to the GEMM."""
 
@@ -85,10 +87,10 @@ def cost(config: Config[KernelConfig], problem: Problem, gpu: Gpu) -> float:
         return math.inf
     costs = COSTS[mainloop_of(kernel)]
     if not problem.expected_m:
-        return predicted_us(kernel, problem, gpu, costs)
+        return predicted_us(work_of(kernel, problem, gpu), costs)
     expected = problem._replace(m=problem.expected_m)
     idle = (kernel.tiling.split_k > 1) * (kernel.most_tiles(problem) - kernel.most_tiles(expected))
-    return predicted_us(kernel, expected, gpu, costs) + idle * kernel.tiling.split_k * _IDLE_CTA
+    return predicted_us(work_of(kernel, expected, gpu), costs) + idle * kernel.tiling.split_k * _IDLE_CTA
 
 
 def mainloop_of(kernel: KernelConfig) -> str:
@@ -99,42 +101,86 @@ def mainloop_of(kernel: KernelConfig) -> str:
     return "promoted" if kernel.promote else "plain"
 
 
-def predicted_us(kernel: KernelConfig, problem: Problem, gpu: Gpu, costs: Costs) -> float:
-    """Of a dense or M-grouped GEMM. Leaves out what all tilings pay alike."""
+class Work(NamedTuple):
+    """What a dense or M-grouped GEMM has to do with one config. To fit the costs, each field is an array of many."""
+
+    waves: int
+    rounds: int
+    """Of as many CTAs as are resident at once."""
+    resident: int
+    k_blocks: int
+    """Of one tile, as are the fields down to `split_output`."""
+    stages: int
+    products: int
+    shared_bytes: int
+    fetched_bytes: float
+    converted_bytes: float
+    area: int
+    split_output: float
+    ctas: float
+    weights_us: float
+    """At the memory's speed, as is the next."""
+    tokens_us: float
+    rereads: float
+    swapped: bool
+    tall: bool
+    alone: bool
+    partial_store: bool
+    split: bool
+    multicast: bool
+
+
+def work_of(kernel: KernelConfig, problem: Problem, gpu: Gpu) -> Work:
     t, (m, n, k, groups, *_), (a_row_bytes, b_row_bytes) = kernel.tiling, problem, kernel.row_bytes
     down, across = t.spans
     tiles_down = math.ceil(m / down) if groups == 1 else min(m, groups * _tiles_in_a_group(m / groups / down))
     ctas, resident = tiles_down * math.ceil(n / across) * t.cluster, 1 if problem.sm_margin else t.ctas_per_sm
-    # Larger clusters leave some SMs of each GPC unused.
-    sms = gpu.sms if t.cluster <= 2 else gpu.sms * 10 // 11
-    waves, k_blocks = math.ceil(ctas / sms), math.ceil(math.ceil(k / kernel.tile_k) / t.split_k)
-
+    waves = math.ceil(ctas / (gpu.sms * _ELEVENTHS_OF_SMS[t.cluster] // 11))
     a_bytes, b_bytes, area = a_row_bytes * t.tile_m, b_row_bytes * t.tile_n, t.tile_m * t.tile_n
     # Rows past the last token are not fetched.
     used = min(1, m / (tiles_down * down))
     fetched = a_bytes / t.cluster_n * (1 if t.swapped else used) + b_bytes / t.cluster_m * (used if t.swapped else 1)
-    mma = area * b_row_bytes * costs.mma * (1 + (t.warpgroup_store and groups == 1) * costs.swapped)
-    tall, alone = kernel.takes_two_steps, t.tile_m == 64 and (waves == 1 or resident == 1)
-    k_block = mma + costs.k_block + (a_bytes + b_bytes) * costs.shared_byte
-    k_block += alone * costs.latency + tall * costs.tall_k_block
-    conversion = bool(kernel.converter_warps) * b_bytes * used * costs.converted_byte
-    k_block = _slowest(costs, k_block, fetched * costs.sm_byte, conversion)
-    epilogue = costs.tile + area * costs.output + tall * costs.tall_tile + bool(t.tile_n % 64) * costs.partial_store
-    if t.split_k > 1:
-        epilogue += costs.split_k + area * costs.split_k_output * (t.split_k - 1) / t.split_k
-
-    weights = min(groups, m) * n * k * a_row_bytes / kernel.tile_k
-    streamed = weights * (1 + costs.reread * min(3, tiles_down / min(groups, m) - 1)) + m * (k + 2 * n)
-    # Split-K CTAs take one tile each, so every wave fills its pipelines anew.
-    refill = (t.split_k > 1 and resident == 1) * 2 * costs.round_trip
-    rounds = math.ceil(waves / resident)
-    limits = (
-        waves * k_blocks * k_block + (waves - 1) * (epilogue * costs.exposed ** (resident - 1) + refill),
-        ctas * k_blocks * fetched * costs.l2_byte,
-        streamed / gpu.bytes_per_us,
-        rounds * k_blocks * costs.round_trip / kernel.shared["stages"],
+    return Work(
+        waves=waves,
+        rounds=math.ceil(waves / resident),
+        resident=resident,
+        k_blocks=math.ceil(math.ceil(k / kernel.tile_k) / t.split_k),
+        stages=kernel.shared["stages"],
+        products=area * b_row_bytes,
+        shared_bytes=a_bytes + b_bytes,
+        fetched_bytes=fetched,
+        converted_bytes=bool(kernel.converter_warps) * b_bytes * used,
+        area=area,
+        split_output=area * (t.split_k - 1) / t.split_k,
+        ctas=ctas,
+        weights_us=min(groups, m) * n * k * a_row_bytes / kernel.tile_k / gpu.bytes_per_us,
+        tokens_us=m * (k + 2 * n) / gpu.bytes_per_us,
+        rereads=min(3, tiles_down / min(groups, m) - 1),
+        swapped=t.warpgroup_store and groups == 1,
+        tall=kernel.takes_two_steps,
+        alone=t.tile_m == 64 and (waves == 1 or resident == 1),
+        partial_store=t.tile_n % 64 > 0,
+        split=t.split_k > 1,
+        multicast=t.cluster > t.split_k,
     )
-    clusters = (t.cluster > t.split_k) * costs.multicast + (t.split_k > 1) * (rounds - 1) * costs.relaunch
+
+
+def predicted_us(w: Work, costs: Costs) -> float:
+    """Leaves out what all tilings pay alike."""
+    k_block = w.products * costs.mma * (1 + w.swapped * costs.swapped) + costs.k_block
+    k_block += w.shared_bytes * costs.shared_byte + w.alone * costs.latency + w.tall * costs.tall_k_block
+    k_block = _slowest(costs, k_block, w.fetched_bytes * costs.sm_byte, w.converted_bytes * costs.converted_byte)
+    epilogue = costs.tile + w.area * costs.output + w.tall * costs.tall_tile + w.partial_store * costs.partial_store
+    epilogue += w.split * costs.split_k + w.split_output * costs.split_k_output
+    # Split-K CTAs take one tile each, so every wave fills its pipelines anew.
+    refill = w.split * (w.resident == 1) * 2 * costs.round_trip
+    limits = (
+        w.waves * w.k_blocks * k_block + (w.waves - 1) * (epilogue * costs.exposed ** (w.resident - 1) + refill),
+        w.ctas * w.k_blocks * w.fetched_bytes * costs.l2_byte,
+        w.weights_us * (1 + costs.reread * w.rereads) + w.tokens_us,
+        w.rounds * w.k_blocks * costs.round_trip / w.stages,
+    )
+    clusters = w.multicast * costs.multicast + w.split * (w.rounds - 1) * costs.relaunch
     return _slowest(costs, *limits) + epilogue + clusters
 
 
