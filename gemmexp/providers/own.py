@@ -1,4 +1,4 @@
-"""The kernels of `gemmexp_kernels`, through its public functions."""
+"""The kernels of `gemmexp_kernels`, through its public functions and the one that `Linear` calls."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,6 +29,7 @@ from gemmexp_kernels import (
     quantize_dual,
     quantize_scaled,
 )
+from gemmexp_kernels.matmul.quantizing import quantize_and_multiply
 
 _Ways = Prepared | dict[str, Prepared]
 
@@ -46,9 +47,13 @@ class Gemmexp(OwnBlockSparse, OwnMoe):
         return self._ways(case, inputs.w, lambda w: lambda: gemm(inputs.x, w, **options))
 
     def gemm_layer(self, case: Case, inputs: LayerInputs) -> Prepared:
-        x, options = inputs.x, self._options(case, inputs.bias, inputs.x.dtype)
-        quantizer, w = activation_quantizer(inputs.recipe, x.device, self.backend), self._weights(case, inputs.w)
-        return self._prepared(case, x.device, lambda: gemm(quantizer(x), w, **options))
+        x, recipe, w = inputs.x, inputs.recipe, self._weights(case, inputs.w)
+        if self.config or recipe.amax_history:
+            quantizer = activation_quantizer(recipe, x.device, self.backend)
+            options = self._options(case, inputs.bias, x.dtype)
+            return self._prepared(case, x.device, lambda: gemm(quantizer(x), w, **options))
+        arguments = x, recipe.x, w, inputs.bias, x.dtype, recipe.fast_accumulation, self.backend
+        return self._prepared(case, x.device, lambda: quantize_and_multiply(*arguments))
 
     def quantize_plain(self, case: Case, inputs: QuantizeInputs) -> Callable[[], Any]:
         x, format, multiplier, amax = inputs.x, inputs.format, inputs.multiplier, inputs.amax
@@ -116,11 +121,14 @@ class Gemmexp(OwnBlockSparse, OwnMoe):
 
     def _ways(self, case: Case, w: Quantized, call_with: Callable[[Quantized], Callable[[], Any]]) -> _Ways:
         """Folded scales are a second way, which rounds again. A config belongs to one of the two."""
-        exact = self._prepared(case, w.device, call_with(self._weights(case, w)))
-        if not (can_fold(case) and self._packs(case, w)) or (self.config and not self.config.endswith("_folded")):
-            return exact
+        folds = can_fold(case) and self._packs(case, w) and (not self.config or self.config.endswith("_folded"))
+        ways = {}
+        if not (folds and self.config):
+            ways["exact"] = self._prepared(case, w.device, call_with(self._weights(case, w)))
+        if not folds:
+            return ways["exact"]
         folded = self._prepared(case, w.device, call_with(prepack(w, case.recipe.x, fold_scales=True)))
-        return ({} if self.config else {"exact": exact}) | {"folded": replace(folded, own_quantizer=True)}
+        return ways | {"folded": replace(folded, own_quantizer=True)}
 
     def _weights(self, case: Case, w: Quantized) -> Quantized:
         return prepack(w, case.recipe.x) if self._packs(case, w) else w

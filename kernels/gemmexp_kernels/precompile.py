@@ -12,6 +12,7 @@ from gemmexp_kernels.formats import Recipe, as_recipe, is_mixed
 from gemmexp_kernels.matmul import layer, select
 from gemmexp_kernels.matmul.api import gemm, grouped_gemm
 from gemmexp_kernels.matmul.plan import checked_margin
+from gemmexp_kernels.matmul.quantizing import BATCHES, quantize_and_multiply
 from gemmexp_kernels.packed import Packed, prepack
 from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES, Quantized
 from gemmexp_kernels.quantizers.api import quantize, quantize_grouped
@@ -92,3 +93,7 @@ def _compile(
             continue
         for each in (x_q, quantize_grouped(x, recipe.x, splits, columnwise=False, backend=backend)[0]):
             grouped_gemm(each, w, splits, **options)
+    if groups is None and recipe.x.scheme == "block":
+        for m in {min(max_m, most) for most in BATCHES}:
+            x = torch.zeros(m, k, dtype=dtype, device=device)
+            quantize_and_multiply(x, recipe.x, w, bias, dtype, backend=backend)

@@ -116,6 +116,19 @@ def file_of(epilogue: object) -> str:
     return re.sub(r"\B(?=[A-Z])", "_", type(epilogue).__name__).lower()
 
 
+class Source(NamedTuple):
+    """Tokens that a GEMM quantizes itself."""
+
+    type: Float
+    most_tokens: int
+    pow2: bool
+    """Of their scales."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.most_tokens}_{self.type}{'_pow2' * self.pow2}"
+
+
 @dataclass(frozen=True)
 class GemmSpec:
     """All that decides which kernels can run a GEMM. Its sizes, which decide only the fastest, are a `Problem`."""
@@ -137,6 +150,8 @@ class GemmSpec:
     """The layout in which `prepack` has put b, if it has."""
     gathers: bool = False
     """The rows of a are picked by an index."""
+    source: Source | None = None
+    """The tokens come unquantized, and the kernel brings them into format a."""
 
     @property
     def dequantizes(self) -> bool:
@@ -203,6 +218,10 @@ class Problem(NamedTuple):
         if self.groups > 1 and self.m < TOKEN_BUCKET:
             return self
         return self._replace(m=self.m + -self.m % TOKEN_BUCKET)
+
+    def with_same_tiles(self, schedule: Schedule) -> "Problem":
+        """Beyond a few tokens, nearly every tile of a dense GEMM covers them in whole wgmmas of 64."""
+        return self._replace(m=self.m + -self.m % 64) if schedule == "dense" and self.m > 32 else self
 
     @property
     def name(self) -> str:

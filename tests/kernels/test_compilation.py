@@ -17,7 +17,17 @@ from gemmexp_kernels import disk_cache
 from gemmexp_kernels.backends import hopper
 from gemmexp_kernels.backends.hopper.config import SHARED_LIMIT_BYTES, KernelConfig
 from gemmexp_kernels.formats import NAMED
-from gemmexp_kernels.spec import FOLDED, FOR_8_BITS, SPARSE, Accumulate, Activate, ActivationGradient, GemmSpec, Linear
+from gemmexp_kernels.spec import (
+    FOLDED,
+    FOR_8_BITS,
+    SPARSE,
+    Accumulate,
+    Activate,
+    ActivationGradient,
+    GemmSpec,
+    Linear,
+    Source,
+)
 
 pytest.importorskip("cuda.bindings.nvrtc")
 from gemmexp_kernels.backends.hopper import compiler
@@ -52,6 +62,9 @@ def wgrad_spec(format, out, ragged=False):
 # A bias only adds to the registers needed. NVFP4 runs on the bf16 kernels, with row scales.
 CONFIGS = {
     "block": kernels(GemmSpec("dense", ROWS, SQUARES, "bf16", Linear("bf16"))),
+    "quantizing": kernels(
+        *(GemmSpec("dense", ROWS, SQUARES, "bf16", Linear("bf16"), source=Source("bf16", m, False)) for m in (4, 16))
+    ),
     "tensor": kernels(GemmSpec("dense", TENSOR, TENSOR, "fp16", Linear("fp16"))),
     "int8": kernels(GemmSpec("dense", INT8, INT8, "bf16", Linear("fp32"))),
     "int4": kernels(GemmSpec("dense", INT4, INT4, "bf16", Linear("bf16"))),

@@ -23,6 +23,7 @@ from gemmexp_kernels import (
     sparse,
 )
 from gemmexp_kernels.matmul import plan, select
+from gemmexp_kernels.matmul.quantizing import in_one_launch
 
 NAN, MARK, BAND_BYTES = 0xFF, 0x3C, 4096
 """All bits set are a NaN in every float type; the mark is an ordinary number, which an addition would change."""
@@ -135,6 +136,17 @@ def test_dense_and_grouped(target, assert_near, name):
 @pytest.mark.parametrize("target", ON_HOPPER, indirect=True)
 def test_folded_scales(target, assert_near):
     check_forward(target, assert_near, "w4afp8", 203, 1190, torch.bfloat16, fold_scales=True)
+
+
+@pytest.mark.parametrize("target", ON_HOPPER, indirect=True)
+@pytest.mark.parametrize("m", [3, 13])
+def test_tokens_that_the_gemm_quantizes(target, assert_near, m):
+    recipe, x = Recipe.named("fp8_block"), target.draw("x", m, 1152)
+    w = quantize(target.draw("w", 200, 1152), recipe.w)
+    with Guards() as guards:
+        y = in_one_launch(among_nans(x.view(1, -1)).view(x.shape), recipe.x, among_nans(w), None, x.dtype)
+    assert guards.intact()
+    assert_near(y, quantize(x, recipe.x).dequantize() @ w.dequantize().T)
 
 
 @pytest.mark.parametrize(("k", "dtype"), [(99, torch.float32), (100, torch.bfloat16)])

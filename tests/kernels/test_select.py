@@ -120,6 +120,14 @@ def test_a_table_decides_for_its_own_bucket_on_all_sms(launches):
     assert config_of(config="hopper_128x128") == "hopper_128x128"
 
 
+def test_beyond_32_tokens_a_dense_gemm_takes_the_entry_with_as_many_wgmmas(launches):
+    entries = {"64x256x512": "hopper_128x192", "256x256x512": "hopper_128x144", "240x256x512": "hopper_128x256"}
+    tables.write(tables.users_file("Fake GPU"), "Fake GPU", {DENSE.kind: entries})
+    chosen = {m: config_of(m=m).removeprefix("hopper_") for m in (32, 33, 64, 65, 192, 193, 230, 256)}
+    assert [chosen[m] for m in (33, 64, 193, 230, 256)] == ["128x192", "128x192", "128x144", "128x256", "128x144"]
+    assert not {f"hopper_{chosen[m]}" for m in (32, 65, 192)} & set(entries.values())
+
+
 def test_the_users_entries_lie_over_the_shipped_ones(launches, monkeypatch, tmp_path):
     monkeypatch.setattr(tables, "SHIPPED", tmp_path)
     shipped = {DENSE.kind: {"16x256x512": "hopper_128x64", "32x256x512": "hopper_128x96"}}

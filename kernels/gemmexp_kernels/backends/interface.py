@@ -29,6 +29,15 @@ class Operands(NamedTuple):
         return self.gathered_scales or (row_scales(self.a), row_scales(self.b))
 
 
+class QuantizingOperands(NamedTuple):
+    """Of a dense GEMM whose spec has a `source`. x and the bias are contiguous."""
+
+    x: torch.Tensor
+    w: Quantized
+    out: torch.Tensor
+    bias: torch.Tensor | None = None
+
+
 class SparseOperands(NamedTuple):
     """out = a[m, k] b[k, n], of which one is a `Matrix`."""
 

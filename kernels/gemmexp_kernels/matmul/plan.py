@@ -12,7 +12,7 @@ import torch
 from gemmexp_kernels import backends
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import Backend
-from gemmexp_kernels.backends.interface import ExpertOperands, Launcher, Operands, SparseOperands
+from gemmexp_kernels.backends.interface import ExpertOperands, Launcher, Operands, QuantizingOperands, SparseOperands
 from gemmexp_kernels.columnwise import group_scales
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.matmul import select
@@ -45,7 +45,7 @@ cached = _plans.get
 def make(
     key: Hashable,
     described: Described,
-    operands: Operands | ExpertOperands | SparseOperands,
+    operands: Operands | ExpertOperands | QuantizingOperands | SparseOperands,
     backend: Backend,
     config: str | None,
     sm_margin: int,

@@ -59,8 +59,8 @@ def forget() -> None:
 def _fastest(spec: GemmSpec, problem: Problem, device: torch.device, backend: Backend) -> Choice:
     choices = ranked(spec, problem, device, backend)
     # The tables were measured on all SMs, and with every row in a group.
-    usual = not (problem.sm_margin or problem.expected_m)
-    measured = _table(device).get(spec.kind, {}).get(problem.name) if usual else None
+    entries = {} if problem.sm_margin or problem.expected_m else _table(device).get(spec.kind, {})
+    measured = entries.get(problem.name) or entries.get(problem.with_same_tiles(spec.schedule).name)
     if measured is not None and measured not in candidates(spec):
         entry = f"{measured} for {spec.kind} at {problem.name}"
         warnings.warn(f"a tuning table's entry is ignored, as there is no config {entry}", stacklevel=1)

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from gemmexp_kernels import checkpointing
 from gemmexp_kernels.gradients import bias_gradient
 from gemmexp_kernels.matmul.api import gemm, grouped_gemm
+from gemmexp_kernels.matmul.quantizing import quantize_and_multiply
 from gemmexp_kernels.nn.recipe_module import (
     Copies,
     RecipeModule,
@@ -20,7 +21,6 @@ from gemmexp_kernels.nn.recipe_module import (
     rounding_seed,
 )
 from gemmexp_kernels.quantized import Quantized
-from gemmexp_kernels.quantizers.api import quantize
 from gemmexp_kernels.quantizers.operands import RowQuantizer
 from gemmexp_kernels.splits import Splits
 
@@ -37,7 +37,8 @@ def linear(
         splits = rows.new_full((1,), len(rows), dtype=torch.int32)
     step = _Step(layer, splits, copies, state, output_dtype(rows), needs_gradient(weight))
     if splits is None:
-        return step.multiply(quantize(rows, layer.recipe.x, backend=layer.backend), copies.w, bias, step.out_dtype)
+        options = step.out_dtype, layer.recipe.fast_accumulation, layer.backend
+        return quantize_and_multiply(rows, layer.recipe.x, copies.w, bias, *options)
     return _Linear.apply(rows, weight, bias, step)
 
 

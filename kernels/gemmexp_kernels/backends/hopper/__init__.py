@@ -28,6 +28,8 @@ def why_not(spec: GemmSpec, config: Config[KernelConfig], problem: Problem, devi
         return f"each {rows} of {unaligned[0]} must be contiguous and start at a multiple of 16 bytes"
     if kernel.tiling.swapped and spec.out == "fp32":
         return "tiles with swapped operands, which int4 and packed weights need, store only 16-bit results"
+    if spec.source and problem.k < kernel.tiling.split_k * kernel.tile_k:
+        return "to quantize the tokens, each split of K must have a k-block"
     if problem.sm_margin:
         # Split-K is not persistent: all its CTAs are launched at once.
         clusters = kernel.most_tiles(problem) if kernel.tiling.split_k > 1 else 1
@@ -45,7 +47,8 @@ def build(spec: GemmSpec, config: Config[KernelConfig], problem: Problem, device
 
     dense = binding.PackedLauncher if spec.packed else binding.GemmLauncher
     dense = binding.ExpertsLauncher if isinstance(spec.epilogue, ActivationEpilogue) else dense
-    launcher = binding.SparseLauncher if spec.schedule in SPARSE else dense
+    not_sparse = binding.QuantizingLauncher if spec.source else dense
+    launcher = binding.SparseLauncher if spec.schedule in SPARSE else not_sparse
     return launcher(launch.load(config.kernel, device.index), problem)
 
 

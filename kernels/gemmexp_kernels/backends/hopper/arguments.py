@@ -29,7 +29,7 @@ class Prefetch(Structure):
 
 class Experts(Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("x", "tokens", "choices", "router", "pre", "weighted", "by_block")),
+        *((name, c_void_p) for name in ("tokens", "choices", "router", "pre", "weighted", "by_block")),
         ("by_block_stride", c_int64),
     )
 
@@ -47,6 +47,7 @@ class Arguments(Structure):
         ("bias", c_void_p),
         ("topology", Topology),
         ("packed", c_void_p),
+        ("x", c_void_p),
         ("experts", Experts),
     )
 

@@ -12,7 +12,7 @@ from gemmexp_kernels.backends.hopper.arguments import Arguments, Experts, Scales
 from gemmexp_kernels.backends.hopper.config import EDGE_ROWS
 from gemmexp_kernels.backends.hopper.launch import Kernel, Launch
 from gemmexp_kernels.backends.hopper.tensor_maps import OUT_BOX, TRANSPOSED_BOX, TensorMap, batched_map, window_map
-from gemmexp_kernels.backends.interface import ExpertOperands, Operands, SparseOperands
+from gemmexp_kernels.backends.interface import ExpertOperands, Operands, QuantizingOperands, SparseOperands
 from gemmexp_kernels.formats import BLOCK
 from gemmexp_kernels.sparse_matrix import Matrix, stored
 from gemmexp_kernels.spec import Problem
@@ -104,8 +104,23 @@ class ExpertsLauncher(GemmLauncher):
         own = a.codes, tokens, choices, router, pre, weighted, by_block
         addresses = tuple(map(_address, (*own, b.codes, out, splits, bias, a.scales, b.scales)))
         if (launch := self._launches.get(addresses)) is None:
-            experts = Experts(*addresses[: len(own)], 0 if by_block is None else by_block.stride(0))
-            launch = self._bind(addresses, Operands(a, b, out, splits, bias), a.scales, b.scales, experts=experts)
+            experts = Experts(*addresses[1 : len(own)], 0 if by_block is None else by_block.stride(0))
+            plain = Operands(a, b, out, splits, bias)
+            launch = self._bind(addresses, plain, a.scales, b.scales, x=addresses[0], experts=experts)
+        launch()
+
+
+class QuantizingLauncher(_Launcher):
+    """The tokens need no tensor map."""
+
+    def __call__(self, operands: QuantizingOperands) -> None:
+        x, w, out, bias = operands
+        addresses = x.data_ptr(), w.codes.data_ptr(), out.data_ptr(), _address(w.scales), _address(bias)
+        if (launch := self._launches.get(addresses)) is None:
+            assert w.scales is not None
+            weights, scales = batched_map(w.codes, self._boxes[0]), Scales(addresses[3], *w.scales.stride()[::-1])
+            fields = {"x": addresses[0], "bias": addresses[4], "prefetch": prefetch(self._config, self._problem)}
+            launch = self._keep(addresses, weights, weights, weights, out, a_scales=scales, **fields)
         launch()
 
 

@@ -7,7 +7,18 @@ from typing import Literal
 
 from gemmexp_kernels.backends.hopper.header import INTEGERS, header_of, wgmma
 from gemmexp_kernels.formats import BLOCK, Element, Float, Format
-from gemmexp_kernels.spec import FOLDED, FOR_16_BITS, RECORD_ROWS, Activate, Epilogue, Linear, Problem, Record, file_of
+from gemmexp_kernels.spec import (
+    FOLDED,
+    FOR_16_BITS,
+    RECORD_ROWS,
+    Activate,
+    Epilogue,
+    Linear,
+    Problem,
+    Record,
+    Source,
+    file_of,
+)
 from gemmexp_kernels.splits import most_tiles
 
 SHARED_LIMIT_BYTES = 227 * 1024
@@ -20,6 +31,7 @@ Scheduler = Literal["m_grouped", "k_grouped", "sdd", "dsd", "dds"]
 """A dense GEMM is an M-grouped one with one group."""
 
 _CHUNK_BYTES, _QUEUE_BYTES, _MOST_STAGES = 2048, 512, 14
+_QUANTIZER_WARPS = 8
 
 
 @dataclass(frozen=True)
@@ -86,7 +98,8 @@ class KernelConfig:
     b_transposed: bool = False
     ragged: bool = False
     gathers: bool = False
-    """These six mean what they do in `GemmSpec`."""
+    source: Source | None = None
+    """These seven mean what they do in `GemmSpec`."""
     packed: Format | None = None
     """The weights' format, if they are prepacked and become operand a in registers."""
     layout: int = 0
@@ -103,6 +116,7 @@ class KernelConfig:
             "ragged": self.ragged,
             "gather": self.gathers,
             "folded": self.layout == FOLDED,
+            f"from_{self.source and self.source.name}": self.source is not None,
         }
         operation = "gemm" if self.scheduler == "m_grouped" else self.scheduler
         a = f"{self.packed.name}/packed".replace("/", "_") if self.packed else self.a
@@ -163,9 +177,13 @@ class KernelConfig:
         return self.gathers * (3 if self.a_scaling == "none" else 2)
 
     @property
+    def quantizer_warps(self) -> int:
+        return _QUANTIZER_WARPS if self.source else 0
+
+    @property
     def threads(self) -> int:
         """The producer warps must be a whole warpgroup where they give their registers to the consumers."""
-        consumers, others = self.tiling.consumer_warps, 1 + max(1, self.converter_warps)
+        consumers, others = self.tiling.consumer_warps, 1 + max(1, self.converter_warps) + self.quantizer_warps
         return 384 if consumers == 8 and self.tiling.ctas_per_sm == 1 else 32 * (consumers + others)
 
     @property
@@ -234,11 +252,13 @@ class KernelConfig:
         constants |= {name: getattr(self.tiling, name) for name in ("consumer_warps", "warpgroup_store")}
         constants |= {"edge_rows": EDGE_ROWS, "swizzle_group": SWIZZLE_GROUP, "int4_a": self.a == "int4"}
         constants |= {"gather_warps": self.gather_warps, "halves": self.halves, "wgmma_n": self.wgmma_n}
-        constants |= {"has_half_wgmma": self.has_half_wgmma}
+        constants |= {"has_half_wgmma": self.has_half_wgmma, "may_be_dense": isinstance(self.epilogue, Linear)}
+        constants |= self._source_constants()
         constants |= vars(self.tiling) | self.shared | vars(self.epilogue) | self._packed_constants()
         widths = (self.wgmma_n, self.wgmma_n // 2)[: 1 + self.has_half_wgmma]
         lines = [
             header_of(self.name, constants),
+            f"#define QUANTIZES_TOKENS {self.source is not None:d}",
             "enum class Schedule { M_GROUPED, K_GROUPED, SDD, DSD, DDS };",
             "enum class Scaling { NONE, BLOCK, ROW };",
             f"using Acc = {'int' if self.b in INTEGERS else 'float'};",
@@ -249,6 +269,13 @@ class KernelConfig:
             *(wgmma(n, self.a, self.b, (self.a_transposed, self.b_transposed), self.from_registers) for n in widths),
         ]
         return "\n".join(lines) + "\n"
+
+    def _source_constants(self) -> dict[str, int | str]:
+        if self.source is None:
+            return {"quantizer_warps": 0, "team_warps": 0}
+        type, tokens, pow2 = self.source
+        warps = {"quantizer_warps": self.quantizer_warps, "team_warps": -(-tokens // 8)}
+        return {"source": type, "source_tokens": tokens, "source_pow2": pow2, **warps}
 
     def _packed_constants(self) -> dict[str, int | str | None]:
         packed = self.packed

@@ -9,16 +9,18 @@ from gemmexp_kernels.backends.hopper.config import KernelConfig, Tiling
 from gemmexp_kernels.formats import BLOCK, Element
 from gemmexp_kernels.spec import FOLDED, FOR_8_BITS, FOR_16_BITS, ActivationEpilogue, Config, GemmSpec
 
+_FEW_TOKEN_TILES = [Tiling(64, 16, True, split_k=split, ctas_per_sm=2) for split in (1, 2, 4, 8)]
 _M_GROUPED = [
-    *(Tiling(64, n, True, split_k=split, ctas_per_sm=2) for n in (16, 32) for split in (1, 2, 4)),
-    Tiling(64, 16, True, split_k=8, ctas_per_sm=2),
+    *_FEW_TOKEN_TILES,
+    *(Tiling(64, 32, True, split_k=split, ctas_per_sm=2) for split in (1, 2, 4)),
     *(Tiling(64, n, split_k=split, ctas_per_sm=2) for n in (32, 64) for split in (1, 2, 4)),
     *(Tiling(64, n, split_k=split, ctas_per_sm=2) for n, split in ((48, 1), (80, 1), (80, 2))),
-    *(Tiling(128, n, split_k=split) for n, split in ((32, 1), (64, 2), (64, 4), (96, 2), (128, 4), (192, 2))),
+    Tiling(128, 32),
+    *(Tiling(128, n, split_k=2) for n in (64, 80, 96, 112, 128, 144, 160, 192, 256)),
+    *(Tiling(128, n, split_k=split) for n, split in ((64, 3), (64, 4), (96, 4), (128, 3), (128, 4))),
     Tiling(256, 128, cluster_n=2),  # The cost model cannot tell it from 128x256, and the first of equals wins.
-    *(Tiling(128, n, cluster_m=cluster) for n in (64, 80, 96, 112, 128, 144, 176, 192, 256) for cluster in (1, 2)),
+    *(Tiling(128, n, cluster_m=cluster) for n in (64, 80, 96, 112, 128, 144, 160, 176, 192, 256) for cluster in (1, 2)),
     *(Tiling(m, n, cluster_n=2) for m, n in ((128, 128), (128, 192), (128, 256), (256, 112))),
-    Tiling(128, 160),
     Tiling(128, 160, True),
 ]
 # int4 weights go through registers, which only wgmma's operand a can.
@@ -83,6 +85,8 @@ def _tilings(spec: GemmSpec) -> list[Tiling]:
         return _K_GROUPED_PROMOTED if spec.promotes else _K_GROUPED
     if isinstance(spec.epilogue, ActivationEpilogue):
         return _ACTIVATIONS
+    if spec.source:
+        return _FEW_TOKEN_TILES
     if spec.dequantizes and spec.packed != FOR_8_BITS:
         return _PACKED_WEIGHTS
     if spec.packed == FOLDED:
@@ -110,6 +114,7 @@ def _kernel(spec: GemmSpec, tiling: Tiling, upconverts: bool) -> KernelConfig:
         b_transposed=spec.b_transposed or (k_grouped and spec.emulated),
         ragged=spec.ragged,
         gathers=spec.gathers,
+        source=spec.source,
     )
     if spec.block_scaled:
         kernel = replace(kernel, a_scaling="row", b_scaling="row" if k_grouped else "block")

@@ -8,6 +8,7 @@
 #include "folded_codes.cuh"
 #include "mainloop_promoted.cuh"
 #include "packed_codes.cuh"
+#include "scheduler.cuh"
 
 // Adds up the CTAs' partial results of a split-K tile, in a fixed order. False if another CTA finishes this warp's rows.
 // The launch gives each such cluster a single tile, so the reduction buffer is used once.
@@ -48,6 +49,18 @@ DEVICE void finish_tile(const Accumulator (&acc)[PARTS], const Epilogue& epilogu
   epilogue.finish(values, warp, tile, out, args);
 }
 
+// The last tiles of a dense GEMM may have no rows for a warpgroup, whose wgmmas would only take time and power.
+// Among groups, tiles that share their weights would drift apart and read them twice.
+DEVICE bool is_idle(int warp, const TileQueue& tiles, const Arguments& args) {
+  constexpr bool CAN_BE = SCHEDULE == Schedule::M_GROUPED && !SWAPPED && CONSUMER_WARPS > 4 && MAY_BE_DENSE;
+  return CAN_BE && !args.splits && args.m % SPAN_A && tiles.field(3) <= part_row(warp, 0);
+}
+
+DEVICE void pass_stages(Stage& stage, int k_blocks) {
+#pragma unroll 1
+  for (; k_blocks > 0; k_blocks--, stage.advance()) stage.wait_full(), stage.release();
+}
+
 // A template, so that the loops for other operand types are not compiled.
 template <class D = Accumulator> DEVICE void consume(int warp, const TensorMap& out, const Arguments& args) {
   Stage stage;
@@ -59,6 +72,7 @@ template <class D = Accumulator> DEVICE void consume(int warp, const TensorMap& 
     const Epilogue epilogue(warp, tiles, args);
     D acc[PARTS] = {};
     if (k_blocks == 0) stage.release(), stage.advance();
+    else if (is_idle(warp, tiles, args)) pass_stages(stage, k_blocks);
     else if constexpr (FOLDED) mainloop_from_registers<FoldedCodes>(acc, stage, warp, k_blocks);
     else if constexpr (PACKED) mainloop_packed(acc, stage, warp, k_blocks, tiles);
     else if constexpr (PROMOTE) mainloop_promoted(acc, stage, warp, k_blocks, B_SCALING == Scaling::BLOCK ? tiles.field(4) : 0);

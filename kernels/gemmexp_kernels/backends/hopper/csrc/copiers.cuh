@@ -57,15 +57,17 @@ template <Scaling SCALING, int ROWS, bool GATHERED = false> struct ScaleCopier {
 
 // Unlike TMA, 4-byte copies can start at any row, and can put side by side the scales that one consumer thread
 // needs: rows r and r + 8 of a, and rows c, c + 1, c + 8 and c + 9 of b.
+DEVICE int slot_of_b_scale(int row) { return row & ~14 | (row & 6) * 2 | (row & 8) / 4; }
+
 DEVICE void produce_scales(const Arguments& args) {
   const int a_slot = lane() & 16 | lane() % 8 * 2 | lane() / 8 % 2;
-  const int b_slot = lane() & 17 | (lane() & 6) * 2 | (lane() & 8) / 4;
+  const int b_slot = slot_of_b_scale(lane());
   copy_tiles([&](const Tile& tile) {
     ScaleCopier<A_SCALING, TILE_M, SCALED && GATHER_WARPS> a(args.a_scales, tile, tile.row, tile.rows, args);
     ScaleCopier<B_SCALING, TILE_N> b(args.b_scales, tile, tile.column, tile.columns, args);
     return [=, &args](const Stage& stage) mutable {
       a.copy(stage.a_scales(), a_slot, args.a_scales);
-      b.copy(stage.b_scales(), b_slot, args.b_scales);
+      if constexpr (!QUANTIZER_WARPS) b.copy(stage.b_scales(), b_slot, args.b_scales);
     };
   });
 }
@@ -87,7 +89,7 @@ DEVICE void gather_tokens(const Arguments& args, int warp) {
     for (int i = 0; i < RUNS; i++) starts[i] *= row_bytes / 16;
     return [=, &args, at = piece * 16u](const Stage& stage) mutable {
       u32 to = stage.a() + first * 128 + (piece ^ first % 8) * 16;
-      const char* from = args.experts.x + at;
+      const char* from = args.x + at;
       pin(to), pin(from);
 #pragma unroll
       for (int i = 0; i < RUNS; i++)

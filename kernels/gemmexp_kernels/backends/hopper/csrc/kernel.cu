@@ -1,7 +1,10 @@
-// The one Hopper GEMM: persistent CTAs, each with one to three consumer warpgroups and two to four producer warps.
+// The one Hopper GEMM: persistent CTAs, each with one to three consumer warpgroups and a few producer warps.
 #include "consumer.cuh"
 #include "converter.cuh"
 #include "copiers.cuh"
+#if QUANTIZES_TOKENS
+#include "token_quantizer.cuh"
+#endif
 
 // Three warpgroups that have an SM to themselves share 504 registers a thread; a CTA that asked for more than it owns
 // would wait for ever. A scale for each of b's rows needs the most that can be had, as do promoted packed weights.
@@ -10,8 +13,8 @@ constexpr int CONSUMER_REGISTERS = (B_SCALING == Scaling::ROW || (PACKED && PROM
 
 DEVICE void prefetch_maps(const Maps& maps) {
   if constexpr (!PACKED) tma_prefetch_map(maps.a);
-  tma_prefetch_map(maps.b);
-  if constexpr (SCHEDULE == Schedule::M_GROUPED) tma_prefetch_map(maps.edge);
+  if constexpr (!QUANTIZER_WARPS) tma_prefetch_map(maps.b);
+  if constexpr (SCHEDULE == Schedule::M_GROUPED && !QUANTIZER_WARPS) tma_prefetch_map(maps.edge);
   tma_prefetch_map(maps.out);
 }
 
@@ -31,6 +34,10 @@ KERNEL_NAME(const __grid_constant__ Arguments args, const __grid_constant__ Maps
     wait_for_earlier_kernel();
     if (warp == CONSUMER_WARPS) {
       produce_operands(maps, args);
+#if QUANTIZES_TOKENS
+    } else if (warp > CONSUMER_WARPS + 1) {
+      quantize_tokens(args, warp - CONSUMER_WARPS - 2);
+#endif
     } else {
       await_barriers();
       if (SCALED && warp == CONSUMER_WARPS + 1) produce_scales(args);

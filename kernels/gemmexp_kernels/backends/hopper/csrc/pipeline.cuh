@@ -20,9 +20,8 @@ struct Topology {
 // See prologue.cuh.
 struct Prefetch { u32 clusters, reciprocal_height; };
 
-// What the GEMMs of an MoE layer have besides. All matrices are contiguous, and all but x have a row for each of out's.
+// What the GEMMs of an MoE layer have besides. All matrices are contiguous, and have a row for each of out's.
 struct Experts {
-  const char* x;                // the tokens, if a's rows are gathered from them
   const int *tokens, *choices;  // each row's place in x, and among the router's weights
   const void* router;
   char *pre, *weighted;
@@ -41,6 +40,7 @@ struct Arguments {
   const void* bias;
   Topology topology;
   const char* packed;
+  const char* x;  // the contiguous tokens, if they are gathered or quantized on their way in
   Experts experts;
 };
 static_assert(sizeof(Arguments) == 224);
@@ -150,7 +150,7 @@ DEVICE u32 reduction_buffer(int warp) { return Shared::at(Shared::REDUCTION) + w
 
 DEVICE void init_landed(u32 from, u32 to) {
 #pragma unroll
-  for (u32 index = from; index < to; index++) barrier_init(Stage{index}.landed(), 1 + 32 * COPYING_WARPS);
+  for (u32 index = from; index < to; index++) barrier_init(Stage{index}.landed(), 1 + 32 * COPYING_WARPS + TEAM_WARPS);
 }
 
 // All but those that the prologue prefetch needs first.

@@ -14,10 +14,10 @@ template <class Load> DEVICE void fill_stages(Stage& stage, int k_blocks, Load l
 // With small tiles the pace of this warp is the kernel's, so the common cases get loops with little to decide.
 // The weights of the first `started` k-blocks are on their way already.
 template <bool ONCE> DEVICE void fill_m_grouped(Stage& stage, const Maps& maps, const Arguments& args, const Tile& tile, int started) {
-  if constexpr (GATHER_WARPS) {
+  if constexpr (GATHER_WARPS || QUANTIZER_WARPS) {
     return fill_stages(stage, tile.k_blocks, [&](int k_block) {
       barrier_arrive_expecting(stage.landed(), WEIGHT_BYTES);
-      load_weights<ONCE>(stage, maps, args, tile, k_block);
+      if (GATHER_WARPS || k_block >= started) load_weights<ONCE>(stage, maps, args, tile, k_block);
     });
   }
   const TokenBoxes tokens(maps, tile, args.splits);

@@ -100,6 +100,10 @@ DEVICE void load_global_words4(u32* v, const char* at) {
   asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(at));
 }
 
+DEVICE void load_cached_words4(u32* v, const char* at) {
+  asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(at));
+}
+
 DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
 
 // With CTAS > 1, the box lands at the same address, and on the same barrier, in every CTA of the cluster.
@@ -183,6 +187,8 @@ template <int BYTES> DEVICE void load_bytes(u32* v, u32 at) {
 
 DEVICE void store_half_word(u32 at, unsigned short v) { asm volatile("st.shared.b16 [%0], %1;" :: "r"(at), "h"(v) : "memory"); }
 DEVICE void store_word(u32 at, u32 v) { asm volatile("st.shared.b32 [%0], %1;" :: "r"(at), "r"(v) : "memory"); }
+
+DEVICE void store_words2(u32 at, const u32* v) { asm volatile("st.shared.v2.b32 [%0], {%1, %2};" :: "r"(at), "r"(v[0]), "r"(v[1]) : "memory"); }
 
 DEVICE void store_words4(u32 at, const u32* v) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" :: "r"(at), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]) : "memory");
