@@ -1,6 +1,7 @@
 """`gemmexp doctor`: what this machine has, which providers run on it, and whether the harness can be trusted here."""
 
 import functools
+import pkgutil
 from argparse import Namespace
 from dataclasses import asdict, replace
 from typing import Any
@@ -68,14 +69,13 @@ def _case(recipe: str, m: int, n: int, k: int) -> Case:
 
 def _standing(bench: Bench, spec: ProviderSpec) -> str:
     """Asks the provider about the first kind of work that it has a method for, in each recipe."""
+    provider = pkgutil.resolve_name(spec.target)
+    op, variant = next((op, name) for op in OPS for name in OPS[op].variants if hasattr(provider, f"{op}_{name}"))
+    sizes: dict = {"m": 0} if OPS[op].quantizer else {"splits": (128, 128) if OPS[op].experts else ()}
+    sizes |= {"top_k": 1, "activation": "swiglu"} if OPS[op].whole_layers else {}
+    changes: dict[str, Any] = {"op": op, "variant": variant, "microbatches": OPS[op][variant].microbatches, **sizes}
     cases = {recipe: _case(recipe, 256, 1024, 1024) for recipe in Library().names("recipe") if recipe != CHECKPOINT}
-    for op, variant in [(name, variant) for name in OPS for variant in OPS[name].variants]:
-        sizes: dict = {"m": 0} if OPS[op].quantizer else {"splits": (128, 128) if OPS[op].experts else ()}
-        sizes |= {"top_k": 1, "activation": "swiglu"} if OPS[op].whole_layers else {}
-        changes: dict[str, Any] = {"op": op, "variant": variant, "microbatches": OPS[op][variant].microbatches, **sizes}
-        outcomes = {name: bench.screen(spec, replace(case, **changes), lambda _: None) for name, case in cases.items()}
-        if not any(str(outcome.reason).startswith("it has no ") for outcome in outcomes.values()):
-            break
+    outcomes = {name: bench.screen(spec, replace(case, **changes), lambda _: None) for name, case in cases.items()}
     if taken := [recipe for recipe, outcome in outcomes.items() if outcome.status == "ok"]:
         version = outcomes[taken[0]].provider_version or "installed"
         return f"{version}; takes {'every recipe' if len(taken) == len(outcomes) else ', '.join(taken)}"
