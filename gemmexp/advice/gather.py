@@ -165,7 +165,7 @@ def _study(setting: Row, caption: str, rows: Sequence[Row], record: Record | Non
 def _layer(name: str, rows: Sequence[Row]) -> Layer:
     """`rows` has the latest last."""
     last, marks = rows[-1], json_object(rows[-1]["extra"], "extra")
-    asked = last | {part.split()[0]: int(part.split()[1]) for part in (last["shrinking"] or "").split(", ") if part}
+    asked = last | {size: pair[0] for size, pair in json_object(last["shrinking"], "extra").items()}
     kind = last["layer_kind"] or name
     usual = ("experts",) if last["routed"] and last["listed"] else _USUAL_MODULES.get(kind, ())
     by_tokens: dict[int, list[Row]] = {}

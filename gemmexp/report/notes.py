@@ -1,5 +1,6 @@
 """The reasons and warnings of a table's rows, gathered below it so that each is said once."""
 
+import json
 import re
 from dataclasses import dataclass, field
 
@@ -80,8 +81,8 @@ def shortened(text: str) -> str:
 
 def shrinking(table: pl.DataFrame) -> str | None:
     """A sentence that says how sizes were shrunk, if any were."""
-    found = table["shrinking"].unique(maintain_order=True).drop_nulls()
-    changes = list(dict.fromkeys(part for line in found for part in line.split(", ")))
+    found = map(json.loads, table["shrinking"].unique(maintain_order=True).drop_nulls())
+    changes = list(dict.fromkeys(f"{name} {pair[0]} -> {pair[1]}" for sizes in found for name, pair in sizes.items()))
     shown = ", ".join(changes[:_MOST_CHANGES]) + (" and more" if len(changes) > _MOST_CHANGES else "")
     return plain(f"{SHRUNK[0].upper()}{SHRUNK[1:]}: {shown}.") if changes else None
 

@@ -82,12 +82,12 @@ def is_checkpoints(data: str | None) -> bool:
 
 
 def _shrinking(mark: str | None, warnings: str | None) -> str | None:
-    """The sizes that were shrunk, as "n 4096 -> 512, ...". The first release stored them only in a warning."""
-    match json.loads(mark) if mark and mark.startswith("{") else None:
-        case dict(sizes):
-            pairs = ((each.name, sizes.get(each.name)) for each in fields(Sizes))
-            return ", ".join(f"{name} {pair[0]} -> {pair[1]}" for name, pair in pairs if isinstance(pair, list)) or None
-    return found[1] if (found := _RELEASED_SHRINKING.search(warnings or "")) else None
+    """The sizes that were shrunk, as JSON such as {"n": [4096, 512]}. The first release had only a warning."""
+    sizes = json.loads(mark) if mark and mark.startswith("{") else {}
+    if not sizes and (found := _RELEASED_SHRINKING.search(warnings or "")):
+        sizes = {name: [int(asked), int(ran)] for name, asked, ran in re.findall(r"(\w+) (\d+) -> (\d+)", found[1])}
+    in_order = {each.name: pair for each in fields(Sizes) if isinstance(pair := sizes.get(each.name), list)}
+    return json.dumps(in_order) if in_order else None
 
 
 def _work_ids(frame: pl.DataFrame) -> pl.Series:

@@ -240,8 +240,13 @@ def test_a_checkpoint_that_cuts_a_layer_in_two_does_not_block_the_plan(results, 
     assert yaml.safe_load((tmp_path / "plan.yaml").read_text()) == {"*.o_proj": INT8}
 
 
-def test_sizes_that_a_cpu_shrank_count_in_full(results):
-    results.run("r1", _layer(results, "o", FP8, 500, marks={"shrunk": {"n": [4096, 256]}}))
+@pytest.mark.parametrize(
+    "mark",
+    [{"marks": {"shrunk": {"n": [4096, 256]}}}, {"warnings": "no GPU in use, so sizes were shrunk: n 4096 -> 256"}],
+    ids=["today", "first release"],
+)
+def test_sizes_that_a_cpu_shrank_count_in_full(results, mark):
+    results.run("r1", _layer(results, "o", FP8, 500, **mark))
     assert _totals(_advise(results), "weight_bytes")["advised"] == 2 * 4096 * 512
 
 
