@@ -16,7 +16,7 @@ from gemmexp.models.hub import is_hub_name
 from gemmexp.models.regrouping import by_block, by_stored_format
 from gemmexp.models.tensor_file import data_name
 from gemmexp.spec.errors import InputError, explain, fold
-from gemmexp.spec.values import CHECKPOINT, SYNTHETIC_DATA, Name, Size, one_of
+from gemmexp.spec.values import CHECKPOINT, SYNTHETIC_DATA, SYNTHETIC_ROUTINGS, Name, Size, one_of
 
 
 class _ModelFile(BaseModel):
@@ -56,7 +56,7 @@ def with_files_read(content: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
 
 def _is_file(value: Any) -> bool:
     """Any other word is a name or a misspelling, which validation explains."""
-    if not isinstance(value, str) or fold(value) in ("uniform", "random", "zipf", CHECKPOINT):
+    if not isinstance(value, str) or fold(value) in (*SYNTHETIC_ROUTINGS, CHECKPOINT):
         return False
     return "." in value or "/" in value or os.path.isfile(_absolute(value))  # noqa: PTH113 (Path.is_file can raise)
 

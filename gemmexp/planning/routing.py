@@ -7,10 +7,12 @@ generators only `random.Random.random` promises that, so every draw here is buil
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from random import Random
 from statistics import NormalDist
+
+from gemmexp.spec.values import SYNTHETIC_ROUTINGS
 
 _EXACT_BELOW = 50
 """The expected count from which a binomial is drawn from its normal approximation."""
@@ -30,11 +32,7 @@ def _zipf(rows: int, groups: int, generator: Random) -> tuple[int, ...]:
     return _multinomial(rows, [1 / rank for rank in ranks], generator)
 
 
-ROUTINGS: Mapping[str, Callable[[int, int, Random], tuple[int, ...]]] = {
-    "uniform": _uniform,
-    "random": _random,
-    "zipf": _zipf,
-}
+ROUTINGS = dict(zip(SYNTHETIC_ROUTINGS, (_uniform, _random, _zipf), strict=True))
 
 
 @functools.lru_cache(maxsize=4096)

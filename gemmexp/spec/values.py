@@ -16,6 +16,7 @@ LARGEST_SIZE = 2**31 - 1
 MOST_GROUPS = 4096
 MOST_CASES = 100_000
 SYNTHETIC_DATA = ("normal", "uniform", "outliers", "zeros")
+SYNTHETIC_ROUTINGS = ("uniform", "random", "zipf")
 CHECKPOINT = "checkpoint"
 """As `recipe`, `data` or `routing`: the model's own."""
 
