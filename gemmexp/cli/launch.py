@@ -21,7 +21,6 @@ from gemmexp.config.compose import Command, Composer, is_basic
 from gemmexp.config.hydra_state import Borrowed, call_main
 from gemmexp.config.launcher import GROUP, launcher_device
 from gemmexp.config.overrides import literal
-from gemmexp.results.store import publish
 from gemmexp.runner.capturing import capture
 from gemmexp.runner.handle import Stopped
 from gemmexp.runner.interrupts import raise_on_signal, stop_on_signal
@@ -144,7 +143,7 @@ def _gather(notes: Path, summary: Summary) -> None:
         while (run.folder / JOURNAL).exists() and time.monotonic() < deadline_s:
             with contextlib.suppress(InputError):
                 with contextlib.suppress(OSError), contextlib.closing(Journal(run.folder / JOURNAL)) as journal:
-                    publish(journal.rows(), run.results_file, draft=run.folder / "results.partial")
+                    journal.publish(run.results_file)
                 break
             time.sleep(0.1)
     ended = [pickle.loads(file.read_bytes()) for file in sorted(notes.glob("*.pickle"))]

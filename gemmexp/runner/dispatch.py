@@ -10,7 +10,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from gemmexp.planning.plan import PlannedCase, plan
 from gemmexp.results.layout import UNFINISHED
 from gemmexp.results.rows import RowMaker
-from gemmexp.results.store import publish
 from gemmexp.runner.ahead import CompileAhead
 from gemmexp.runner.capturing import capture
 from gemmexp.runner.forecast import Forecast
@@ -130,7 +129,7 @@ class Dispatcher:
 
     def _publish(self) -> None:
         start_s = time.monotonic()
-        publish(self._journal.rows(), self._run.results_file, draft=self._run.folder / "results.partial")
+        self._journal.publish(self._run.results_file)
         end_s, self._unpublished = time.monotonic(), False
         self._next_publish_s = end_s + max(_PUBLISH_EVERY_S, (end_s - start_s) / _PUBLISH_SHARE)
 

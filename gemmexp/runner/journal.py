@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmexp.results.schema import Row
+from gemmexp.results.store import publish
 from gemmexp.results.work_ids import stored_work_id
 from gemmexp.spec.errors import InputError
 
@@ -46,9 +47,9 @@ class Journal:
         if not placeholder:
             os.fsync(self._file.fileno())
 
-    def rows(self) -> Iterator[Row]:
-        for entry, _ in self._entries():
-            yield from entry["rows"]
+    def publish(self, results_file: Path) -> None:
+        rows = (row for entry, _ in self._entries() for row in entry["rows"])
+        publish(rows, results_file, draft=self._path.with_name("results.partial"))
 
     def close(self) -> None:
         self._file.close()
