@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from gemmexp.config.job import Job
 from gemmexp.models.expert_loads import loads_of
 from gemmexp.planning.ops import OPS
-from gemmexp.planning.recipes import check_recipe
 from gemmexp.planning.routing import ROUTINGS
 from gemmexp.planning.sharding import Shard, count_shards, shards
 from gemmexp.spec.errors import InputError, fold
@@ -72,8 +71,9 @@ def axes_of(job: Job, earlier_cases: int = 0) -> Axes:
 
 
 def _check(job: Job, axes: Axes, shard: Shard) -> None:
-    if job.settings.recipe.is_checkpoints and shard.source:
-        check_recipe(shard.source.stored[0], f"{shard.model} stores {shard.layer}")
+    if job.settings.recipe.is_checkpoints and shard.source and not shard.source.stored[0].has_recipe:
+        stores = f"{shard.model} stores {shard.layer} in {shard.source.stored[0]}"
+        raise InputError(f"recipe=checkpoint: {stores}, which no recipe covers; name a recipe instead")
     if not axes.is_grouped(shard):
         return
     if axes.routes(shard) and shard.top_k is None:

@@ -7,9 +7,8 @@ from typing import Literal
 from gemmexp.config.job import Settings
 from gemmexp.config.library import SHIPPED
 from gemmexp.config.yaml_file import read_yaml
-from gemmexp.models.stored_formats import Stored, formats_of
+from gemmexp.models.stored_formats import formats_of
 from gemmexp.planning.sharding import Shard
-from gemmexp.spec.errors import InputError
 from gemmexp.spec.recipe import RecipeConfig
 from gemmexp_kernels.formats import RECIPES, Format
 
@@ -29,11 +28,6 @@ def recipe_of(settings: Settings, shard: Shard) -> RecipeConfig:
     if stored.x.bits == 16 > stored.w.bits:
         changes |= {"x": Format(dtype), "w": replace(stored.w, scale=dtype) if stored.w.scale == "bf16" else stored.w}
     return stored.model_copy(update=changes)
-
-
-def check_recipe(stored: Stored, what: str) -> None:
-    if not stored.has_recipe:
-        raise InputError(f"recipe=checkpoint: {what} in {stored}, which no recipe covers; name a recipe instead")
 
 
 @functools.cache
