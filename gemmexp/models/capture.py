@@ -31,13 +31,11 @@ class Call(BaseModel):
     size: tuple[int, int]
     stride: tuple[int, int]
     offset: int
-    expert: int
 
 
 class Record(BaseModel):
     """By the name of a `Weight`: its GEMMs, and for routed experts the ones that each token chose."""
 
-    tokens: int
     calls: dict[str, list[Call]]
     choices: dict[str, list[list[int]]]
 

@@ -43,7 +43,7 @@ def record(capture: Capture, streamed: StreamedModel, top_k: int | None, advance
             hooks.enter_context(model.get_submodule(block).register_forward_hook(leave))
         with torch.no_grad(), recorder:
             model(input_ids=ids.to(model.get_input_embeddings().weight.device), use_cache=False)
-    return Record(tokens=ids.numel(), calls=recorder.calls, choices=recorder.choices)
+    return Record(calls=recorder.calls, choices=recorder.choices)
 
 
 def save(tensors: dict[str, torch.Tensor], path: Path) -> None:
@@ -112,11 +112,11 @@ class _Recorder(TorchFunctionMode):
     def _keep(self, x: torch.Tensor, w: torch.Tensor, parameter: str, shape: torch.Size) -> None:
         own = ONE_EXPERT.search(parameter)
         weight = ONE_EXPERT.sub("", parameter).removesuffix(".weight")
-        expert = int(re.sub(r"\D", "", own[0])) if own else w.storage_offset() // shape[-2:].numel()
         rows = x.reshape(-1, x.shape[-1])
         if own or len(shape) == 3:
             # Some models give every expert every token, as zeros where it was not chosen.
             rows = rows[rows.any(1)]
+            expert = int(re.sub(r"\D", "", own[0])) if own else w.storage_offset() // shape[-2:].numel()
             self._loads[weight][expert] = len(rows)
         if not len(rows):
             return
@@ -124,7 +124,7 @@ class _Recorder(TorchFunctionMode):
             self._last = x, x._version, str(len(self._inputs))
             self._inputs[self._last[2]] = rows.to("cpu", torch.bfloat16).contiguous()
         view: Any = {"size": w.shape, "stride": w.stride(), "offset": w.storage_offset()}
-        self.calls[weight].append(Call(file=self._file, x=self._last[2], parameter=parameter, expert=expert, **view))
+        self.calls[weight].append(Call(file=self._file, x=self._last[2], parameter=parameter, **view))
 
     @property
     def _file(self) -> str:
