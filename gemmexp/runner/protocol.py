@@ -63,8 +63,7 @@ def lost(status: Status, reason: str) -> Lost:
 Reply = Machine | Running | Measured | Lost | Occupancy
 """A worker that is ready sends its machine."""
 
-_KINDS = {kind.__name__: kind for kind in get_args(Reply)}
-_READERS: dict[str, TypeAdapter[Any]] = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
+_READERS: dict[str, TypeAdapter[Any]] = {kind.__name__: TypeAdapter(kind) for kind in get_args(Reply)}
 _ENCODER = json.JSONEncoder(
     default=lambda value: vars(value) if is_dataclass(value) else str(value), ensure_ascii=False
 )
