@@ -29,7 +29,7 @@ from gemmexp_kernels import (
     quantize_dual,
     quantize_scaled,
 )
-from gemmexp_kernels.matmul.quantizing import quantize_and_multiply
+from gemmexp_kernels.quantizing_gemm import quantize_and_multiply
 
 _Ways = Prepared | dict[str, Prepared]
 

@@ -12,11 +12,11 @@ from gemmexp_kernels.formats import Recipe, as_recipe, is_mixed
 from gemmexp_kernels.matmul import layer, select
 from gemmexp_kernels.matmul.api import gemm, grouped_gemm
 from gemmexp_kernels.matmul.plan import checked_margin
-from gemmexp_kernels.matmul.quantizing import BATCHES, quantize_and_multiply
 from gemmexp_kernels.packed import Packed, prepack
 from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES, Quantized
 from gemmexp_kernels.quantizers.api import quantize, quantize_grouped
 from gemmexp_kernels.quantizers.scaled import DelayedScaling
+from gemmexp_kernels.quantizing_gemm import BATCHES, quantize_and_multiply
 from gemmexp_kernels.splits import on_device
 
 

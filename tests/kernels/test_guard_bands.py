@@ -23,7 +23,7 @@ from gemmexp_kernels import (
     sparse,
 )
 from gemmexp_kernels.matmul import plan, select
-from gemmexp_kernels.matmul.quantizing import in_one_launch
+from gemmexp_kernels.quantizing_gemm import in_one_launch
 
 NAN, MARK, BAND_BYTES = 0xFF, 0x3C, 4096
 """All bits set are a NaN in every float type; the mark is an ordinary number, which an addition would change."""

@@ -10,7 +10,6 @@ from torch.autograd.function import once_differentiable
 from gemmexp_kernels import checkpointing
 from gemmexp_kernels.gradients import bias_gradient
 from gemmexp_kernels.matmul.api import gemm, grouped_gemm
-from gemmexp_kernels.matmul.quantizing import quantize_and_multiply
 from gemmexp_kernels.nn.recipe_module import (
     Copies,
     RecipeModule,
@@ -22,6 +21,7 @@ from gemmexp_kernels.nn.recipe_module import (
 )
 from gemmexp_kernels.quantized import Quantized
 from gemmexp_kernels.quantizers.operands import RowQuantizer
+from gemmexp_kernels.quantizing_gemm import quantize_and_multiply
 from gemmexp_kernels.splits import Splits
 
 

@@ -9,7 +9,7 @@ from gemmexp_kernels import Linear, Recipe, gemm, quantize, warm_up
 from gemmexp_kernels.backends.hopper.config import Tiling
 from gemmexp_kernels.formats import NAMED
 from gemmexp_kernels.matmul import layer, tables
-from gemmexp_kernels.matmul.quantizing import BATCHES, in_one_launch, quantize_and_multiply
+from gemmexp_kernels.quantizing_gemm import BATCHES, in_one_launch, quantize_and_multiply
 
 BLOCK, CPU, BF16 = Recipe.named("fp8_block"), torch.device("cpu"), torch.bfloat16
 on_hopper = pytest.mark.parametrize("target", [pytest.param("hopper-cuda", marks=pytest.mark.gpu)], indirect=True)
