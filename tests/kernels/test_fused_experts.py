@@ -100,7 +100,7 @@ def test_a_gathering_launch_gets_the_tokens_and_half_the_weights_rows(launches):
     (launched,) = launches
     given = arguments.Arguments.from_buffer_copy(launched.arguments)
     assert launched.kernel.gathers and (given.m, given.n, given.k) == (600, 192, 64) and out.shape == (600, 192)
-    assert (given.experts.x, given.experts.tokens, given.out) == (
+    assert (given.x, given.experts.tokens, given.out) == (
         x.data_ptr(),
         routing.tokens.data_ptr(),
         out.codes.data_ptr(),

@@ -147,4 +147,6 @@ def _is_possible(kernel: KernelConfig) -> bool:
     # Promotion needs a second accumulator.
     if kernel.promote and kernel.packed and tiling.tile_n > (64 if tiling.tile_m == 192 else 160):
         return False
+    if kernel.promote and tiling.tile_n == 256 and tiling.split_k > 1:
+        return False
     return kernel.shared["stages"] >= 3
