@@ -100,5 +100,5 @@ def _earlier(gpu: str, path: Path) -> tables.Table:
 
 
 def _line(winner: Winner) -> list[str]:
-    margin = "" if winner.runner_up is None else f"+{winner.runner_up - 1:.1%}"
+    margin = "" if winner.runner_up is None else f"{winner.runner_up - 1:+.1%}"
     return [winner.kind, winner.problem, winner.config, f"{winner.median_us:.1f}", margin]

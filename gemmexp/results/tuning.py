@@ -8,6 +8,9 @@ import pyarrow as pa
 
 from gemmexp.results.schema import json_object
 
+_TIE = 1.02
+"""Configs this close change places from run to run, so the cost model's favourite, which is timed first, stays."""
+
 
 class Winner(NamedTuple):
     kind: str
@@ -16,7 +19,7 @@ class Winner(NamedTuple):
     config: str
     median_us: float
     runner_up: float | None
-    """The next config's time over this one's."""
+    """The best other config's time over this one's."""
 
 
 def winners(rows: pa.Table) -> dict[str, list[Winner]]:
@@ -29,7 +32,10 @@ def winners(rows: pa.Table) -> dict[str, list[Winner]]:
     found = defaultdict(list)
     for (gpu, kind, problem), cases in times.items():
         everywhere = set.intersection(*map(set, cases.values()))
-        if ranking := sorted((geometric_mean(case[each] for case in cases.values()), each) for each in everywhere):
-            (median_us, config), others = ranking[0], ranking[1:]
-            found[gpu].append(Winner(kind, problem, config, median_us, others[0][0] / median_us if others else None))
+        in_order = (each for each in next(iter(cases.values())) if each in everywhere)
+        if us := {each: geometric_mean(case[each] for case in cases.values()) for each in in_order}:
+            favourite, fastest = next(iter(us)), min(us, key=us.__getitem__)
+            config = favourite if us[favourite] <= _TIE * us[fastest] else fastest
+            median_us = us.pop(config)
+            found[gpu].append(Winner(kind, problem, config, median_us, min(us.values()) / median_us if us else None))
     return dict(found)

@@ -51,6 +51,12 @@ def test_cases_that_share_a_key_choose_together_among_the_configs_that_always_pa
     assert alone[1:] == ("32", "a", pytest.approx(7), None)
 
 
+@pytest.mark.parametrize(("first_us", "chosen", "runner_up"), [(101.0, "z", 100 / 101), (103.0, "a", 1.03)])
+def test_the_cost_models_favourite_wins_a_tie(first_us, chosen, runner_up):
+    (winner,) = winners(rows(("16", "z", first_us), ("16", "a", 100.0), ("16", "b", 200.0)))["Fake GPU"]
+    assert (winner.config, winner.runner_up) == (chosen, pytest.approx(runner_up))
+
+
 def test_winners_join_the_gpus_table(tuning, capsys):
     assert tuning(rows(("16", "a", 2.0), ("16", "b", 1.0), ("32", "a", 1.0)))[0] == 0
     assert "+100.0%" in capsys.readouterr().out

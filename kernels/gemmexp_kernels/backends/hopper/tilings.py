@@ -19,8 +19,9 @@ _M_GROUPED = [
     *(Tiling(128, n, split_k=2) for n in (64, 80, 96, 112, 128, 144, 160, 192, 256)),
     *(Tiling(128, n, split_k=split) for n, split in ((64, 3), (64, 4), (96, 4), (128, 3), (128, 4))),
     Tiling(256, 128, cluster_n=2),  # The cost model cannot tell it from 128x256, and the first of equals wins.
-    *(Tiling(128, n, cluster_m=cluster) for n in (64, 80, 96, 112, 128, 144, 160, 176, 192, 256) for cluster in (1, 2)),
+    *(Tiling(128, n, cluster_m=cluster) for n in (64, 80, 96, 112, 128, 144, 176, 192, 256) for cluster in (1, 2)),
     *(Tiling(m, n, cluster_n=2) for m, n in ((128, 128), (128, 192), (128, 256), (256, 112))),
+    Tiling(128, 160),
     Tiling(128, 160, True),
 ]
 # int4 weights go through registers, which only wgmma's operand a can.
