@@ -34,18 +34,18 @@ _HEADLINES = {
     ("`weight_only`", "w4afp8", "`matmul`, m ≤ 256"): "the same weights with FP8 activations, up to 256 tokens",
     ("`weight_only`", "w4afp8", "`matmul`, m ≥ 1024"): "the same from 1024 tokens",
 }
-_PATHS = re.compile(r" '(?:output_dir|model\.path)=\S+")
+_PATHS = re.compile(r" (?:'output_dir=|'model\.path=|--config-dir )\S+")
 
 
-def keep(runs: Sequence[str]) -> None:
-    """Without what names a machine or a folder."""
+def keep(runs: Sequence[str], path: Path = ROWS) -> None:
+    """Without what names a machine or a folder, and without the kernels of `earlier.py`, which are no peer."""
     table = gemmexp.load(*runs)
-    rows = table.to_pylist()
+    rows = [row for row in table.to_pylist() if row["provider"] != "earlier"]
     for row in rows:
         extra = {key: value for key, value in json.loads(row["extra"] or "{}").items() if key != "git_commit"}
         row |= {"host": None, "device_uuid": None, "command": _PATHS.sub("", row["command"])}
         row["extra"] = json.dumps(extra, separators=(",", ":"))
-    pq.write_table(pa.Table.from_pylist(rows, table.schema), ROWS, compression="zstd", compression_level=19)
+    pq.write_table(pa.Table.from_pylist(rows, table.schema), path, compression="zstd", compression_level=19)
 
 
 def timed() -> pl.DataFrame:

@@ -44,6 +44,7 @@ def test_every_command_is_accepted(page, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     Path("envs/vllm/bin").mkdir(parents=True)
     Path("envs/vllm/bin/python").symlink_to(sys.executable)
+    Path("benchmarks").symlink_to(ROOT / "benchmarks")
     Path("config.json").write_text(CONFIG)
     Path("shapes.csv").write_text("N,K\n128,128")
     Path("loads.json").write_text("[1, 2]")

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import gemmexp
 from gemmexp.cli import main
+from gemmexp.cli.arguments import parse
+from gemmexp.cli.run import checked_command
+from gemmexp.planning.plan import plan
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = runpy.run_path(str(ROOT / "benchmarks/performance.py"))
@@ -33,6 +36,16 @@ def test_the_readme_shows_what_advise_prints(monkeypatch, capsys):
     assert main(shlex.split(command)) == 0
     printed = {line.rstrip() for line in capsys.readouterr().out.splitlines()}
     assert set(shown.splitlines()) - printed == {"..."}
+
+
+def test_the_listed_runs_are_those_of_the_rows():
+    listed = set()
+    for line in (ROOT / "benchmarks/figures.txt").read_text("utf-8").splitlines():
+        for job in checked_command(parse(["run", *line.split()])).jobs:
+            names = {*job.settings.provider, *["baseline"] * job.settings.baseline} - set(job.settings.cpu_only)
+            listed |= {(planned.case_id, name) for planned in plan(job) for name in names}
+    rows = gemmexp.load(SCRIPT["ROWS"]).to_pylist()
+    assert listed == {(row["case_id"], row["provider"]) for row in rows if "model=hf" not in row["command"]}
 
 
 def test_the_rows_name_no_machine_and_no_folder():
