@@ -37,7 +37,7 @@ _HEADLINES = {
 _PATHS = re.compile(r" (?:'output_dir=|'model\.path=|--config-dir )\S+")
 
 
-def keep(runs: Sequence[str], path: Path = ROWS) -> None:
+def publishable(runs: Sequence[str]) -> pa.Table:
     """Without what names a machine or a folder, and without the kernels of `earlier.py`, which are no peer."""
     table = gemmexp.load(*runs)
     rows = [row for row in table.to_pylist() if row["provider"] != "earlier"]
@@ -45,12 +45,12 @@ def keep(runs: Sequence[str], path: Path = ROWS) -> None:
         extra = {key: value for key, value in json.loads(row["extra"] or "{}").items() if key != "git_commit"}
         row |= {"host": None, "device_uuid": None, "command": _PATHS.sub("", row["command"])}
         row["extra"] = json.dumps(extra, separators=(",", ":"))
-    pq.write_table(pa.Table.from_pylist(rows, table.schema), path, compression="zstd", compression_level=19)
+    return pa.Table.from_pylist(rows, table.schema)
 
 
-def timed() -> pl.DataFrame:
+def timed(table: pa.Table) -> pl.DataFrame:
     """The rows that count, with the line of a table that each belongs to. Those of `model=hf` are for `advise`."""
-    rows = pl.DataFrame(gemmexp.load(ROWS)).filter(~col("command").str.contains("model=hf"), status="ok")
+    rows = pl.DataFrame(table).filter(~col("command").str.contains("model=hf"), status="ok")
     rows = rows.unique(["run_id", "case_id", "provider"], maintain_order=True)  # Layers of one shape share a timing.
     name = pl.coalesce("experiment", "model=" + col("model"))
     sparse = (col("op") == "block_sparse") & (col("variant") != "route")
@@ -80,13 +80,15 @@ def against(rows: pl.DataFrame, others: pl.Expr) -> pl.DataFrame:
     ).sort(_LINE)
 
 
-def tables() -> dict[str, str]:
-    rows = timed()
+def tables(table: pa.Table) -> dict[str, str]:
+    rows = timed(table)
     peers, baseline = (
         against(rows, ~col("is_baseline") & (col("provider") != "gemmexp")),
         against(rows, col("is_baseline")),
     )
     by_line = peers.rows_by_key(_LINE, named=True, unique=True)
+    if missing := [" ".join(line) for line in _HEADLINES if line not in by_line]:
+        raise SystemExit(f"nothing was changed, as no peer was timed beside gemmexp in: {'; '.join(missing)}")
     layer = rows.filter(op="moe", layer="qwen3_30b_a3b").sort("variant", "recipe", "m", "provider")
     layer = layer.pivot("provider", index=["variant", "recipe", "m"], values="median_us")
     providers = ["gemmexp", *sorted(set(layer.columns[3:]) - {"gemmexp", "baseline"}), "baseline"]
@@ -124,9 +126,10 @@ def rewritten(page: str, tables: dict[str, str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="*", help="Parquet files, or folders of them")
-    if runs := parser.parse_args().runs:
-        keep(runs)
-    made = tables()
+    runs = parser.parse_args().runs
+    made = tables(table := publishable(runs) if runs else gemmexp.load(ROWS))
+    if runs:
+        pq.write_table(table, ROWS, compression="zstd", compression_level=19)
     for page in PAGES:
         page.write_text(rewritten(page.read_text("utf-8"), made), "utf-8")
 

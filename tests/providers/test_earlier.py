@@ -29,8 +29,7 @@ def test_every_op_passes_the_gate_and_no_such_row_is_published(run, tmp_path):
     rows += run("op=grouped", "variant=[dgrad,layer_step]", *EXPERTS) + run("op=moe", "top_k=2", *EXPERTS)
     assert [(row["provider"], row["status"]) for row in rows] == [("gemmexp", "ok"), ("earlier", "ok")] * 6
 
-    runpy.run_path(str(ROOT / "benchmarks/performance.py"))["keep"]([str(tmp_path / "out")], tmp_path / "kept.parquet")
-    kept = gemmexp.load(tmp_path / "kept.parquet").to_pylist()
+    kept = runpy.run_path(str(ROOT / "benchmarks/performance.py"))["publishable"]([str(tmp_path / "out")]).to_pylist()
     assert [row["provider"] for row in kept] == ["gemmexp"] * 6
     assert not any("/" in row["command"] for row in kept)
 
