@@ -11,8 +11,9 @@ from gemmexp.config.compose import Composer
 from gemmexp.config.job import Job, Settings, key_of
 from gemmexp.planning.plan import checked
 from gemmexp.results.layout import LAST, MANIFEST
+from gemmexp.runner.progress import say
 from gemmexp.runner.runs import CONTROLS, Manifest, Run, check_output, describe, new_runs
-from gemmexp.spec.canonical import canonical, provider_options
+from gemmexp.spec.canonical import canonical, is_shipped, provider_options
 from gemmexp.spec.errors import InputError, choose
 from gemmexp.spec.recipe import RecipeConfig
 
@@ -60,6 +61,9 @@ def resumed_runs(jobs: Sequence[Job]) -> list[Run]:
             raise InputError(f"resume={job.settings.resume} has {len(runs)} job(s), but this command has {len(jobs)}")
         manifest = _matching(manifests, job)
         manifests.remove(manifest)
+        if joined := _joined_since(manifest, job):
+            say(f"{manifest.run_id} began without {', '.join(joined)}, and goes on with its own providers")
+            job = _without(joined, job)
         recipe = job.settings.recipe.model_copy(update={"name": manifest.work["recipe"]["name"]})
         runs.append(Run(job.with_settings(recipe=recipe), manifest.model_copy(update={"started": now})))
     return runs
@@ -105,6 +109,19 @@ def _repeated(manifest: Manifest, typed: Job) -> Job:
     return job.with_settings(output_dir=typed.settings.output_dir)
 
 
+def _joined_since(manifest: Manifest, job: Job) -> list[str]:
+    """Shipped providers that the run lacks and nobody has typed, as when a release has added them to an experiment."""
+    began, typed = manifest.work["provider"], {".".join(key.split(".")[:2]) for key in job.typed}
+    others = (name for name, entry in job.settings.provider.items() if name not in began and is_shipped(entry.target))
+    return [name for name in others if not typed & {"provider", f"provider.{name}"}]
+
+
+def _without(providers: Sequence[str], job: Job) -> Job:
+    overrides = [*job.overrides, *(f"~provider.{name}" for name in providers)]
+    (narrower,) = Composer(job.config_dir, job.config_name).jobs(overrides)
+    return narrower.with_settings(**{key: getattr(job.settings, key) for key in CONTROLS})
+
+
 def _matching(manifests: Sequence[Manifest], job: Job) -> Manifest:
     """The run that `job` continues. Of several that differ only in the gate's limits, the one with the same limits."""
     work, chosen = describe(job), {key.partition(".")[0] for key in (*job.typed, *job.set_by)}
@@ -112,7 +129,9 @@ def _matching(manifests: Sequence[Manifest], job: Job) -> Manifest:
     def differences(manifest: Manifest) -> list[str]:
         # A key that did not exist yet, and that nobody has set, has its default from conf/config.yaml.
         stored = {key: value for key, value in work.items() if key not in chosen} | manifest.work
-        return list(_differences(_comparable(stored), _comparable(work)))
+        joined = _joined_since(manifest, job)
+        providers = {name: entry for name, entry in work["provider"].items() if name not in joined}
+        return list(_differences(_comparable(stored), _comparable(work | {"provider": providers})))
 
     nearest = min(manifests, key=lambda each: (len(differences(each)), each.work.get("recipe") != work["recipe"]))
     if found := differences(nearest):

@@ -31,8 +31,6 @@ _ALWAYS_WRITTEN: Mapping[type, tuple[str, ...]] = {
 }
 """The first release's fields that have defaults. Never add to them."""
 
-_SHIPPED_PROVIDERS = "gemmexp.providers."
-
 OPTIONS_COLUMNS: Mapping[str, type[BaseModel]] = {"recipe_options": RecipeConfig, "timing_options": TimingPolicy}
 
 
@@ -82,10 +80,13 @@ def stored_options_text(column: str, text: str) -> str:
     return canonical_json(canonical(OPTIONS_COLUMNS[column], stored)) if stored else text
 
 
+def is_shipped(target: str) -> bool:
+    return target.startswith("gemmexp.providers.")
+
+
 def provider_options(target: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """A shipped provider's option is null unless it is set, so that adding one keeps the rows that lack it."""
-    shipped = target.startswith(_SHIPPED_PROVIDERS)
-    return {name: value for name, value in options.items() if value is not None or not shipped}
+    return {name: value for name, value in options.items() if value is not None or not is_shipped(target)}
 
 
 @functools.cache

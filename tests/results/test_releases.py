@@ -1,10 +1,12 @@
 """What a release stored must open whole, and join with what is measured today.
 
 `stored/` has a Parquet file and an output folder from each release, which are never changed. The folder is a sweep over
-two limits of the gate, interrupted halfway through its second job.
+two limits of the gate, interrupted halfway through its second job. The JSON lines have what the release recorded for a
+run of each of its config files, and a hash of the run's case ids.
 """
 
 import ast
+import hashlib
 import json
 import os
 import shlex
@@ -23,6 +25,7 @@ from gemmexp.measure.bench import Bench
 from gemmexp.planning.plan import plan
 from gemmexp.results.rows import RowMaker
 from gemmexp.results.store import publish, read_frame
+from gemmexp.runner.resume import runs_of
 from gemmexp.spec.messages import Machine, Outcome
 
 ROOT = Path(__file__).parents[2]
@@ -56,6 +59,29 @@ def test_each_rows_command_still_means_the_same_measurement(file):
         outcome = Outcome(provider=row["provider"], status="unsupported")
         (today,) = RowMaker(job, "r", None).rows(planned, [outcome], machine)
         assert [today[name] for name in JOINED_ON] == [row[name] for name in JOINED_ON], row["command"]
+
+
+def test_a_run_of_each_config_file_resumes_with_its_providers_and_cases(file, tmp_path):
+    stored = json.loads(next(file.with_suffix("").glob("runs/*/run.json")).read_text()) | {"sweep_id": None}
+    (folder := tmp_path / "runs" / stored["run_id"]).mkdir(parents=True)
+    controls = ["resume=last", f"output_dir={tmp_path}"]
+    alone = Composer().jobs(controls)
+    for run in map(json.loads, file.with_suffix(".jsonl").read_text().splitlines()):
+        (folder / "run.json").write_text(json.dumps(stored | run))
+        whole = [Composer().jobs([*run["overrides"], *controls])] if run["work"]["experiment"] else []
+        for jobs in (alone, *whole):
+            (resumed,) = runs_of(jobs, sweep=False)
+            assert list(resumed.job.settings.provider) == list(run["work"]["provider"]), run["overrides"]
+            ids = " ".join(sorted(planned.case_id for planned in plan(resumed.job)))
+            assert hashlib.sha256(ids.encode()).hexdigest()[:16] == run["cases"], run["overrides"]
+
+
+def test_a_provider_that_is_typed_cannot_join_a_run(file, tmp_path, capsys):
+    outputs = shutil.copytree(file.with_suffix(""), tmp_path / "outputs")
+    run = json.loads(next(outputs.glob("runs/*/run.json")).read_text())
+    providers = f"provider=[{','.join(run['work']['provider'])},vllm]"
+    assert main([*run["overrides"], providers, f"resume={run['run_id']}", f"output_dir={outputs}"]) == 2
+    assert "different config: provider was" in capsys.readouterr().err
 
 
 def test_reports_still_see_which_rows_were_shrunk(file, capsys):
