@@ -68,7 +68,8 @@ def _read_model(model: dict[str, Any], as_stored: bool) -> tuple[Catalog, Checkp
     try:
         source = _ModelFile.model_validate({"name": None} | model)
         if source.path is None:
-            raise InputError(f"model={source.format} needs model.path=FILE")
+            others = ", a folder or a name on the hub" if source.format == "hf" else ""
+            raise InputError(f"model={source.format} needs model.path=FILE{others}")
         path = _absolute(source.path)
         if source.format == "csv":
             return read_csv(path, source.name), None, path

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from gemmexp.models.hf_config import quantization_config, read_config
 from gemmexp.models.hub import is_hub_name
 from gemmexp.spec.errors import InputError, cause_of
 
@@ -23,18 +24,25 @@ class LanguageModel:
             raise InputError("running a model needs transformers: pip install 'gemmexp[models]'")
         import transformers
 
+        from gemmexp.models.meta_model import config_of
+
         transformers.logging.disable_progress_bar()
         path = Path(name).expanduser()
         if not (is_hub_name(name) or path.is_dir() or (path.name == "config.json" and path.is_file())):
             raise InputError(f"{name} is neither a model's folder nor its name on the hub")
         self.name = name if is_hub_name(name) else str(path if path.is_dir() else path.parent)
         with self._reading("config"):
-            self.config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-        if stored := getattr(self.config, "quantization_config", None):
+            file = transformers.utils.cached_file(self.name, "config.json") or f"{self.name}/config.json"
+            self.config = config_of(values := read_config(Path(file)))
+        if self.config is None:
+            raise InputError(f"transformers does not know the model_type of {name}, and its own code is never run")
+        if stored := quantization_config(values):
             method = stored.get("quant_method", "a format")
             raise InputError(f"{name} is already quantized, with {method}; name the 16-bit model that it came from")
         with self._reading("tokenizer"):
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.name, config=self.config, trust_remote_code=False
+            )
         if not self._tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"{name} has no tokenizer files")
 
@@ -56,7 +64,7 @@ class LanguageModel:
         dtype = torch.float16 if self.config.dtype == torch.float16 else torch.bfloat16
         with self._reading("weights"):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+                self.name, config=self.config, dtype=dtype, trust_remote_code=False, output_loading_info=True
             )
         model, report = loaded
         if missing := sorted(report["missing_keys"]):

@@ -65,19 +65,31 @@ def index(key: str) -> int:
 
 
 def _header_and_body(rows: Rows) -> tuple[list[str], Rows]:
-    """A header may number the experts, after a column for the layer or pandas' unnamed index."""
+    """A header may number the experts, as pandas does, with or without a column for the layer or an unnamed index."""
     names = [[fold(cell).replace(" ", "_") for cell in row] for row in rows]
     start = 0
     for number, row in enumerate(names):
-        if {*_LAYER, *_EXPERT} & {*row} or row[:3] == ["", "0", "1"]:
+        if {*_LAYER, *_EXPERT} & {*row} or row[:3] in (["", "0", "1"], ["", "0"]):
             return row, rows[number + 1 :]
+        if start == number < len(rows) - 1 and _counts_up(list(filter(None, row))):
+            return [cell and str(int(float(cell))) for cell in row], rows[number + 1 :]
         if start == number and not any(map(_NUMBER.fullmatch, rows[number])):
             start += 1
     header, body = names[start - 1] if start else [], rows[start:]
     named = [place for place, name in enumerate(header) if name]
     # A spreadsheet pads a title to the table's width, which would leave the other columns unnamed.
     is_title = len(named) == 1 and _has_numbers_beyond(named[0] + 1, body)
-    return [] if is_title else header, body
+    if is_title or not header:
+        header = [""] if _counts_up([row[0] for row in body if len(row) > 1]) else []
+    return header, body
+
+
+def _counts_up(cells: list[str]) -> bool:
+    """0, 1, 2 and so on are labels. Just 0 and 1 may well be loads."""
+    try:
+        return len(cells) > 2 and list(map(float, cells)) == list(range(len(cells)))
+    except ValueError:
+        return False
 
 
 def _has_numbers_beyond(columns: int, rows: Rows) -> bool:

@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 from torch.overrides import TorchFunctionMode
 
 from gemmexp.models.capture import Call, Capture, Record
-from gemmexp.models.meta_model import ONE_EXPERT
+from gemmexp.models.hf_config import read_config
+from gemmexp.models.meta_model import ONE_EXPERT, config_of
 from gemmexp.models.streamed_model import OUTSIDE, StreamedModel
 from gemmexp.spec.errors import InputError, cause_of
 from gemmexp_kernels.drafts import replacing
@@ -57,8 +58,9 @@ def _windows(capture: Capture, config: Any) -> torch.Tensor:
     checkpoint = capture.checkpoint
     source = {"revision": checkpoint.folder.name} if checkpoint.hub_name else {}
     name = checkpoint.hub_name or checkpoint.folder
+    whole = config_of(read_config(checkpoint.config))  # transformers itself refuses a byte order mark.
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=whole, trust_remote_code=False, **source)
     except (OSError, ValueError) as error:
         raise InputError(f"{name} has no tokenizer files that can be read: {cause_of(error)}") from None
     ids = torch.tensor(tokenizer(capture.text)["input_ids"][: capture.tokens])

@@ -148,7 +148,8 @@ def _local_experts(job: Job, op: str, layer: Layer) -> list[tuple[int | None, in
             return [(None, groups) for groups in counts]
         # An op typed on the command line displaces the experts that an experiment has for its own op.
         if (key in job.typed or "op" not in job.typed) and (settings.splits or settings.groups != (1,)):
-            raise job.refusal(key, f"{key} is for op=grouped, and the op is {op}; set op=grouped or op=block_sparse")
+            others = " or ".join(f"op={name}" for name in OPS if OPS[name].experts)
+            raise job.refusal(key, f"{key} is for op=grouped, and the op is {op}; set {others}")
     for ep in _own(job, layer, "ep"):
         if experts is None and ep > 1:
             cure = "set groups= to the local experts" if OPS[op].experts else "leave ep out"

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -99,6 +100,13 @@ def test_bad_arguments_name_their_cause(evaluate, arguments, plan, message):
     assert (status, out) == (2, "") and message in err
 
 
+def test_a_config_saved_on_windows_gives_the_same_figures(evaluate, folder, tmp_path):
+    config = shutil.copytree(folder, tmp_path / "model") / "config.json"
+    config.write_text(config.read_text(), "utf-8-sig", newline="\r\n")
+    status, out, _ = evaluate("--recipe s8s8 --format json", config.parent)
+    assert (status, out) == (0, evaluate("--recipe s8s8 --format json")[1])
+
+
 def test_bad_models_name_their_cause(evaluate, folder, tmp_path):
     def refusal():
         status, _, err = evaluate("--recipe s8s8", tmp_path / "model")
@@ -115,3 +123,7 @@ def test_bad_models_name_their_cause(evaluate, folder, tmp_path):
     assert "cannot read the weights" in refusal()
     convert(model, "s8s8").save_pretrained(tmp_path / "model")
     assert "already quantized, with gemmexp" in refusal()
+    (tmp_path / "model/config.json").write_text('{"model_type": "unheard_of"}')
+    assert "does not know the model_type" in refusal()
+    (tmp_path / "model/config.json").unlink()
+    assert "model/config.json: No such file" in refusal()

@@ -196,7 +196,8 @@ def test_what_cannot_be_run_is_refused_with_its_cause(saved_model, job_on, compo
         (folder / "config.json").write_text(json.dumps(config | change))
         with pytest.raises(InputError, match=cause):
             _labels(job_on(folder))
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    assert _labels(job_on(folder, "text_tokens=7"))
     for file in folder.glob("tokenizer*"):
         file.unlink()
     with pytest.raises(InputError, match="no tokenizer files"):

@@ -85,6 +85,10 @@ def test_a_batch_of_one_and_an_operand_called_b_are_single_gemms(listed):
         "sep=;\n9;0;27;4\n1;15;24;0\n",
         "Loads of 3 March\nLayer;0;1;2;3\n7;9;0;27;4\n\n8;1;15;24;0\n",
         ",0,1,2,3\n0,9,0,27,4\n1,1,15,24,0\n",
+        "0,1,2,3\n9,0,27,4\n1,15,24,0\n",
+        "Loads\n0;1;2;3;\n9;0;27;4;\n1;15;24;0;\n",
+        "0.0,1.0,2.0,3.0\n9.0,0.0,27.0,4.0\n1.0,15.0,24.0,0.0\n",
+        "0,9,0,27,4\n1,0,0,0,0\n2,1,15,24,0\n",
         "e3;e2;e1;e0;note\n400;2.700;0;900;warm\n0;2.400;1.500;100;\n",
         "e0 e1 e2 e3\n9 0 27 4\n1 15 24 0\n",
         "expert,layer,tokens\n0,0,9\n2,0,27\n3,0,4\n0,1,1\n1,1,15\n2,1,24\n",
@@ -92,6 +96,18 @@ def test_a_batch_of_one_and_an_operand_called_b_are_single_gemms(listed):
 )
 def test_recorded_loads_are_scaled_to_the_rows(routed, text):
     assert _splits(routed(text)) == [[9, 0, 27, 4], [1, 15, 24, 0]]
+
+
+@pytest.mark.parametrize(
+    ("text", "splits"),
+    [
+        (",0\n0,10\n1,0\n2,30\n", [[10, 0, 30]]),
+        ("0,1,2,3,4\n", [[0, 4, 8, 12, 16]]),
+        ("0,1\n1,1\n", [[0, 40], [20, 20]]),
+    ],
+)
+def test_only_labels_are_left_out_of_the_loads(routed, text, splits):
+    assert _splits(routed(text)) == splits
 
 
 def test_recorded_loads_by_layer_by_rank_and_in_a_model(routed, compose):
