@@ -10,7 +10,13 @@ import gemmexp
 
 ROOT = Path(__file__).parents[2]
 SMALL = "shapes=[a:128:128]", "device=cpu", "baseline=false", "timing.max_samples=10"
-EXPERTS = "m=16", "groups=2"
+OPS = {
+    "gemm": "m: 16",
+    "quantize": "variant: plain",
+    "block_sparse": "m: 16, groups: 2, recipe: bf16",
+    "grouped": "m: 16, groups: 2, variant: [dgrad, layer_step]",
+    "moe": "m: 16, groups: 2, top_k: 2",
+}
 
 
 @pytest.fixture
@@ -20,13 +26,16 @@ def run(tmp_path, monkeypatch):
     for package in ("gemmexp", "kernels/gemmexp_kernels"):
         shutil.copytree(ROOT / package, tmp_path / "old" / package)
     earlier = f"+provider.earlier={{_target_:earlier.Earlier,checkout:'{tmp_path}/old'}}"
-    common = "--config-dir", ROOT / "benchmarks", "provider=[gemmexp]", earlier, f"output_dir='{tmp_path}/out'"
+    shutil.copy(ROOT / "benchmarks/earlier.py", tmp_path)
+    common = "--config-dir", tmp_path, "provider=[gemmexp]", earlier, f"output_dir='{tmp_path}/out'"
     return lambda *overrides: gemmexp.run(*common, *SMALL, *overrides).to_pylist()
 
 
 def test_every_op_passes_the_gate_and_no_such_row_is_published(run, tmp_path):
-    rows = run("m=16") + run("op=quantize") + run("op=block_sparse", "recipe=bf16", *EXPERTS)
-    rows += run("op=grouped", "variant=[dgrad,layer_step]", *EXPERTS) + run("op=moe", "top_k=2", *EXPERTS)
+    (tmp_path / "experiment").mkdir()
+    for name, keys in OPS.items():
+        (tmp_path / f"experiment/{name}.yaml").write_text(f"{{op: {name}, {keys}}}")
+    rows = run("-m", f"+experiment={','.join(OPS)}")
     assert [(row["provider"], row["status"]) for row in rows] == [("gemmexp", "ok"), ("earlier", "ok")] * 6
 
     kept = runpy.run_path(str(ROOT / "benchmarks/performance.py"))["publishable"]([str(tmp_path / "out")]).to_pylist()
