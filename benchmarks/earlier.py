@@ -1,4 +1,4 @@
-"""Another commit's kernels as a provider, so that they are interleaved with today's and a change of 1% shows.
+"""Another commit's kernels as a provider, so that they are timed interleaved with today's.
 
 Both commits' packages have the same names, so the other's are imported from a renamed copy in the cache folder.
 Its own `gemmexp` provider calls its kernels. Only the classes of the arguments and results are translated.
@@ -76,7 +76,8 @@ def _renamed_copy(checkout: Path) -> str:
 
 def _translated(value: Any, prefix: str) -> Any:
     """With the classes of the packages that have this prefix. Tensors are shared, not copied."""
-    if (kind := type(value)) is tuple:
+    kind: type = type(value)
+    if kind is tuple:
         return tuple(_translated(each, prefix) for each in value)
     if not (fields := {name: getattr(value, name) for name in _fields(kind)}):
         return value
@@ -93,6 +94,7 @@ def _fields(kind: type) -> Collection[str]:
     return kind.model_fields if issubclass(kind, BaseModel) else getattr(kind, "_fields", ())
 
 
+@functools.cache
 def _twin(kind: type, prefix: str) -> type:
     """The class of the same name. It may have moved, so the nearest module that defines one is taken."""
     home = prefix + kind.__module__[kind.__module__.index("gemmexp") :]

@@ -13,8 +13,7 @@ from safetensors.torch import save_file
 from torch.overrides import TorchFunctionMode
 
 from gemmexp.models.capture import Call, Capture, Record
-from gemmexp.models.hf_config import read_config
-from gemmexp.models.meta_model import ONE_EXPERT, config_of
+from gemmexp.models.meta_model import ONE_EXPERT
 from gemmexp.models.streamed_model import OUTSIDE, StreamedModel
 from gemmexp.spec.errors import InputError, cause_of
 from gemmexp_kernels.drafts import replacing
@@ -27,7 +26,7 @@ _GEMMS = {"linear": (0, 1), "matmul": (0, 1), "__matmul__": (0, 1), "mm": (0, 1)
 def record(capture: Capture, streamed: StreamedModel, top_k: int | None, advance: Callable[[], None]) -> Record:
     """`advance` is called after each block."""
     model = streamed.model
-    ids = _windows(capture, model.config.get_text_config(decoder=True))
+    ids = _windows(capture, streamed)
     recorder, running = _Recorder(capture.folder, ids.numel(), top_k), contextlib.ExitStack()
 
     def leave(*_: Any) -> None:
@@ -53,19 +52,22 @@ def save(tensors: dict[str, torch.Tensor], path: Path) -> None:
         save_file(tensors, draft)
 
 
-def _windows(capture: Capture, config: Any) -> torch.Tensor:
+def _windows(capture: Capture, streamed: StreamedModel) -> torch.Tensor:
     """[windows, tokens]. They pass through the model together, so that each block is loaded once."""
     checkpoint = capture.checkpoint
     source = {"revision": checkpoint.folder.name} if checkpoint.hub_name else {}
     name = checkpoint.hub_name or checkpoint.folder
-    whole = config_of(read_config(checkpoint.config))  # transformers itself refuses a byte order mark.
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=whole, trust_remote_code=False, **source)
+        # Given no config, transformers would read config.json again, and refuse a byte order mark.
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, config=streamed.config, trust_remote_code=False, **source
+        )
     except (OSError, ValueError) as error:
         raise InputError(f"{name} has no tokenizer files that can be read: {cause_of(error)}") from None
     ids = torch.tensor(tokenizer(capture.text)["input_ids"][: capture.tokens])
     if len(tokenizer) <= len(tokenizer.all_special_ids) or not len(ids):
         raise InputError(f"{name} has no tokenizer files, so the text cannot be run")
+    config = streamed.model.config.get_text_config(decoder=True)
     longest = min(getattr(config, "max_position_embeddings", None) or _LONGEST_WINDOW, _LONGEST_WINDOW)
     windows = -(-len(ids) // longest)
     return ids[: len(ids) - len(ids) % windows].view(windows, -1)

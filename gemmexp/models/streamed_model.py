@@ -37,7 +37,8 @@ class StreamedModel:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         values = read_config(checkpoint.config)
         self._stored, self._device = StoredWeights(checkpoint.shards(), quantization_config(values)), device
-        kind, config = meta_model.runnable(meta_model.config_of(values))
+        self.config = meta_model.config_of(values)
+        kind, config = meta_model.runnable(self.config)
         # Buffers stay real, since the checkpoint lacks those that the model computes, such as rotary frequencies.
         with register_module_parameter_registration_hook(_on_meta), device:
             self.model = kind._from_config(config, dtype=torch.float32, experts_implementation="eager").eval()
