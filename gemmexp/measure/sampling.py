@@ -16,6 +16,7 @@ from gemmexp.measure.launcher import Launcher
 from gemmexp.measure.telemetry import Telemetry
 from gemmexp.measure.timers import Timer, synchronize
 from gemmexp.spec.timing import TimingPolicy
+from gemmexp_kernels import backends
 
 _DIRTY_BYTES = 256 << 20
 _CPU_CACHE_BYTES = 4 << 20
@@ -53,7 +54,7 @@ class Samples:
 
 
 def cache_bytes(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else _CPU_CACHE_BYTES
+    return backends.l2_bytes(device) or _CPU_CACHE_BYTES
 
 
 class Sampler:

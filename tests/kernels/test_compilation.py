@@ -84,6 +84,7 @@ CONFIGS = {
         GemmSpec("m_grouped", ROWS, SQUARES, "fp16", Activate(*RELU2, "fp32", "e5m2", False, False), gathers=True),
         GemmSpec("m_grouped", BF16, BF16, "bf16", Activate(*CLAMPED, "bf16", None, False, True), gathers=True),
         GemmSpec("m_grouped", ROWS, SQUARES, "bf16", Activate(*CLAMPED, "bf16", "e4m3", False, True)),
+        GemmSpec("m_grouped", BF16, BF16, "bf16", Activate(*CLAMPED, "bf16", None, False, True), b_transposed=True),
         GemmSpec("m_grouped", ROWS, SQUARES, "bf16", ActivationGradient(*CLAMPED, "fp32")),
         GemmSpec("m_grouped", BF16, BF16, "bf16", ActivationGradient(*CLAMPED, "bf16"), b_transposed=True),
     ),

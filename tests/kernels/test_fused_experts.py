@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from gemmexp_kernels import Experts, Recipe, quantize
+from gemmexp_kernels import Experts, Recipe, backends, quantize
 from gemmexp_kernels.backends.hopper import arguments
 from gemmexp_kernels.formats import NAMED
 from gemmexp_kernels.matmul import plan
@@ -79,6 +79,13 @@ def test_fusing_changes_only_a_few_last_bits(target, assert_near, monkeypatch, r
 
 
 @on_hopper
+@pytest.mark.parametrize("layer", LAYERS[:4])
+def test_16_bit_tokens_can_be_gathered_beforehand(target, assert_near, monkeypatch, layer):
+    monkeypatch.setattr(backends, "l2_bytes", lambda _: 1)
+    compare(target, assert_near, monkeypatch, *layer, 700)
+
+
+@on_hopper
 @pytest.mark.parametrize("name", ["fp8_block", "fp8_sub_channel"])
 def test_the_codes_are_the_quantizers_own(target, name):
     """Squared ReLU has no approximate step. One token is all zeros, one overflows, and one has a NaN."""
@@ -105,6 +112,15 @@ def test_a_gathering_launch_gets_the_tokens_and_half_the_weights_rows(launches):
         routing.tokens.data_ptr(),
         out.codes.data_ptr(),
     )
+
+
+@pytest.mark.parametrize(("l2_bytes", "in_the_loads"), [(2 * 384 * 64, True), (2 * 384 * 64 - 1, False)])
+def test_16_bit_weights_that_overflow_l2_get_gathered_rows(launches, interpreter, monkeypatch, l2_bytes, in_the_loads):
+    monkeypatch.setattr(backends, "l2_bytes", lambda _: l2_bytes)
+    x, routing = torch.ones(20, 64).half(), reference.route(routed(20, "cpu"), EXPERTS)
+    w = quantize(torch.ones(EXPERTS, 384, 64), NAMED["fp16"], backend="reference")
+    fused.up(x, NAMED["fp16"], w, None, routing, ACTIVATIONS["swiglu"], None, x.dtype)
+    assert [launched.kernel.gathers for launched in launches] == [in_the_loads]
 
 
 def test_only_what_the_kernel_can_read_is_fused(launches):

@@ -27,6 +27,10 @@ def sm_count(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else None
 
 
+def l2_bytes(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else None
+
+
 @functools.cache
 def why_not(backend: Backend, device: torch.device, format: Format) -> str | None:
     """Why `backend` cannot work on this device in this format; None if it can."""

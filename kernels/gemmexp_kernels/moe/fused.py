@@ -4,6 +4,7 @@ Their twin is a plain grouped GEMM between the kernels of portable.py, or of ref
 """
 
 import dataclasses
+import math
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from gemmexp_kernels.matmul import describe, plan
 from gemmexp_kernels.moe.activation import Activation
 from gemmexp_kernels.moe.routing import Routing
 from gemmexp_kernels.packed import Packed
-from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, allocate
+from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES, Quantized, allocate
 from gemmexp_kernels.quantizers.api import quantize, quantize_into
 from gemmexp_kernels.spec import Activate, ActivationGradient, Epilogue
 
@@ -54,15 +55,15 @@ def up(
 ) -> Quantized:
     """The activation of x's sorted rows times w, in `format`. Fills `pre`, whose 16-bit type is `dtype`."""
     shape, is_fp8 = (len(routing.tokens), w.shape[1] // activation.halves), format.bits < 16
-    out = allocate(shape, format, x.device) if is_fp8 else Quantized(x.new_empty(shape, dtype=dtype), None, format)
+    out = _unfilled(shape, format, x.device)
     options = None if bias is None else FLOAT_NAMES[bias.dtype], format.element if is_fp8 else None
     epilogue = Activate(*_constants(activation), *options, format.scale == "pow2", pre is not None)
     bias, scales = None if bias is None else bias.contiguous(), None if out.scales is None else out.scales.T
-    if is_fp8 and w.shape[1] >= WIDE_FP8:
+    if _gathers_beforehand(w):
         from gemmexp_kernels.moe.portable import gather
 
-        gather(x, routing, rows := allocate((shape[0], x.shape[1]), format, x.device))
-        tokens = None
+        rows, tokens = _unfilled((shape[0], x.shape[1]), format, x.device), None
+        gather(x, routing, rows if is_fp8 else rows.codes)
     else:
         rows, tokens = _tokens(x, format), routing.tokens
     _launch(ExpertOperands(rows, w, out.codes, routing.counts, bias, tokens, pre, scales), epilogue, dtype)
@@ -84,6 +85,18 @@ def activation_gradient(
     operands = ExpertOperands(dy, w_t, dpre, routing.counts, None, None, pre, dots, routing.choices, weights, weighted)
     _launch(operands, ActivationGradient(*_constants(activation), FLOAT_NAMES[weights.dtype]), pre.dtype)
     return dots.sum(0)
+
+
+def _gathers_beforehand(w: Quantized) -> bool:
+    """In 16 bits the gather in the loads is the faster by a few percent, unless one expert's weights overflow L2."""
+    _, n, k = w.shape
+    return n >= WIDE_FP8 if w.format.bits < 16 else 2 * n * k > (backends.l2_bytes(w.device) or math.inf)
+
+
+def _unfilled(shape: tuple[int, int], format: Format, device: torch.device) -> Quantized:
+    if format.bits < 16:
+        return allocate(shape, format, device)
+    return Quantized(torch.empty(shape, dtype=DTYPES[format.element], device=device), None, format)
 
 
 def _tokens(x: Tensor, format: Format) -> Quantized:
