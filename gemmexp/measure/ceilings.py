@@ -25,7 +25,7 @@ IMPLAUSIBLE = 1.15
 _BANDWIDTH_HEADROOM, _ARITHMETIC_HEADROOM = 1.5, 2.0
 """cuBLAS is measured at the power cap, on dense data and with fp32 accumulators, and a kernel may be spared those."""
 _SIDE, _READ_BYTES = 8192, 2**31
-_POLICY = TimingPolicy(name="ceilings", timer="events", launch="eager", min_samples=5, max_samples=5)
+_POLICY = TimingPolicy(name="ceilings", timer="events", min_samples=5, max_samples=5)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def load_ceilings(sampler: Sampler, machine: Machine) -> Ceilings | None:
     if not machine.on_gpu:
         return None
     gpu = (machine.device, machine.device_uuid or machine.host, machine.power_limit_w, machine.torch_version)
-    name = f"ceilings/{digest([*gpu, machine.driver_version])}"
+    name = f"ceilings/{digest([*gpu, machine.driver_version, _POLICY.launch])}"
     if stored := disk_cache.read(name):
         return Ceilings(**json.loads(stored))
     try:
@@ -87,6 +87,8 @@ def _measure(sampler: Sampler) -> tuple[Ceilings, bool]:
     else:
         calls.append(functools.partial(torch._int_mm, (x * 30).to(torch.int8), (w * 30).to(torch.int8).T))
     candidates = [Timed(Launcher([call], 1), contextlib.nullcontext) for call in calls]
+    for candidate, call in zip(candidates, calls, strict=True):
+        candidate.launcher.capture(call)  # Launched eagerly, the host's time would lower each ceiling by a tenth.
     samples = sampler.sample(candidates, _POLICY, Events(device))
     read_us, wide_us, narrow_us = (statistics.median(each.times_us) for each in samples)
     work = 2 * _SIDE**3 / 1e6
