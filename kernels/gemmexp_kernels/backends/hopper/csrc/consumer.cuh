@@ -50,9 +50,11 @@ DEVICE void finish_tile(const Accumulator (&acc)[PARTS], const Epilogue& epilogu
 }
 
 // The last tiles of a dense GEMM may have no rows for a warpgroup, whose wgmmas would only take time and power.
-// Among groups, tiles that share their weights would drift apart and read them twice.
+// Among groups, tiles that share their weights would drift apart and read them twice. Promoted tiles of middle width
+// gain little, and the test itself costs them up to 3% where K is short.
 DEVICE bool is_idle(int warp, const TileQueue& tiles, const Arguments& args) {
-  constexpr bool CAN_BE = SCHEDULE == Schedule::M_GROUPED && !SWAPPED && CONSUMER_WARPS > 4 && MAY_BE_DENSE;
+  constexpr bool GAINS = !PROMOTE || TILE_N <= 80 || TILE_N == 256;
+  constexpr bool CAN_BE = SCHEDULE == Schedule::M_GROUPED && !SWAPPED && CONSUMER_WARPS > 4 && MAY_BE_DENSE && GAINS;
   return CAN_BE && !args.splits && args.m % SPAN_A && tiles.field(3) <= part_row(warp, 0);
 }
 
