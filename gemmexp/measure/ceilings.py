@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from gemmexp.measure.launcher import Launcher
+from gemmexp.measure.launcher import Launcher, NotCapturable
 from gemmexp.measure.sampling import Sampler, Timed
 from gemmexp.measure.timers import Events
 from gemmexp.planning.ops import flops, nbytes, result_elements
@@ -88,7 +88,9 @@ def _measure(sampler: Sampler) -> tuple[Ceilings, bool]:
         calls.append(functools.partial(torch._int_mm, (x * 30).to(torch.int8), (w * 30).to(torch.int8).T))
     candidates = [Timed(Launcher([call], 1), contextlib.nullcontext) for call in calls]
     for candidate, call in zip(candidates, calls, strict=True):
-        candidate.launcher.capture(call)  # Launched eagerly, the host's time would lower each ceiling by a tenth.
+        # Launched eagerly, the host's time lowers each ceiling by about a tenth.
+        with contextlib.suppress(NotCapturable):
+            candidate.launcher.capture(call)
     samples = sampler.sample(candidates, _POLICY, Events(device))
     read_us, wide_us, narrow_us = (statistics.median(each.times_us) for each in samples)
     work = 2 * _SIDE**3 / 1e6
