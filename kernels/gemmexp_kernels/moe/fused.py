@@ -13,11 +13,11 @@ from gemmexp_kernels import backends
 from gemmexp_kernels.backends import Backend, hopper
 from gemmexp_kernels.backends.interface import ExpertOperands, Operands
 from gemmexp_kernels.formats import BLOCK, Format
-from gemmexp_kernels.matmul import describe, plan
+from gemmexp_kernels.matmul import describe, layer, plan
 from gemmexp_kernels.moe.activation import Activation
 from gemmexp_kernels.moe.routing import Routing
 from gemmexp_kernels.packed import Packed
-from gemmexp_kernels.quantized import DTYPES, FLOAT_NAMES, Quantized, allocate
+from gemmexp_kernels.quantized import FLOAT_NAMES, Quantized, allocate
 from gemmexp_kernels.quantizers.api import quantize, quantize_into
 from gemmexp_kernels.spec import Activate, ActivationGradient, Epilogue
 
@@ -55,14 +55,14 @@ def up(
 ) -> Quantized:
     """The activation of x's sorted rows times w, in `format`. Fills `pre`, whose 16-bit type is `dtype`."""
     shape, is_fp8 = (len(routing.tokens), w.shape[1] // activation.halves), format.bits < 16
-    out = _unfilled(shape, format, x.device)
+    out = layer.unfilled(format, *shape, device=x.device)
     options = None if bias is None else FLOAT_NAMES[bias.dtype], format.element if is_fp8 else None
     epilogue = Activate(*_constants(activation), *options, format.scale == "pow2", pre is not None)
     bias, scales = None if bias is None else bias.contiguous(), None if out.scales is None else out.scales.T
     if _gathers_beforehand(w):
         from gemmexp_kernels.moe.portable import gather
 
-        rows, tokens = _unfilled((shape[0], x.shape[1]), format, x.device), None
+        rows, tokens = layer.unfilled(format, shape[0], x.shape[1], device=x.device), None
         gather(x, routing, rows if is_fp8 else rows.codes)
     else:
         rows, tokens = _tokens(x, format), routing.tokens
@@ -91,12 +91,6 @@ def _gathers_beforehand(w: Quantized) -> bool:
     """In 16 bits the gather in the loads is the faster by a few percent, unless one expert's weights overflow L2."""
     _, n, k = w.shape
     return n >= WIDE_FP8 if w.format.bits < 16 else 2 * n * k > (backends.l2_bytes(w.device) or math.inf)
-
-
-def _unfilled(shape: tuple[int, int], format: Format, device: torch.device) -> Quantized:
-    if format.bits < 16:
-        return allocate(shape, format, device)
-    return Quantized(torch.empty(shape, dtype=DTYPES[format.element], device=device), None, format)
 
 
 def _tokens(x: Tensor, format: Format) -> Quantized:
