@@ -190,7 +190,7 @@ def launches(monkeypatch, tmp_path):
     monkeypatch.setattr(launch, "gpu", lambda _: Gpu(132, 3.2e6))
     monkeypatch.setattr(launch, "Function", Function)
     monkeypatch.setattr(launch, "load", functools.cache(launch.Kernel))
-    monkeypatch.setattr(binding, "Launch", listed)
+    monkeypatch.setattr(binding, "bound", listed)
     plan.forget()
     yield made
     plan.forget()

@@ -1,8 +1,10 @@
 """A call that is like an earlier one reuses its plan, but must launch just the same. The driver is left out."""
 
+import ctypes
 import dataclasses
 import sys
 import weakref
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from gemmexp_kernels import (
 )
 from gemmexp_kernels import splits as split_rules
 from gemmexp_kernels.backends import hopper
+from gemmexp_kernels.backends.hopper.arguments import Arguments
 from gemmexp_kernels.formats import NAMED
 from gemmexp_kernels.formats import RECIPES as SHIPPED
 from gemmexp_kernels.matmul import layer, plan
@@ -95,6 +98,32 @@ def test_a_reused_plan_launches_what_a_new_one_would(launches, steady_addresses,
 def test_so_does_that_of_a_weight_gradient(launches, steady_addresses, name):
     dy, x = (quantize_grouped(torch.ones(100, 256), SHIPPED[name].x, [100], backend="reference")[1] for _ in range(2))
     assert_follows_each_tensor(launches, grouped_wgrad, dy=dy, x=x, splits=[100], out=torch.empty(1, 256, 256))
+
+
+def test_scales_that_lie_by_column_are_copied_in_every_call(launches):
+    x, w = operands("fp8_block")
+    by_row, by_column = (dataclasses.replace(x, scales=each) for each in (torch.ones(4, 16).T, torch.ones(16, 4)))
+    for tokens in (by_row, by_column) * 3:
+        gemm(tokens, w)
+        given = Arguments.from_buffer_copy(launches[-1].arguments).b_scales
+        assert launches[-1].kernel.tiling.swapped and (given.k_stride, given.row_stride) == (16, 1)
+        assert (given.first == tokens.scales.data_ptr()) == (tokens is by_row)
+
+
+def test_a_scale_for_each_row_is_not_taken_for_the_tensors(launches):
+    x, w = operands("fp8_tensor")
+    for scales in (torch.ones(1, 1), torch.ones(16, 1)):
+        gemm(dataclasses.replace(x, scales=scales), w)
+    assert [Arguments.from_buffer_copy(each.arguments).b_scales.row_stride for each in launches] == [0, 1]
+
+
+def test_a_launch_keeps_its_parameters_alive():
+    launch, kernel, arguments = pytest.importorskip("gemmexp_kernels.backends.hopper.launch"), MagicMock(), Arguments()
+    address, alive = ctypes.addressof(arguments), weakref.ref(arguments)
+    call = launch.bound(kernel, (), arguments, None)
+    del arguments
+    call()
+    assert alive() is not None and kernel.function.launch.call_args.args[1][0] == address
 
 
 def test_a_plan_keeps_no_tensor_alive(launches):

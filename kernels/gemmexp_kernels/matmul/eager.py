@@ -1,5 +1,6 @@
 """Runs a dense or grouped GEMM. A call like an earlier one skips the checks, which take longer than a small GEMM."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from gemmexp_kernels.matmul.checks import check_gemm, check_not_in_place, check_
 from gemmexp_kernels.matmul.plan import cached, operand_key, tensor_key
 from gemmexp_kernels.quantized import Quantized
 from gemmexp_kernels.splits import Splits
+
+_operands = functools.partial(tuple.__new__, Operands)
+"""From all the fields, in half the time of the constructor."""
 
 
 def multiply(
@@ -29,8 +33,9 @@ def multiply(
     """Dense if there are no splits."""
     if not _can_be_keyed(x, w, splits):
         splits = check_gemm(x, w, splits, bias, out, out_dtype, fast)
-    tensors = operand_key(x), operand_key(w), tensor_key(splits), tensor_key(bias), tensor_key(out)
-    key = tensors, out_dtype, fast, backend, config, sm_margin, expected_m
+    has_none = splits is None and bias is None and out is None
+    optional = None if has_none else (tensor_key(splits), tensor_key(bias), tensor_key(out))
+    key = operand_key(x), operand_key(w), optional, out_dtype, fast, backend, config, sm_margin, expected_m
     if (found := cached(key)) is None:
         check_gemm(x, w, splits, bias, out, out_dtype, fast)
     if out is not None:
@@ -39,7 +44,7 @@ def multiply(
         out = found.allocate()
     else:
         out = x.codes.new_empty((x.shape[0], w.shape[-2]), dtype=out_dtype or torch.bfloat16)
-    operands = Operands(x, w, out, splits, bias)
+    operands = _operands((x, w, out, splits, bias, None))
     if found is None:
         spec, problem = describe.m_grouped(operands, fast)
         found = plan.make(key, (spec, problem._replace(expected_m=expected_m)), operands, backend, config, sm_margin)

@@ -94,11 +94,14 @@ def checked_margin(sm_margin: int, device: torch.device) -> int:
 
 
 def operand_key(operand: Quantized) -> Hashable:
-    codes, scales = operand.codes, operand.scales
-    key = operand.format.name, codes.shape, codes.stride(), codes.get_device(), codes.data_ptr() % 16
+    codes, scales, format, whole = operand.codes, operand.scales, operand.format, operand.tensor_scale
+    key = format.name, codes.shape, codes.stride(), codes.get_device(), codes.data_ptr() % 16
     if isinstance(operand, Packed):
-        return key, operand.size, operand.layout, tensor_key(scales), tensor_key(operand.tensor_scale)
-    return key if scales is None else (key, scales.shape, scales.stride(), tensor_key(operand.tensor_scale))
+        return key, operand.size, operand.layout, tensor_key(scales), tensor_key(whole)
+    if scales is None:
+        return key
+    # Every call pays for each look-up, and the codes decide the scales' shape unless one may be repeated for each row.
+    return key, scales.stride(), format.block != "tensor" or scales.shape, whole is None or tensor_key(whole)
 
 
 def tensor_key(value: Any) -> Hashable:

@@ -49,7 +49,7 @@ def build(spec: GemmSpec, config: Config[KernelConfig], problem: Problem, device
     dense = binding.ExpertsLauncher if isinstance(spec.epilogue, ActivationEpilogue) else dense
     not_sparse = binding.QuantizingLauncher if spec.source else dense
     launcher = binding.SparseLauncher if spec.schedule in SPARSE else not_sparse
-    return launcher(launch.load(config.kernel, device.index), problem)
+    return launcher(launch.load(config.kernel, device.index), problem).launch
 
 
 def _gpu(device: torch.device) -> cost_model.Gpu:

@@ -10,7 +10,7 @@ import torch
 
 from gemmexp_kernels.backends.hopper.arguments import Arguments, Experts, Scales, Topology, prefetch
 from gemmexp_kernels.backends.hopper.config import EDGE_ROWS
-from gemmexp_kernels.backends.hopper.launch import Kernel, Launch
+from gemmexp_kernels.backends.hopper.launch import Kernel, Launch, bound
 from gemmexp_kernels.backends.hopper.tensor_maps import OUT_BOX, TRANSPOSED_BOX, TensorMap, batched_map, window_map
 from gemmexp_kernels.backends.interface import ExpertOperands, Operands, QuantizingOperands, SparseOperands
 from gemmexp_kernels.formats import BLOCK
@@ -38,7 +38,7 @@ class _Launcher:
         to = batched_map(out, OUT_BOX)
         arguments = Arguments(m=m, n=n // self._config.halves, k=k, groups=groups, out=to.address, **fields)
         arguments.out_row_bytes, arguments.out_group_bytes = to.strides_bytes
-        launch = Launch(self._kernel, (a, b, to, edge), arguments, self._shape)
+        launch = bound(self._kernel, (a, b, to, edge), arguments, self._shape)
         return self._launches.setdefault(addresses, launch)
 
     def _edge(self, tokens: TensorMap, splits: Any) -> TensorMap:
@@ -50,22 +50,31 @@ class _Launcher:
 class GemmLauncher(_Launcher):
     """For dense and grouped GEMMs."""
 
-    def __call__(self, operands: Operands) -> None:
+    _scales_fit = False
+    """Whether the kernel can read the block scales as they lie. One call tells for all."""
+
+    def launch(self, operands: Operands) -> None:
         a, b, out, splits, bias, gathered = operands
         a_scales, b_scales = gathered or (a.scales, b.scales)
-        if self._config.a_scaling != "none":
-            a_scales = _by_row(a_scales)
-            b_scales = _by_row(b_scales) if self._config.scheduler == "k_grouped" else b_scales
+        if not self._scales_fit:
+            a_scales, b_scales = self._fitted(a_scales, b_scales)
         addresses = (
             a.codes.data_ptr(),
             b.codes.data_ptr(),
             out.data_ptr(),
-            _address(a_scales),
-            _address(b_scales),
-            _address(splits),
-            _address(bias),
+            0 if a_scales is None else a_scales.data_ptr(),
+            0 if b_scales is None else b_scales.data_ptr(),
+            0 if splits is None else _address(splits),
+            0 if bias is None else bias.data_ptr(),
         )
         (self._launches.get(addresses) or self._bind(addresses, operands, a_scales, b_scales))()
+
+    def _fitted(self, a_scales: Any, b_scales: Any) -> tuple[Any, Any]:
+        scaled = self._config.a_scaling != "none"
+        of_a = _by_row(a_scales) if scaled else a_scales
+        of_b = _by_row(b_scales) if scaled and self._config.scheduler == "k_grouped" else b_scales
+        self._scales_fit = of_a is a_scales and of_b is b_scales
+        return of_a, of_b
 
     def _bind(self, addresses: _Addresses, operands: Operands, *block_scales: Any, **fields: Any) -> Launch:
         config, (a, b, out, splits, bias, _) = self._config, operands
@@ -99,7 +108,7 @@ class GemmLauncher(_Launcher):
 
 
 class ExpertsLauncher(GemmLauncher):
-    def __call__(self, operands: ExpertOperands) -> None:  # type: ignore[override]
+    def launch(self, operands: ExpertOperands) -> None:  # type: ignore[override]
         a, b, out, splits, bias, tokens, pre, by_block, choices, router, weighted = operands
         own = a.codes, tokens, choices, router, pre, weighted, by_block
         addresses = tuple(map(_address, (*own, b.codes, out, splits, bias, a.scales, b.scales)))
@@ -113,7 +122,7 @@ class ExpertsLauncher(GemmLauncher):
 class QuantizingLauncher(_Launcher):
     """The tokens need no tensor map."""
 
-    def __call__(self, operands: QuantizingOperands) -> None:
+    def launch(self, operands: QuantizingOperands) -> None:
         x, w, out, bias = operands
         addresses = x.data_ptr(), w.codes.data_ptr(), out.data_ptr(), _address(w.scales), _address(bias)
         if (launch := self._launches.get(addresses)) is None:
@@ -127,7 +136,7 @@ class QuantizingLauncher(_Launcher):
 class PackedLauncher(_Launcher):
     """For dense and M-grouped GEMMs on prepacked weights, which need no tensor map."""
 
-    def __call__(self, operands: Operands) -> None:
+    def launch(self, operands: Operands) -> None:
         x, w, out, splits, bias, gathered = operands
         scales = gathered or (x.scales, w.scales, w.tensor_scale)
         addresses = tuple(map(_address, (x.codes, w.codes, out, splits, bias, *scales)))
@@ -142,7 +151,7 @@ class PackedLauncher(_Launcher):
 
 
 class SparseLauncher(_Launcher):
-    def __call__(self, operands: SparseOperands) -> None:
+    def launch(self, operands: SparseOperands) -> None:
         a, b, out = map(stored, operands)
         topology = next(each.topology for each in operands if isinstance(each, Matrix))
         # The kernel multiplies by b^T, so there it walks the block columns.

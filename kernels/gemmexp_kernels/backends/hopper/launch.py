@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 
 from cuda.bindings import driver
 
@@ -13,7 +14,18 @@ from gemmexp_kernels.backends.hopper.function import Function, Shape
 from gemmexp_kernels.backends.hopper.tensor_maps import TensorMap, encode
 from gemmexp_kernels.spec import Problem
 
-_Pointers = ctypes.c_void_p * 2
+Launch = Callable[[], None]
+"""A kernel with all its arguments."""
+
+
+class _Pointers(ctypes.Array[ctypes.c_void_p]):
+    """To the kernel's two parameters, which it keeps alive."""
+
+    _type_, _length_ = ctypes.c_void_p, 2
+
+    def __init__(self, *parameters: ctypes.Structure | ctypes.Array[ctypes.c_char]) -> None:
+        super().__init__(*map(ctypes.addressof, parameters))
+        self._parameters = parameters
 
 
 class Kernel:
@@ -46,18 +58,11 @@ class Kernel:
         return Shape(clusters * tiling.cluster, self.config.threads, max(size, needed))
 
 
-class Launch:
-    """A kernel with all its arguments. Each call launches it."""
-
-    def __init__(self, kernel: Kernel, maps: tuple[TensorMap, ...], arguments: Arguments, shape: Shape) -> None:
-        """`maps` are `Maps` in pipeline.cuh."""
-        with kernel.function.context():
-            encoded = ctypes.create_string_buffer(b"".join(map(encode, maps)))
-        self._function, self._shape, self._pointed_at = kernel.function, shape, (arguments, encoded)
-        self._pointers = _Pointers(*map(ctypes.addressof, self._pointed_at))
-
-    def __call__(self) -> None:
-        self._function.launch(self._shape, self._pointers)
+def bound(kernel: Kernel, maps: tuple[TensorMap, ...], arguments: Arguments, shape: Shape) -> Launch:
+    """`maps` are `Maps` in pipeline.cuh."""
+    with kernel.function.context():
+        encoded = ctypes.create_string_buffer(b"".join(map(encode, maps)))
+    return functools.partial(kernel.function.launch, shape, _Pointers(arguments, encoded))
 
 
 @functools.cache
