@@ -114,10 +114,12 @@ def test_a_gathering_launch_gets_the_tokens_and_half_the_weights_rows(launches):
     )
 
 
-@pytest.mark.parametrize(("l2_bytes", "in_the_loads"), [(2 * 384 * 64, True), (2 * 384 * 64 - 1, False)])
-def test_16_bit_weights_that_overflow_l2_get_gathered_rows(launches, interpreter, monkeypatch, l2_bytes, in_the_loads):
-    monkeypatch.setattr(backends, "l2_bytes", lambda _: l2_bytes)
-    x, routing = torch.ones(20, 64).half(), reference.route(routed(20, "cpu"), EXPERTS)
+@pytest.mark.parametrize(("room", "tokens", "in_the_loads"), [(0, 256, True), (-1, 256, False), (-1, 255, True)])
+def test_many_16_bit_rows_are_gathered_beforehand_if_an_expert_overflows_l2(
+    launches, interpreter, monkeypatch, room, tokens, in_the_loads
+):
+    monkeypatch.setattr(backends, "l2_bytes", lambda _: 2 * 384 * 64 + room)
+    x, routing = torch.ones(tokens, 64).half(), reference.route(routed(tokens, "cpu"), EXPERTS)
     w = quantize(torch.ones(EXPERTS, 384, 64), NAMED["fp16"], backend="reference")
     fused.up(x, NAMED["fp16"], w, None, routing, ACTIVATIONS["swiglu"], None, x.dtype)
     assert [launched.kernel.gathers for launched in launches] == [in_the_loads]

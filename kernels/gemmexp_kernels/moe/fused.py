@@ -59,7 +59,7 @@ def up(
     options = None if bias is None else FLOAT_NAMES[bias.dtype], format.element if is_fp8 else None
     epilogue = Activate(*_constants(activation), *options, format.scale == "pow2", pre is not None)
     bias, scales = None if bias is None else bias.contiguous(), None if out.scales is None else out.scales.T
-    if _gathers_beforehand(w):
+    if _gathers_beforehand(w, shape[0]):
         from gemmexp_kernels.moe.portable import gather
 
         rows, tokens = layer.unfilled(format, shape[0], x.shape[1], device=x.device), None
@@ -87,10 +87,12 @@ def activation_gradient(
     return dots.sum(0)
 
 
-def _gathers_beforehand(w: Quantized) -> bool:
-    """In 16 bits the gather in the loads is the faster by a few percent, unless one expert's weights overflow L2."""
-    _, n, k = w.shape
-    return n >= WIDE_FP8 if w.format.bits < 16 else 2 * n * k > (backends.l2_bytes(w.device) or math.inf)
+def _gathers_beforehand(w: Quantized, rows: int) -> bool:
+    """In 16 bits the gather in the loads is the faster, unless several tiles read an expert that overflows L2."""
+    experts, n, k = w.shape
+    if w.format.bits < 16:
+        return n >= WIDE_FP8
+    return rows >= BLOCK * experts and 2 * n * k > (backends.l2_bytes(w.device) or math.inf)
 
 
 def _tokens(x: Tensor, format: Format) -> Quantized:
