@@ -74,22 +74,37 @@ template <class D> DEVICE void promote_k_block(Values& acc, D& partial, BlockSca
   stage.advance();
 }
 
-// The second k-block's wgmmas are in flight while the first is promoted.
-template <class D> DEVICE void promote_two_k_blocks(Values& acc, D& partial, BlockScales& scales, Stage& stage, int warp) {
-  const Stage next = stage.next();
-  D second;
-  stage.wait_full();
+// Starts the next k-block's wgmmas, and under them promotes the k-block that was in flight. With DRAINS, that one is
+// waited for first: ptxas serializes a loop's wgmmas unless its head does so.
+template <bool DRAINS, class D> DEVICE void promote_under_next(Values& acc, D& partial, D& next, BlockScales& scales, Stage& stage, int warp) {
   scales.load(stage, warp, 0);
-  start_partial(partial, stage, warp, 0);
-  next.wait_full();
-  start_partial(second, next, warp, 0);
-  wgmma_wait<1>();
-  pin(partial);
+  stage.next().wait_full();
+  if constexpr (DRAINS) wgmma_wait<0>(), pin(partial);
+  start_partial(next, stage.next(), warp, 0);
+  if constexpr (!DRAINS) wgmma_wait<1>(), pin(partial);
   stage.release();
   scales.add(acc, partial, 0);
-  scales.load(next, warp, 0);
-  finish_partial(acc, second, scales, next, 0);
-  stage = next.next();
+  stage.advance();
+}
+
+// For tiles with registers for two partial results, which the k-blocks fill in turn. The plainest loop is the fastest
+// for the small tiles that share an SM, and the only one that does not spill with a scale for each row of b.
+template <class D> DEVICE void promote_in_turns(Values& acc, D& partial, BlockScales& scales, Stage& stage, int warp, int k_blocks) {
+  constexpr bool PLAIN = CTAS_PER_SM > 1 || B_SCALING == Scaling::ROW;
+  D second;
+  if (k_blocks % 2) promote_k_block(acc, partial, scales, stage, warp);
+  if (k_blocks < 2) return;
+  stage.wait_full();
+  start_partial(partial, stage, warp, 0);
+#pragma unroll(PLAIN ? 1 : 3)
+  for (int pairs = k_blocks / 2; pairs > 1; pairs--) {
+    promote_under_next<true>(acc, partial, second, scales, stage, warp);
+    promote_under_next<PLAIN>(acc, second, partial, scales, stage, warp);
+  }
+  promote_under_next<true>(acc, partial, second, scales, stage, warp);
+  scales.load(stage, warp, 0);
+  finish_partial(acc, second, scales, stage, 0);
+  stage.advance();
 }
 
 // Finishes a k-block whose first wgmmas are in flight, and starts the next k-block's. All else overlaps them.
@@ -114,19 +129,17 @@ template <class D> DEVICE void mainloop_promoted(D (&acc)[PARTS], Stage& stage, 
 #pragma unroll(SCALED ? 2 : 4)
     for (; k_blocks > 1; k_blocks--) promote_started_k_block<false>(acc, partial, scales, stage, warp);
     promote_started_k_block<true>(acc, partial, scales, stage, warp);
+  } else if constexpr (STEPS == 1 && TILE_N <= 128) {
+    promote_in_turns(acc, partial, scales, stage, warp, k_blocks);
   } else {
     // Two warpgroups with wide wgmmas keep the tensor cores busy, if unrolling shortens the gaps between them.
     // A scale for each row of b leaves no registers for that.
-    if constexpr (CONSUMER_WARPS > 4 && TILE_N >= 96 && B_SCALING != Scaling::ROW) {
+    if constexpr (B_SCALING != Scaling::ROW) {
 #pragma unroll 1
       for (; k_blocks >= 8; k_blocks -= 8) {
 #pragma unroll
         for (int i = 0; i < 8; i++) promote_k_block(acc, partial, scales, stage, warp);
       }
-    }
-    if constexpr (STEPS == 1 && TILE_N <= 128) {
-#pragma unroll 1
-      for (; k_blocks >= 2; k_blocks -= 2) promote_two_k_blocks(acc, partial, scales, stage, warp);
     }
 #pragma unroll 1
     for (; k_blocks > 0; k_blocks--) promote_k_block(acc, partial, scales, stage, warp);

@@ -12,7 +12,7 @@ DEVICE void prefetch_weights(const Maps& maps, const Arguments& args) {
   publish_barriers();
   if (!prefetched_k_blocks(args)) return;
   const Place place = {0, blockIdx.x / CLUSTER * args.prefetch.reciprocal_height >> 16};
-  const Tile tile = {0, 0, first_of_a(place), 0, first_of_b(place), 0, first_k_block(args, blockIdx.x % SPLIT_K)};
+  const Tile tile = {0, 0, first_of_a(place), 0, first_of_b(place, args), 0, first_k_block(args, blockIdx.x % SPLIT_K)};
   wait_for_earlier_kernel();
 #pragma unroll
   for (int k_block = 0; k_block < PREFETCHED; k_block++) load_weights<EVICTS_FIRST, true>(Stage{(u32)k_block}, maps, args, tile, k_block);

@@ -16,7 +16,16 @@ struct Place { u32 down, right; };
 
 // This CTA's first row of a, and of b.
 DEVICE int first_of_a(Place place) { return (SWAPPED ? place.right : place.down) * SPAN_A + blockIdx.x % CLUSTER_M * TILE_M; }
-DEVICE int first_of_b(Place place) { return (SWAPPED ? place.down : place.right) * SPAN_B + blockIdx.x / CLUSTER_M % CLUSTER_N * TILE_COLUMNS; }
+
+// TMA is slow over rows that do not exist, and in a single wave the tile that has them holds up the GEMM. So the last
+// tile across moves back onto the weights, by steps that keep its place among the block scales. Where it overlaps its
+// neighbour, both store the same bits.
+DEVICE int first_of_b(Place place, const Arguments& args) {
+  constexpr int STEP = TILE_N % 128 ? TILE_N & -TILE_N : 128;
+  constexpr bool MOVES_BACK = SCHEDULE == Schedule::M_GROUPED && !SWAPPED && MAY_BE_DENSE && SPAN_B > STEP;
+  const int first = (SWAPPED ? place.down : place.right) * SPAN_B + blockIdx.x / CLUSTER_M % CLUSTER_N * TILE_COLUMNS;
+  return MOVES_BACK ? min(first, max((args.n + STEP - 1 & -STEP) - TILE_N, 0)) : first;
+}
 
 DEVICE int first_k_block(const Arguments& args, u32 share) { return share * ((args.k + TILE_K - 1) / TILE_K) / SPLIT_K; }
 
@@ -74,7 +83,7 @@ class GroupScheduler {
     const bool alone = tiles_down(args) == 1;
     const Place place = alone ? Place{0, index} : swizzled(index, tiles_down(args), across);
     index += gridDim.x / CLUSTER;
-    const int row = first_of_a(place), column = first_of_b(place);
+    const int row = first_of_a(place), column = first_of_b(place, args);
     if (SCHEDULE == Schedule::K_GROUPED) return {(size + TILE_K - 1) / TILE_K, group, row, args.m - row, column, args.n - column, first, size};
     const int from = first_k_block(args, blockIdx.x % SPLIT_K), k_blocks = first_k_block(args, blockIdx.x % SPLIT_K + 1) - from;
     if (SWAPPED) return {k_blocks, group, row, args.n - row, first + column, size - column, from, 0, alone};
