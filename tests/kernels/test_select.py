@@ -60,6 +60,11 @@ def test_few_tokens_swap_the_operands_and_few_tiles_split_k():
     assert not large.swapped and large.tile_m * large.tile_n >= 128 * 192
 
 
+def test_a_single_wave_does_not_multicast_its_tokens():
+    assert cheapest(DENSE, Problem(336, 5504, 4096)).name == "128x128"
+    assert cheapest(DENSE, Problem(784, 7168, 8192)).name == "128x128_cluster1x2"
+
+
 def test_tiles_suit_the_rows_that_the_groups_are_expected_to_have():
     assert cheapest(DENSE, Problem(4096, 4096, 7168, 32, expected_m=128)).swapped
     assert cheapest(DENSE, Problem(8, 2048, 7168, 32, expected_m=1)).split_k > 1

@@ -57,6 +57,8 @@ class Costs:
     relaunch: float
     """Of each round of split-K CTAs that starts only when the one before has left the SMs."""
     multicast: float
+    token_multicast: float
+    """What sharing the tokens adds to a single wave, as a share."""
     converted_byte: float
     """Of int4 tokens."""
     sharpness: float
@@ -128,6 +130,7 @@ class Work(NamedTuple):
     partial_store: bool
     split: bool
     multicast: bool
+    token_multicast: bool
 
 
 def work_of(kernel: KernelConfig, problem: Problem, gpu: Gpu) -> Work:
@@ -162,6 +165,7 @@ def work_of(kernel: KernelConfig, problem: Problem, gpu: Gpu) -> Work:
         partial_store=t.tile_n % 64 > 0,
         split=t.split_k > 1,
         multicast=t.cluster > t.split_k,
+        token_multicast=t.cluster_n > 1 and waves == 1 and not kernel.takes_two_steps,
     )
 
 
@@ -181,7 +185,7 @@ def predicted_us(w: Work, costs: Costs) -> float:
         w.rounds * w.k_blocks * costs.round_trip / w.stages,
     )
     clusters = w.multicast * costs.multicast + w.split * (w.rounds - 1) * costs.relaunch
-    return _slowest(costs, *limits) + epilogue + clusters
+    return _slowest(costs, *limits) * (1 + w.token_multicast * costs.token_multicast) + epilogue + clusters
 
 
 def _in_waves(kernel: KernelConfig, problem: Problem, gpu: Gpu) -> float:
