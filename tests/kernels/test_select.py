@@ -65,6 +65,12 @@ def test_a_single_wave_does_not_multicast_its_tokens():
     assert cheapest(DENSE, Problem(784, 7168, 8192)).name == "128x128_cluster1x2"
 
 
+@pytest.mark.parametrize("n", [8192, 57344])
+def test_int4_weights_that_fill_the_sms_are_not_split(n):
+    int4 = RECIPES["s4s4"]
+    assert cheapest(GemmSpec("dense", int4.x, int4.w), Problem(16, n, 8192)).split_k == 1
+
+
 def test_tiles_suit_the_rows_that_the_groups_are_expected_to_have():
     assert cheapest(DENSE, Problem(4096, 4096, 7168, 32, expected_m=128)).swapped
     assert cheapest(DENSE, Problem(8, 2048, 7168, 32, expected_m=1)).split_k > 1
