@@ -74,6 +74,24 @@ template <class D> DEVICE void promote_k_block(Values& acc, D& partial, BlockSca
   stage.advance();
 }
 
+// The second k-block's wgmmas are in flight while the first is promoted.
+template <class D> DEVICE void promote_two_k_blocks(Values& acc, D& partial, BlockScales& scales, Stage& stage, int warp) {
+  const Stage next = stage.next();
+  D second;
+  stage.wait_full();
+  scales.load(stage, warp, 0);
+  start_partial(partial, stage, warp, 0);
+  next.wait_full();
+  start_partial(second, next, warp, 0);
+  wgmma_wait<1>();
+  pin(partial);
+  stage.release();
+  scales.add(acc, partial, 0);
+  scales.load(next, warp, 0);
+  finish_partial(acc, second, scales, next, 0);
+  stage = next.next();
+}
+
 // Starts the next k-block's wgmmas, and under them promotes the k-block that was in flight. With DRAINS, that one is
 // waited for first: ptxas serializes a loop's wgmmas unless its head does so.
 template <bool DRAINS, class D> DEVICE void promote_under_next(Values& acc, D& partial, D& next, BlockScales& scales, Stage& stage, int warp) {
@@ -88,9 +106,9 @@ template <bool DRAINS, class D> DEVICE void promote_under_next(Values& acc, D& p
 }
 
 // For tiles with registers for two partial results, which the k-blocks fill in turn. The plainest loop is the fastest
-// for the small tiles that share an SM, and the only one that does not spill with a scale for each row of b.
+// for the small tiles that share an SM.
 template <class D> DEVICE void promote_in_turns(Values& acc, D& partial, BlockScales& scales, Stage& stage, int warp, int k_blocks) {
-  constexpr bool PLAIN = CTAS_PER_SM > 1 || B_SCALING == Scaling::ROW;
+  constexpr bool PLAIN = CTAS_PER_SM > 1;
   D second;
   if (k_blocks % 2) promote_k_block(acc, partial, scales, stage, warp);
   if (k_blocks < 2) return;
@@ -129,6 +147,12 @@ template <class D> DEVICE void mainloop_promoted(D (&acc)[PARTS], Stage& stage, 
 #pragma unroll(SCALED ? 2 : 4)
     for (; k_blocks > 1; k_blocks--) promote_started_k_block<false>(acc, partial, scales, stage, warp);
     promote_started_k_block<true>(acc, partial, scales, stage, warp);
+  } else if constexpr ((TILE_M == 64 && TILE_N == 64) || (STEPS == 1 && TILE_N == 128 && B_SCALING == Scaling::ROW)) {
+    // These two tiles are 2-7% faster with separate pairs than in turns.
+#pragma unroll 1
+    for (; k_blocks >= 2; k_blocks -= 2) promote_two_k_blocks(acc, partial, scales, stage, warp);
+#pragma unroll 1
+    for (; k_blocks > 0; k_blocks--) promote_k_block(acc, partial, scales, stage, warp);
   } else if constexpr (STEPS == 1 && TILE_N <= 128) {
     promote_in_turns(acc, partial, scales, stage, warp, k_blocks);
   } else {
