@@ -106,7 +106,8 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         self.count += 1
-        if func.namespace != "aten" or func.is_view:
+        # Views are timed too: in inference mode `to`, `contiguous` and `reshape` arrive as views, and may copy.
+        if func.namespace != "aten":
             return self._follow(func, args, func(*args, **kwargs or {}))
         synchronize(self._device)
         started, name = time.perf_counter(), func.overloadpacket.__name__

@@ -3,12 +3,13 @@
 import cProfile
 import itertools
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from gemmexp import Prepared, Provider
-from gemmexp.measure import bench, fresh
+from gemmexp.measure import bench, fresh, untimed
 from gemmexp.measure.ceilings import Ceilings
 from gemmexp.measure.distance import Magnitudes, distance
 from gemmexp.providers.own import Reference
@@ -241,6 +242,15 @@ def test_a_reload_that_widens_the_activations_is_timed_and_one_that_moves_them_i
     assert outcome.status == "ok", outcome.reason
     assert (events.count("reload") == events.count("call")) == (name in WIDENINGS)
     assert any("its reload is in the time" in each for each in outcome.warnings) == (name in WIDENINGS)
+
+
+@pytest.mark.parametrize("copy", [lambda x: x.to(torch.bfloat16), lambda x: x.contiguous(), lambda x: x.reshape(-1)])
+def test_a_copy_in_inference_mode_counts_among_pytorchs_operators(monkeypatch, copy):
+    x = torch.ones(4, 8).T
+    monkeypatch.setattr(untimed, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    with torch.inference_mode(), untimed._Operators(x.device, [x], False) as operators:
+        copy(x)
+    assert operators.seconds == operators.count > 0
 
 
 def test_a_reload_cannot_hide_its_dequantizing_behind_a_cache(measure):
