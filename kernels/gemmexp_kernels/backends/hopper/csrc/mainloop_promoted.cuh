@@ -9,13 +9,12 @@ static_assert(PARTS == 1 || SLICES == 1);
 
 // One thread's scales for one k-block.
 class BlockScales {
-  // A tile of b that does not divide 128 can lie in two blocks, which then meet at a multiple of RUN columns.
+  // A tile of b that does not divide 128 can lie in two blocks.
   static constexpr bool STRADDLES = B_SCALING == Scaling::BLOCK && 128 % WGMMA_N != 0;
-  static constexpr int RUN = TILE_N % 128 ? TILE_N & -TILE_N : 128;
   float a[2], b[B_SCALING == Scaling::ROW ? TILE_N / 4 : 2];
   int in_first_block;
 
-  DEVICE bool in_second_block(int column) const { return STRADDLES ? column >= RUN && column / RUN * RUN >= in_first_block : column >= 128; }
+  DEVICE bool in_second_block(int column) const { return STRADDLES ? column >= COLUMN_STEP && column / COLUMN_STEP * COLUMN_STEP >= in_first_block : column >= 128; }
 
  public:
   DEVICE explicit BlockScales(int column) : in_first_block(128 - column % 128) {}

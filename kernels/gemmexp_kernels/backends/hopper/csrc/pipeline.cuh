@@ -56,6 +56,8 @@ constexpr int PART_ROWS = CONSUMER_WARPS * 16, PARTS = TILE_M / PART_ROWS;  // e
 constexpr int A_BYTES = TILE_M * A_ROW_BYTES, B_BYTES = B_BOXES * TILE_N * 128;
 // Under a gated activation b has 2 n rows, and a tile takes as many from each half.
 constexpr int TILE_COLUMNS = TILE_N / HALVES;
+// A tile starts at a multiple of so many of b's rows, so only there can two of its blocks of scales meet.
+constexpr int COLUMN_STEP = TILE_N % 128 ? TILE_N & -TILE_N : 128;
 constexpr int COPYING_WARPS = SCALED + GATHER_WARPS;  // they fill stages by cp.async
 constexpr int CHUNK_BYTES = 16 * 128;  // the epilogue's unit: one warp's 16 rows, one swizzle span wide
 

@@ -21,10 +21,9 @@ DEVICE int first_of_a(Place place) { return (SWAPPED ? place.right : place.down)
 // tile across moves back onto the weights, by steps that keep its place among the block scales. Where it overlaps its
 // neighbour, both store the same bits.
 DEVICE int first_of_b(Place place, const Arguments& args) {
-  constexpr int STEP = TILE_N % 128 ? TILE_N & -TILE_N : 128;
-  constexpr bool MOVES_BACK = SCHEDULE == Schedule::M_GROUPED && !SWAPPED && MAY_BE_DENSE && SPAN_B > STEP;
+  constexpr bool MOVES_BACK = SCHEDULE == Schedule::M_GROUPED && !SWAPPED && MAY_BE_DENSE && SPAN_B > COLUMN_STEP;
   const int first = (SWAPPED ? place.down : place.right) * SPAN_B + blockIdx.x / CLUSTER_M % CLUSTER_N * TILE_COLUMNS;
-  return MOVES_BACK ? min(first, max((args.n + STEP - 1 & -STEP) - TILE_N, 0)) : first;
+  return MOVES_BACK ? min(first, max((args.n + COLUMN_STEP - 1 & -COLUMN_STEP) - TILE_N, 0)) : first;
 }
 
 DEVICE int first_k_block(const Arguments& args, u32 share) { return share * ((args.k + TILE_K - 1) / TILE_K) / SPLIT_K; }
