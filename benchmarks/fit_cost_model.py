@@ -85,6 +85,8 @@ def read_cases(path: Path, gpus: dict[str, tuple[int, float]]) -> dict[str, list
             raise SystemExit(f"describe the GPU with --gpu '{device}' SMS GB_PER_S")
         problem, gpu = Problem(*map(int, re.findall(r"\d+", name))), Gpu.with_peak(*gpus[device])
         configs = [config for config in hopper.candidates(specs[kind]) if cost(config, problem, gpu) < np.inf]
+        # No constant tells a tile in turns from the same tile in pairs.
+        configs = [config for config in configs if not config.kernel.tiling.in_turns]
         us = np.array([measured.get(config.id, np.nan) for config in configs])
         if np.isfinite(us).sum() > 1:
             works = [work_of(config.kernel, problem, gpu) for config in configs]

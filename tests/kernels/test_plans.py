@@ -110,6 +110,13 @@ def test_scales_that_lie_by_column_are_copied_in_every_call(launches):
         assert (given.first == tokens.scales.data_ptr()) == (tokens is by_row)
 
 
+def test_the_prefetch_is_told_where_strided_tokens_lie(launches):
+    x, w = operands("bf16", 40)
+    gemm(strided := dataclasses.replace(x, codes=x.codes.repeat(1, 3)[:, 512:1024]), w)
+    given = Arguments.from_buffer_copy(launches[-1].arguments)
+    assert (given.x, given.x_row_bytes) == (strided.codes.data_ptr(), 3 * 512 * 2)
+
+
 def test_a_scale_for_each_row_is_not_taken_for_the_tensors(launches):
     x, w = operands("fp8_tensor")
     for scales in (torch.ones(1, 1), torch.ones(16, 1)):

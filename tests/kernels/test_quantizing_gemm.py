@@ -73,6 +73,7 @@ def test_it_is_checked_like_any_gemm(launches):
     ("tiling", "fused"),
     [
         ("64x16_swapped_splitk4_2ctas", "64x16_swapped_splitk4_2ctas"),
+        ("64x16_swapped_2ctas_in_turns", "64x16_swapped_2ctas_in_turns"),
         ("64x32_swapped_splitk2_2ctas", "64x16_swapped_splitk2_2ctas"),
         ("64x16_swapped_splitk8_2ctas", None),
         ("64x48_2ctas", None),
@@ -110,9 +111,9 @@ def test_every_config_gives_the_bits_of_two_launches(target, dtype, format, out_
         if m > 4:
             x[2, 5], x[3, -1], x[4, 0] = torch.nan, torch.inf, torch.finfo(dtype).max
         w, tokens = quantize(target.draw("w", n, k), BLOCK.w), quantize(x, NAMED[format])
-        for width, split in ((16, 1), (32, 1), (16, 2), (32, 4), (16, 8)):
+        for width, split, in_turns in ((16, 1, 0), (16, 1, 1), (32, 1, 0), (16, 2, 0), (32, 4, 0), (16, 8, 0)):
             if k >= 128 * split:
-                config = f"hopper_{Tiling(64, width, True, split_k=split, ctas_per_sm=2).name}"
+                config = f"hopper_{Tiling(64, width, True, split_k=split, ctas_per_sm=2, in_turns=in_turns).name}"
                 expected = gemm(tokens, w, bias=bias, out_dtype=out_dtype, config=config)
                 assert same_bits(in_one_launch(x, NAMED[format], w, bias, out_dtype, config), expected), (m, n, config)
 

@@ -21,8 +21,8 @@ BLOCK, FP16, CPU = Recipe.named("fp8_block"), NAMED["fp16"], torch.device("cpu")
 DENSE = GemmSpec("dense", BLOCK.x, BLOCK.w)
 
 
-def cheapest(spec, problem):
-    gpu = cost_model.Gpu(132, 3.2e6)
+def cheapest(spec, problem, peak_gb_per_s=3352):
+    gpu = cost_model.Gpu.with_peak(132, peak_gb_per_s)
     return min(hopper.candidates(spec), key=lambda config: cost_model.cost(config, problem, gpu)).kernel.tiling
 
 
@@ -58,6 +58,13 @@ def test_few_tokens_swap_the_operands_and_few_tiles_split_k():
     assert chosen(4096, 4096, 7168, 32).spans[0] > 128 and not chosen(640, 4096, 1408).swapped
     large = chosen(65536, 2048, 7168, 8)
     assert not large.swapped and large.tile_m * large.tile_n >= 128 * 192
+
+
+@pytest.mark.parametrize("problem", [Problem(16, 57344, 8192), Problem(32, 7168, 2048, 32)])
+def test_few_fp8_tokens_are_promoted_in_turns_only_where_memory_is_fast(problem):
+    assert cheapest(DENSE, problem, 3352).name == "64x16_swapped_2ctas"
+    assert cheapest(DENSE, problem, 4814).name == "64x16_swapped_2ctas_in_turns"
+    assert not cheapest(GemmSpec("dense", FP16, FP16), problem, 4814).in_turns
 
 
 def test_a_single_wave_does_not_multicast_its_tokens():

@@ -49,6 +49,7 @@ class Arguments(Structure):
         ("packed", c_void_p),
         ("x", c_void_p),
         ("experts", Experts),
+        ("x_row_bytes", c_int64),
     )
 
 

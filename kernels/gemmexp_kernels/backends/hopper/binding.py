@@ -99,6 +99,7 @@ class GemmLauncher(_Launcher):
             w_map = batched_map(b.codes.mT, TRANSPOSED_BOX) if config.b_transposed else batched_map(b.codes, w_box)
             maps = [batched_map(a.codes, x_box), w_map]
             edge = self._edge(maps[0], splits)
+            fields |= {"x": edge.address, "x_row_bytes": edge.strides_bytes[0]}
             if config.tiling.swapped:
                 maps, scales = maps[::-1], scales[::-1]
         fields |= {"splits": _address(splits), "bias": _address(bias), "a_scales": scales[0], "b_scales": scales[1]}
@@ -115,7 +116,7 @@ class ExpertsLauncher(GemmLauncher):
         if (launch := self._launches.get(addresses)) is None:
             experts = Experts(*addresses[1 : len(own)], 0 if by_block is None else by_block.stride(0))
             plain = Operands(a, b, out, splits, bias)
-            launch = self._bind(addresses, plain, a.scales, b.scales, x=addresses[0], experts=experts)
+            launch = self._bind(addresses, plain, a.scales, b.scales, experts=experts)
         launch()
 
 

@@ -47,6 +47,8 @@ class Tiling:
     """Neighbouring tiles whose CTAs share the loads of b, or of a, by multicast."""
     split_k: int = 1
     ctas_per_sm: int = 1
+    in_turns: bool = False
+    """Asks for `promote_in_turns` of mainloop_promoted.cuh, for a tile that by default promotes in pairs."""
 
     @property
     def name(self) -> str:
@@ -55,6 +57,7 @@ class Tiling:
             f"_cluster{self.cluster_m}x{self.cluster_n}": self.cluster_m * self.cluster_n > 1,
             f"_splitk{self.split_k}": self.split_k > 1,
             f"_{self.ctas_per_sm}ctas": self.ctas_per_sm > 1,
+            "_in_turns": self.in_turns,
         }
         return f"{self.tile_m}x{self.tile_n}" + "".join(word for word, holds in options.items() if holds)
 

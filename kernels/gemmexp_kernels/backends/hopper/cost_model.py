@@ -76,6 +76,8 @@ _PAIRED_K_BLOCK = 0.01
 """What a k-block costs more where two CTAs have different block rows of a sparse operand."""
 _ELEVENTHS_OF_SMS = {1: 11, 2: 11, 3: 9, 4: 10, 8: 10}
 """That clusters of each size can use. The larger ones leave some SMs of each GPC unused."""
+_FAST_BYTES_PER_US = 4e6
+"""Promoting in turns streams weights up to 4% faster from an H200's memory, and up to 2% slower from an H100's."""
 _IDLE_CTA = 0.0025
 """Split-K launches CTAs for every tile that there could be. Each that finds none adds this to the GEMM."""
 
@@ -84,6 +86,8 @@ def cost(config: Config[KernelConfig], problem: Problem, gpu: Gpu) -> float:
     kernel, gpu = config.kernel, gpu._replace(sms=gpu.sms - problem.sm_margin)
     if kernel.scheduler != "m_grouped":
         return _in_waves(kernel, problem, gpu)
+    if kernel.tiling.in_turns and gpu.bytes_per_us < _FAST_BYTES_PER_US:
+        return math.inf
     int4_tokens = kernel.a == "int4" and not kernel.packed and (config.upconverts or kernel.b == "int4")
     if int4_tokens and config.upconverts != (problem.m > _FEW_TOKENS * problem.groups):
         return math.inf

@@ -9,7 +9,10 @@ from gemmexp_kernels.backends.hopper.config import KernelConfig, Tiling
 from gemmexp_kernels.formats import BLOCK, Element
 from gemmexp_kernels.spec import FOLDED, FOR_8_BITS, FOR_16_BITS, ActivationEpilogue, Config, GemmSpec
 
-_FEW_TOKEN_TILES = [Tiling(64, 16, True, split_k=split, ctas_per_sm=2) for split in (1, 2, 4, 8)]
+_FEW_TOKEN_TILES = [
+    Tiling(64, 16, True, ctas_per_sm=2, in_turns=True),  # Where it costs what the next does, the first of equals wins.
+    *(Tiling(64, 16, True, split_k=split, ctas_per_sm=2) for split in (1, 2, 4, 8)),
+]
 _M_GROUPED = [
     *_FEW_TOKEN_TILES,
     *(Tiling(64, 32, True, split_k=split, ctas_per_sm=2) for split in (1, 2, 4)),
@@ -141,6 +144,8 @@ def _packed_kernel(spec: GemmSpec, tiling: Tiling, upconverts: bool) -> KernelCo
 def _is_possible(kernel: KernelConfig) -> bool:
     tiling = kernel.tiling
     if kernel.b_transposed and (tiling.swapped or tiling.tile_n // tiling.cluster_m % 64):
+        return False
+    if tiling.in_turns and not kernel.promote:
         return False
     # The kernel reads two of b's block scales.
     if kernel.b_scaling == "block" and tiling.tile_n - math.gcd(tiling.tile_n, 128) > 128:

@@ -10,6 +10,8 @@ from gemmexp_kernels.quantized import DTYPES, Quantized, batch_strides
 
 _BF16, _INT8 = Format("bf16"), Format("int8", "row")
 _TILE, _TRANSPOSING_TILE = (16, 256), (64, 128)
+_MOST_CHAINED = 1 << 25
+"""Values. Chaining larger conversions slows a training step by 1%."""
 
 
 @triton.jit
@@ -91,5 +93,5 @@ def _launch(narrow: Quantized, out: torch.Tensor, tile: tuple[int, int]) -> None
         *(None if each is None else batch_strides(each) for each in (narrow.codes, scales, out)),
         *((1, 1) if by_row else narrow.format.block_shape(rows, columns)),
         *tile,
-        **chained(out.device),
+        **(chained(out.device) if out.numel() <= _MOST_CHAINED else {"PDL": False}),
     )

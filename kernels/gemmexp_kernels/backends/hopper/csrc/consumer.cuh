@@ -25,7 +25,7 @@ DEVICE bool reduce_split_k(Accumulator (&acc)[PARTS], int warp) {
     return false;
   }
   barrier_wait(delivered, 0);
-#pragma unroll(TILE_N <= 32 ? SPLIT_K : 1)
+#pragma unroll(TILE_N <= 96 ? SPLIT_K : 1)
   for (int sender = 0; sender < SPLIT_K - 1; sender++) {
 #pragma unroll
     for (int i = 0; i < PARTS * TILE_N / 2; i += 4) {
@@ -50,10 +50,10 @@ DEVICE void finish_tile(const Accumulator (&acc)[PARTS], const Epilogue& epilogu
 }
 
 // The last tiles of a dense GEMM may have no rows for a warpgroup, whose wgmmas would only take time and power.
-// Among groups, tiles that share their weights would drift apart and read them twice. Promoted tiles of middle width
-// gain little, and the test itself costs them up to 3% where K is short.
+// Among groups, tiles that share their weights would drift apart and read them twice. Split-K tiles, and promoted ones of
+// middle width, gain little, and the test itself costs them up to 3% where K is short.
 DEVICE bool is_idle(int warp, const TileQueue& tiles, const Arguments& args) {
-  constexpr bool GAINS = !PROMOTE || TILE_N <= 80 || TILE_N == 256;
+  constexpr bool GAINS = SPLIT_K == 1 && (!PROMOTE || TILE_N <= 80 || TILE_N == 256);
   constexpr bool CAN_BE = SCHEDULE == Schedule::M_GROUPED && !SWAPPED && CONSUMER_WARPS > 4 && MAY_BE_DENSE && GAINS;
   return CAN_BE && !args.splits && args.m % SPAN_A && tiles.field(3) <= part_row(warp, 0);
 }
@@ -87,5 +87,5 @@ template <class D = Accumulator> DEVICE void consume(int warp, const TensorMap& 
     }
     finish_tile(acc, epilogue, warp, tiles.pop(), out, args);
   }
-  tma_store_wait<0>();
+  if constexpr (TMA_STORES) tma_store_wait<0>();
 }

@@ -15,7 +15,7 @@ DEVICE void prefetch_maps(const Maps& maps) {
   if constexpr (!PACKED) tma_prefetch_map(maps.a);
   if constexpr (!QUANTIZER_WARPS) tma_prefetch_map(maps.b);
   if constexpr (SCHEDULE == Schedule::M_GROUPED && !QUANTIZER_WARPS) tma_prefetch_map(maps.edge);
-  tma_prefetch_map(maps.out);
+  if constexpr (TMA_STORES) tma_prefetch_map(maps.out);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) __cluster_dims__(CLUSTER, 1, 1)
@@ -25,6 +25,7 @@ KERNEL_NAME(const __grid_constant__ Arguments args, const __grid_constant__ Maps
   if (warp < CONSUMER_WARPS) {
     if (warp == 1 && elected()) prefetch_maps(maps);
     if (warp == 2 && elected()) init_barriers();
+    if (PREFETCHES_TOKENS && warp == 3) prefetch_tokens(args);
     await_barriers();
     wait_for_earlier_kernel();
     if constexpr (SHARES_REGISTERS) take_registers<CONSUMER_REGISTERS>();

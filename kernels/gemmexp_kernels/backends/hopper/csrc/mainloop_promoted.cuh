@@ -73,7 +73,8 @@ template <class D> DEVICE void promote_k_block(Values& acc, D& partial, BlockSca
   stage.advance();
 }
 
-// The second k-block's wgmmas are in flight while the first is promoted.
+// The second k-block's wgmmas are in flight while the first is promoted. Unlike promote_under_next, this loads the
+// first's scales before its wgmmas start, which is worth up to 8% where b has one for each row.
 template <class D> DEVICE void promote_two_k_blocks(Values& acc, D& partial, BlockScales& scales, Stage& stage, int warp) {
   const Stage next = stage.next();
   D second;
@@ -137,6 +138,10 @@ template <bool LAST, class D> DEVICE void promote_started_k_block(Values& acc, D
   stage.advance();
 }
 
+constexpr bool TWO_PARTIALS = STEPS == 1 && TILE_N <= 128;
+// These tiles are up to 7% faster with separate pairs of k-blocks than in turns.
+constexpr bool IN_PAIRS = TILE_M == 64 ? TILE_N <= 64 && !IN_TURNS : TILE_N == 112 || (TILE_N == 128 && B_SCALING == Scaling::ROW);
+
 template <class D> DEVICE void mainloop_promoted(D (&acc)[PARTS], Stage& stage, int warp, int k_blocks, int column) {
   BlockScales scales(column);
   float partial[WGMMA_N / 2];
@@ -146,23 +151,21 @@ template <class D> DEVICE void mainloop_promoted(D (&acc)[PARTS], Stage& stage, 
 #pragma unroll(SCALED ? 2 : 4)
     for (; k_blocks > 1; k_blocks--) promote_started_k_block<false>(acc, partial, scales, stage, warp);
     promote_started_k_block<true>(acc, partial, scales, stage, warp);
-  } else if constexpr ((TILE_M == 64 && TILE_N == 64) || (STEPS == 1 && TILE_N == 128 && B_SCALING == Scaling::ROW)) {
-    // These two tiles are 2-7% faster with separate pairs than in turns.
-#pragma unroll 1
-    for (; k_blocks >= 2; k_blocks -= 2) promote_two_k_blocks(acc, partial, scales, stage, warp);
-#pragma unroll 1
-    for (; k_blocks > 0; k_blocks--) promote_k_block(acc, partial, scales, stage, warp);
-  } else if constexpr (STEPS == 1 && TILE_N <= 128) {
+  } else if constexpr (TWO_PARTIALS && !IN_PAIRS) {
     promote_in_turns(acc, partial, scales, stage, warp, k_blocks);
   } else {
     // Two warpgroups with wide wgmmas keep the tensor cores busy, if unrolling shortens the gaps between them.
     // A scale for each row of b leaves no registers for that.
-    if constexpr (B_SCALING != Scaling::ROW) {
+    if constexpr (CONSUMER_WARPS > 4 && B_SCALING != Scaling::ROW) {
 #pragma unroll 1
       for (; k_blocks >= 8; k_blocks -= 8) {
 #pragma unroll
         for (int i = 0; i < 8; i++) promote_k_block(acc, partial, scales, stage, warp);
       }
+    }
+    if constexpr (TWO_PARTIALS) {
+#pragma unroll 1
+      for (; k_blocks >= 2; k_blocks -= 2) promote_two_k_blocks(acc, partial, scales, stage, warp);
     }
 #pragma unroll 1
     for (; k_blocks > 0; k_blocks--) promote_k_block(acc, partial, scales, stage, warp);

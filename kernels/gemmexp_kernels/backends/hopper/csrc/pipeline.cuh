@@ -40,10 +40,11 @@ struct Arguments {
   const void* bias;
   Topology topology;
   const char* packed;
-  const char* x;  // the contiguous tokens, if they are gathered or quantized on their way in
+  const char* x;  // the tokens, for all but TMA; contiguous if they are gathered or quantized on their way in
   Experts experts;
+  i64 x_row_bytes;  // for prologue.cuh
 };
-static_assert(sizeof(Arguments) == 224);
+static_assert(sizeof(Arguments) == 232);
 
 // Only the M_GROUPED schedule has an edge: see TokenBoxes in loads.cuh.
 struct Maps { TensorMap a, b, out, edge; };
@@ -53,6 +54,7 @@ static_assert(SPLIT_K == 1 || MULTICAST == 1);
 constexpr bool SCALED = A_SCALING != Scaling::NONE, SPARSE = SCHEDULE != Schedule::M_GROUPED && SCHEDULE != Schedule::K_GROUPED;
 constexpr int BLOCK = 128;  // the side of a sparse matrix's blocks
 constexpr int PART_ROWS = CONSUMER_WARPS * 16, PARTS = TILE_M / PART_ROWS;  // each warpgroup has 64 rows of each part
+constexpr bool LARGEST_TILE = TILE_M * TILE_N >= 128 * 256;  // for GEMMs so long that their first and last microsecond do not matter
 constexpr int A_BYTES = TILE_M * A_ROW_BYTES, B_BYTES = B_BOXES * TILE_N * 128;
 // Under a gated activation b has 2 n rows, and a tile takes as many from each half.
 constexpr int TILE_COLUMNS = TILE_N / HALVES;

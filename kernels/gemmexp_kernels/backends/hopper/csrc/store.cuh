@@ -13,7 +13,9 @@ DEVICE u32 to_16_bits(const float* v) { return to_pair<OUT>(v[0], v[1]); }
 // A chunk is rows of the output in 16-byte pieces: 16 rows of 8, under TMA's swizzle. A warp of a swapped tile has only
 // 2 pieces of each row. In a WARPGROUP_STORE, the four of a warpgroup fill each other's chunks; otherwise a chunk is 64 rows of 2.
 constexpr bool NARROW_CHUNKS = SWAPPED && !WARPGROUP_STORE;
-constexpr int PIECES = NARROW_CHUNKS ? 2 : 8;
+constexpr int PIECES = NARROW_CHUNKS ? 2 : 8, CHUNK_ROWS = !NARROW_CHUNKS ? 16 : TILE_N < 64 ? TILE_N : 64;
+// TMA stores under the next tile's mainloop. Split-K and 64-row tiles seldom have a next one, and plain stores end sooner.
+constexpr bool TMA_STORES = !NARROW_CHUNKS && (LARGEST_TILE || (SPLIT_K == 1 && TILE_M > 64));
 DEVICE u32 piece_at(u32 chunk, int row, int piece) { return chunk + (row * PIECES + (piece ^ row * PIECES / 8 % PIECES)) * 16; }
 
 // A warp that finishes a split-K tile has emptied its reduction buffer, which takes a chunk's place and leaves more room for stages.
@@ -52,11 +54,22 @@ template <Write WRITE> DEVICE void write_element(char* to, u32 from) {
   }
 }
 
-// For what TMA cannot store. It would not stop at the end of a group, or of a tile narrower than its box. It also writes
-// whole pieces, and so would pass the end of a RAGGED row: one whose length is no multiple of 16 bytes.
+// Plain stores. TMA would not stop at the end of a group, or of a tile narrower than its box. It also writes whole
+// pieces, and so would pass the end of a RAGGED row: one whose length is no multiple of 16 bytes.
 template <Write WRITE> DEVICE void copy_chunk(u32 chunk, Coordinates first, int rows, int columns, const Arguments& args) {
   const int piece = lane() % PIECES, bytes = columns * OUT_BYTES - piece * 16;
   char* const to = args.out + first.outer * args.out_group_bytes + first.middle * args.out_row_bytes + (i64)first.inner * OUT_BYTES + piece * 16;
+  if constexpr (!RAGGED && TILE_M * TILE_N <= 128 * 160) {
+    // With no branch the loads overlap, which a small GEMM notices. Larger tiles spill, or lose 1-8% in their mainloop.
+#pragma unroll
+    for (int i = 0; i < CHUNK_ROWS; i += 32 / PIECES) {
+      const int row = i + lane() / PIECES;
+      uint4 words;
+      load_words4(&words.x, piece_at(chunk, row, piece));
+      if (bytes > 0 && row < rows) *(uint4*)(to + row * args.out_row_bytes) = words;
+    }
+    return;
+  }
   if (bytes <= 0) return;
 #pragma unroll 1
   for (int i = lane() / PIECES; i < rows; i += 32 / PIECES) {
@@ -75,7 +88,7 @@ template <Write WRITE> DEVICE void copy_chunk(u32 chunk, Coordinates first, int 
 template <Write WRITE>
 DEVICE void store_chunk(u32 chunk, Coordinates at, int rows, int width, int columns, const TensorMap& out, const Arguments& args) {
   const bool whole = SCHEDULE != Schedule::M_GROUPED || (rows >= 16 && width == CHUNK_COLUMNS);
-  if (!whole || (RAGGED && columns < CHUNK_COLUMNS)) copy_chunk<WRITE>(chunk, at, min(16, rows), columns, args);
+  if (!TMA_STORES || !whole || (RAGGED && columns < CHUNK_COLUMNS)) copy_chunk<WRITE>(chunk, at, min(16, rows), columns, args);
   else if (elected()) tma_store<WRITE == Write::ADD>(out, at, chunk);
 }
 
@@ -89,6 +102,7 @@ template <Write WRITE> DEVICE void store_tile(const Values& values, int warp, co
   // Slots are taken in turn, starting over with each tile. Each use commits one group of stores, even an empty one.
   static_assert(PARTS * CHUNKS % CHUNK_SLOTS == 0);
   static_assert(WRITE == Write::STORE || SCHEDULE == Schedule::K_GROUPED);
+  static_assert(TMA_STORES || SCHEDULE == Schedule::M_GROUPED);
   static_assert(SCHEDULE == Schedule::M_GROUPED || TILE_N % CHUNK_COLUMNS == 0);
 #pragma unroll
   for (int part = 0; part < PARTS; part++) {
@@ -98,10 +112,10 @@ template <Write WRITE> DEVICE void store_tile(const Values& values, int warp, co
       const u32 chunk = chunk_of(warp, (part * CHUNKS + i) % CHUNK_SLOTS);
       const int skipped = i * CHUNK_COLUMNS, width = min(CHUNK_COLUMNS, TILE_N - skipped);
       const int column = tile.column + skipped, columns = min(width, tile.columns - skipped);
-      if constexpr (!NARROW_CHUNKS) tma_store_wait<CHUNK_SLOTS - 1>();
+      if constexpr (TMA_STORES) tma_store_wait<CHUNK_SLOTS - 1>();
       meet_chunk_writers(warp);
       stage_chunk(chunk, values[part] + skipped / 2, width, warp);
-      if constexpr (!NARROW_CHUNKS) publish_writes();
+      if constexpr (TMA_STORES) publish_writes();
       meet_chunk_writers(warp);
       if constexpr (NARROW_CHUNKS) {
         copy_chunk<WRITE>(chunk, {row, column, 0}, columns, rows, args);
@@ -113,7 +127,7 @@ template <Write WRITE> DEVICE void store_tile(const Values& values, int warp, co
       } else {
         store_chunk<WRITE>(chunk, {column, row, SCHEDULE == Schedule::K_GROUPED ? tile.group : 0}, rows, width, columns, out, args);
       }
-      if constexpr (!NARROW_CHUNKS) tma_store_commit();
+      if constexpr (TMA_STORES) tma_store_commit();
     }
   }
 }
